@@ -1,0 +1,38 @@
+#pragma once
+
+#include <functional>
+
+#include "base/types.hpp"
+#include "transport/proto/graph.pb.h"
+#include "transport/proto/sequence.pb.h"
+
+namespace dynamo {
+
+/// The graph as the text side of the gateway sees it: sequences go in and tokens come out.
+/// Every method is thread-safe, returns at once, and may be called from an observer.
+class dispatcher {
+public:
+  /// Runs on the gateway actor, so it must not block. Its last call has `finish` set, unless the sequence is cancelled.
+  /// Error codes: kInvalidArgument and kOutOfRange (too long) blame the request, kPermissionDenied is a stage's
+  /// refusal, kResourceExhausted is overload, kUnavailable means that no worker can serve it.
+  using observer = std::function<void(const pb::SequenceUpdate&)>;
+
+  virtual ~dispatcher() = default;
+
+  /// The caller picks `sequence.id`, which names it in the other calls.
+  virtual void submit(pb::Sequence sequence, observer on_update) = 0;
+
+  /// Frees the sequence's work everywhere. Updates already under way may still arrive. Harmless once it has finished.
+  virtual void cancel(sequence_id id) = 0;
+
+  /// A paused sequence gets no new credit, so its worker sets it aside after a bounded number of tokens.
+  virtual void set_paused(sequence_id id, bool paused) = 0;
+
+  /// Whether a request has a path of ready replicas, and is admitted.
+  virtual bool can_serve() const = 0;
+
+  /// The live replicas, with their latest load.
+  virtual pb::Topology topology() const = 0;
+};
+
+}  // namespace dynamo

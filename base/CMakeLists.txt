@@ -1,0 +1,3 @@
+dynamo_layer(base
+  PUBLIC absl::status absl::statusor absl::strings absl::flat_hash_map absl::flat_hash_set fmt::fmt spdlog::spdlog
+         nlohmann_json::nlohmann_json Threads::Threads)

@@ -1,0 +1,24 @@
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+
+namespace dynamo {
+
+using token_id = std::int32_t;
+
+/// Index of a block in one worker's KV pool.
+using block_id = std::int32_t;
+
+/// Names one life of one replica. Random, below 2^53 so that JSON readers keep it exact, and never 0.
+using replica_id = std::uint64_t;
+
+/// Names one attempt at generating one choice of a request. Random, and never 0.
+using sequence_id = std::uint64_t;
+
+using time_point = std::chrono::steady_clock::time_point;
+
+/// A fresh id for a replica or a sequence. Thread-safe.
+std::uint64_t random_id();
+
+}  // namespace dynamo

@@ -1,0 +1,1 @@
+dynamo_layer(engine USES kernels transport PRIVATE CURL::libcurl OpenSSL::Crypto PkgConfig::xxhash)

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "base/types.hpp"
+#include "kernels/sampling.hpp"
+
+namespace dynamo {
+
+/// One sequence's share of a step: a run of tokens at consecutive positions.
+struct batch_sequence {
+  std::int32_t first_token = 0;  ///< Index into `batch_plan::tokens`.
+  std::int32_t token_count = 0;
+  std::int32_t first_position = 0;  ///< The KV of all earlier positions is in its blocks already.
+  std::int32_t first_block = 0;     ///< Start of its table in `batch_plan::block_tables`, which covers the new tokens.
+  std::int32_t prompt_tokens = 0;
+};
+
+/// One step of an engine, as flat arrays of plain values.
+struct batch_plan {
+  std::vector<token_id> tokens;
+  std::vector<std::int32_t> positions;  ///< One for each token.
+  std::vector<batch_sequence> sequences;
+  std::vector<block_id> block_tables;
+  std::vector<sample_request> samples;  ///< In order of their rows. None for a chunk in the middle of a prompt.
+  std::vector<logit_edit> edits;
+  std::vector<std::uint32_t> masks;
+};
+
+}  // namespace dynamo

@@ -1,0 +1,61 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "base/status.hpp"
+#include "engine/batch_plan.hpp"
+#include "kernels/kv_layout.hpp"
+
+namespace dynamo {
+
+/// This worker's share of the host's cores.
+struct cpu_share {
+  int threads = 1;
+  std::vector<int> cores;  ///< The compute threads stay on these; empty leaves them free.
+  bool may_spin = true;    ///< False if the cores are shared with other workers: idle threads sleep at once.
+};
+
+struct executor_options {
+  std::uint64_t kv_cache_bytes = 0;  ///< The pool gets as many whole blocks as fit. Fewer than one is an error.
+  std::string kv_dtype = "f16";
+  int block_size = 16;
+  int max_step_tokens = 512;
+  int max_step_sequences = 64;  ///< Also bounds the samples of a step.
+  cpu_share cpu;
+};
+
+struct executor_info {
+  std::string weights_fingerprint;  ///< Equal for copies of a model; differs if its weights or its arithmetic do.
+  int context_length = 0;
+  int vocab_size = 0;
+  bool echoes = false;  ///< The output is the prompt, so it ends with it and stop tokens do not apply.
+  std::string device;   ///< For the log, such as "cpu (AVX2, 2 threads)".
+  kv_layout kv;
+};
+
+/// A model and a KV pool on one device. It runs plans and knows nothing of requests.
+class executor {
+public:
+  /// One result for each sample of the plan. An error means that the device is lost.
+  using completion = std::function<void(absl::StatusOr<std::vector<sample_result>>)>;
+
+  /// Waits for the step in flight.
+  virtual ~executor() = default;
+
+  virtual const executor_info& info() const = 0;
+
+  /// The pool's address range on its device, for registering with a transport. A block that no step in flight uses may
+  /// be read or overwritten at any time, and its unused slots may hold any bits.
+  virtual std::span<std::byte> kv_memory() = 0;
+
+  /// Returns at once, and calls `done` from another thread when the step's fence has passed. One step runs at a time,
+  /// and `plan` stays untouched until then.
+  virtual void launch(const batch_plan& plan, completion done) = 0;
+};
+
+}  // namespace dynamo

@@ -1,0 +1,17 @@
+#pragma once
+
+#include "base/status.hpp"
+#include "dynamo/dynamo.hpp"
+#include "transport/proto/graph.pb.h"
+
+namespace dynamo {
+
+/// The library's way into the public classes.
+struct api_access {
+  /// The validated graph. Throws an error of kind `bad_graph`.
+  static pb::GraphSpec spec(const graph& description);
+
+  static generation make_generation(std::shared_ptr<generation::state> shared) { return generation{std::move(shared)}; }
+};
+
+}  // namespace dynamo

@@ -1,0 +1,1 @@
+dynamo_layer(kernels USES base PRIVATE hwy::hwy)
