@@ -1,0 +1,27 @@
+#pragma once
+
+#include <filesystem>
+#include <string>
+
+#include "base/status.hpp"
+
+namespace dynamo {
+
+struct model_source {
+  std::filesystem::path folder;
+  /// The commit of a hub model. Empty for a folder that the user named.
+  std::string revision;
+};
+
+enum class model_parts {
+  /// Configuration, tokenizer and chat templates, without weights.
+  text_only,
+  everything,
+};
+
+/// Finds the model `name`, which is a folder or a hub name with an optional "@revision". What the Hugging Face cache
+/// lacks of `parts` is downloaded, with progress on stderr; a cache that lacks nothing is used without any network
+/// call. Threads and processes may ask for the same model at once.
+absl::StatusOr<model_source> resolve_model(const std::string& name, model_parts parts);
+
+}  // namespace dynamo
