@@ -1,0 +1,74 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "actors/gateway/dispatcher.hpp"
+#include "actors/gateway/frontend/text_request.hpp"
+
+namespace dynamo {
+
+class running_request;
+struct text_model;
+
+/// Gets a request's events one at a time, perhaps before `submit` has returned. It runs on the gateway actor, so it
+/// must not block; it may use the request's handle. It can outlive the handle, so it must own what it touches.
+using event_sink = std::function<void(text_event)>;
+
+/// Controls a submitted request from any thread, and cancels it when destroyed. Once the request has had its last event
+/// or is cancelled, the handle no longer touches the dispatcher.
+class request_handle {
+public:
+  request_handle() = default;
+  explicit request_handle(std::shared_ptr<running_request> request);
+  request_handle(request_handle&& other) noexcept = default;
+  request_handle& operator=(request_handle&& other) noexcept;
+  ~request_handle();
+
+  /// Frees the request's work everywhere. No last event follows, but one that is under way may still arrive.
+  void cancel() const;
+
+  /// A bounded number of events still arrives after a pause.
+  void set_paused(bool paused) const;
+
+private:
+  std::shared_ptr<running_request> request_;
+};
+
+/// The text side of the gateway: turns requests into sequences for the dispatcher, and their tokens into events.
+/// Thread-safe.
+class frontend {
+public:
+  /// Reads the tokenizer, the chat template and the limits of the model in `folder`. An empty `folder` stands for the
+  /// echo engine with no model, whose tokens are bytes. `graph` must outlive every call to `submit`, `can_serve` and
+  /// `topology`, and every unfinished request.
+  static absl::StatusOr<std::shared_ptr<frontend>> load(const std::filesystem::path& folder,
+                                                        const pb::GatewaySettings& limits, bool has_stages,
+                                                        dispatcher& graph);
+
+  frontend(std::shared_ptr<const text_model> model, const pb::GatewaySettings& limits, bool has_stages,
+           dispatcher& graph);
+
+  /// Checks, renders and tokenizes on the calling thread. A request that is wrong (kInvalidArgument) or too long
+  /// (kOutOfRange) is refused here and has no events; the graph's refusals come as events.
+  absl::StatusOr<request_handle> submit(const text_request& what, event_sink sink) const;
+
+  /// Tokenizes a prompt that a stage has rewritten. Refuses one that is empty or leaves no room in the context.
+  absl::StatusOr<std::vector<token_id>> encode(const pb::PromptText& text) const;
+
+  std::uint32_t context_tokens() const;
+  bool can_serve() const { return graph_.can_serve(); }
+  pb::Topology topology() const { return graph_.topology(); }
+
+private:
+  std::shared_ptr<const text_model> model_;
+  std::uint32_t max_choices_;
+  bool has_stages_;
+  dispatcher& graph_;
+};
+
+}  // namespace dynamo

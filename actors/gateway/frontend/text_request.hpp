@@ -1,0 +1,99 @@
+/// The one request that every dialect translates into, and the one stream of events that answers it.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <variant>
+#include <vector>
+
+#include "base/json.hpp"
+#include "base/status.hpp"
+#include "base/types.hpp"
+#include "transport/proto/sequence.pb.h"
+
+namespace dynamo {
+
+/// A conversation in OpenAI's shape. The frontend checks it and adapts it to the model's template.
+struct chat_prompt {
+  std::shared_ptr<const json> messages;
+  std::shared_ptr<const json> tools;  ///< Null if there are none.
+
+  /// From pairs of role and content.
+  static chat_prompt of(std::span<const std::pair<std::string, std::string>> turns);
+};
+
+/// Text to continue, or its token ids.
+using raw_prompt = std::variant<std::string, std::vector<std::int64_t>>;
+
+/// Numbers are as wide as a client can spell them; the frontend checks their ranges.
+struct text_request {
+  std::string id;  ///< What stages are shown. Random if empty.
+  std::variant<chat_prompt, std::vector<raw_prompt>> input;
+  std::int64_t n = 1;  ///< Choices for each prompt. Choice `i` of prompt `p` has the index `p * n + i`.
+  bool echo = false;   ///< A choice's text starts with its raw prompt.
+
+  double temperature = 1;
+  double top_p = 1;
+  std::int64_t top_k = 0;  ///< 0 and -1 are off.
+  double min_p = 0;
+  double frequency_penalty = 0;
+  double presence_penalty = 0;
+  double repetition_penalty = 1;
+  std::map<std::int64_t, double> logit_bias;
+  std::optional<std::uint64_t> seed;
+  std::optional<std::int64_t> top_logprobs;  ///< Set if logprobs are wanted: the number of alternatives.
+
+  std::optional<std::int64_t> max_tokens;  ///< Without it, up to a full context.
+  std::int64_t min_tokens = 0;
+  std::vector<std::string> stop;
+  std::vector<std::int64_t> stop_token_ids;
+  bool ignore_eos = false;
+  bool skip_special_tokens = true;
+  std::string cache_salt;
+};
+
+struct scored_token {
+  token_id id = 0;
+  float logprob = 0;  ///< Only if logprobs were asked for, like `bytes`.
+  std::string bytes;  ///< Not always whole UTF-8 characters.
+};
+
+struct generated_token : scored_token {
+  std::size_t text_offset = 0;             ///< Characters of the choice's text before this token.
+  std::vector<scored_token> alternatives;  ///< Most likely first.
+};
+
+enum class finish_cause { stop, length };
+
+struct request_usage {
+  std::uint64_t prompt_tokens = 0;  ///< Each prompt counts once, however many choices it has.
+  std::uint64_t cached_tokens = 0;
+  std::uint64_t completion_tokens = 0;
+};
+
+/// The next piece of one choice, or the failure of the whole request.
+struct text_event {
+  absl::Status error;  ///< With one of the dispatcher's codes. If it is not OK, nothing else is set.
+  std::uint32_t choice = 0;
+  std::string text;  ///< Whole characters. Lags behind `tokens` while a character or a stop string may be incomplete.
+  std::vector<generated_token> tokens;
+  std::optional<finish_cause> finish;  ///< Set in the choice's last event.
+  std::optional<pb::Prefill> prefill;  ///< With `finish`: the first attempt's figures and the last attempt's workers.
+  std::optional<request_usage> usage;  ///< Set once every choice has finished.
+
+  bool is_last() const { return usage || !error.ok(); }
+};
+
+/// Blames one field of a request: the message is "`field` <complaint>", and `field_of` returns the name.
+absl::Status bad_field(std::string_view field, std::string_view complaint);
+
+/// Empty if the error blames no field.
+std::string field_of(const absl::Status& status);
+
+}  // namespace dynamo

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "base/status.hpp"
+#include "transport/proto/graph.pb.h"
+
+namespace dynamo {
+
+class frontend;
+
+/// The gateway's HTTP API, on threads of its own. Its methods are thread-safe.
+class http_gateway {
+public:
+  /// Binds at once. Until `attach`, /live answers and the other routes give 503.
+  static absl::StatusOr<std::unique_ptr<http_gateway>> listen(const pb::GraphSpec& spec,
+                                                              const pb::GatewaySettings& options);
+
+  http_gateway(const http_gateway&) = delete;
+  http_gateway& operator=(const http_gateway&) = delete;
+  ~http_gateway();
+
+  /// Opens the API.
+  void attach(std::shared_ptr<frontend> text_side);
+
+  /// "http://127.0.0.1:8000", with the port that was bound.
+  std::string url() const;
+
+  /// Sends what is queued for at most a second, cancels what still runs, closes every connection and joins the threads.
+  /// After it, nothing here calls the dispatcher. The destructor calls it too.
+  void stop();
+
+private:
+  struct state;
+  explicit http_gateway(std::unique_ptr<state> parts);
+  std::unique_ptr<state> state_;
+};
+
+/// The body of `GET /v1/graph`.
+std::string describe_graph(const pb::GraphSpec& spec, const pb::Topology& topology);
+
+}  // namespace dynamo
