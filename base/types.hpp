@@ -18,6 +18,10 @@ using sequence_id = std::uint64_t;
 
 using time_point = std::chrono::steady_clock::time_point;
 
+inline double to_milliseconds(time_point::duration duration) {
+  return std::chrono::duration<double, std::milli>{duration}.count();
+}
+
 /// A fresh id for a replica or a sequence. Thread-safe.
 std::uint64_t random_id();
 

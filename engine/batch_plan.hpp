@@ -26,6 +26,11 @@ struct batch_plan {
   std::vector<sample_request> samples;  ///< In order of their rows. None for a chunk in the middle of a prompt.
   std::vector<logit_edit> edits;
   std::vector<std::uint32_t> masks;
+
+  /// Keeps the memory.
+  void clear() {
+    [](auto&... arrays) { (arrays.clear(), ...); }(tokens, positions, sequences, block_tables, samples, edits, masks);
+  }
 };
 
 }  // namespace dynamo

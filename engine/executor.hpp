@@ -38,6 +38,9 @@ struct executor_info {
   kv_layout kv;
 };
 
+/// The result of an engine that has no more to say, and no stop token to say so with.
+inline constexpr token_id no_more_tokens = -1;
+
 /// A model and a KV pool on one device. It runs plans and knows nothing of requests.
 class executor {
 public:
@@ -53,7 +56,7 @@ public:
   /// be read or overwritten at any time, and its unused slots may hold any bits.
   virtual std::span<std::byte> kv_memory() = 0;
 
-  /// Returns at once, and calls `done` from another thread when the step's fence has passed. One step runs at a time,
+  /// Returns at once, and calls `done`, on any thread, when the step's fence has passed. One step runs at a time,
   /// and `plan` stays untouched until then.
   virtual void launch(const batch_plan& plan, completion done) = 0;
 };

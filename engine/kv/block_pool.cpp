@@ -1,0 +1,80 @@
+#include "engine/kv/block_pool.hpp"
+
+#include <iterator>
+
+#include "base/status.hpp"
+
+namespace dynamo {
+
+block_id block_pool::allocate() {
+  DYNAMO_ASSERT(available() > 0);
+  const auto id = take_unused();
+  blocks_[id] = {.holders = 1};
+  ++used_;
+  return id;
+}
+
+block_id block_pool::take_unused() {
+  if (!free_.empty()) {
+    const auto id = free_.back();
+    free_.pop_back();
+    return id;
+  }
+  if (std::ssize(blocks_) < total_) {
+    blocks_.emplace_back();
+    return static_cast<block_id>(blocks_.size() - 1);
+  }
+  const auto id = oldest_;
+  unlink(id);
+  by_hash_.erase(blocks_[id].hash.value());
+  return id;
+}
+
+std::optional<block_id> block_pool::acquire(const block_hash& hash) {
+  const auto found = by_hash_.find(hash);
+  if (found == by_hash_.end())
+    return std::nullopt;
+  const auto id = found->second;
+  if (blocks_[id].holders++ == 0) {
+    unlink(id);
+    ++used_;
+  }
+  return id;
+}
+
+void block_pool::retain(block_id id) {
+  DYNAMO_ASSERT(blocks_[id].holders > 0);
+  ++blocks_[id].holders;
+}
+
+void block_pool::release(block_id id) {
+  auto& released = blocks_[id];
+  DYNAMO_ASSERT(released.holders > 0);
+  if (--released.holders > 0)
+    return;
+  --used_;
+  if (!released.hash) {
+    free_.push_back(id);
+    return;
+  }
+  released.older = newest_;
+  released.newer = none;
+  (newest_ == none ? oldest_ : blocks_[newest_].newer) = id;
+  newest_ = id;
+  ++cached_;
+}
+
+void block_pool::publish(block_id id, const block_hash& hash) {
+  DYNAMO_ASSERT(blocks_[id].holders > 0 && blocks_[id].hash.value_or(hash) == hash);
+  if (by_hash_.try_emplace(hash, id).second)
+    blocks_[id].hash = hash;
+}
+
+void block_pool::unlink(block_id id) {
+  const auto& cached = blocks_[id];
+  (cached.older == none ? oldest_ : blocks_[cached.older].newer) = cached.newer;
+  (cached.newer == none ? newest_ : blocks_[cached.newer].older) = cached.older;
+  --cached_;
+}
+
+}  // namespace dynamo

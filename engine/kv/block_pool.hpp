@@ -1,0 +1,61 @@
+#pragma once
+
+#include <absl/container/flat_hash_map.h>
+
+#include <optional>
+#include <vector>
+
+#include "base/types.hpp"
+#include "transport/block_hash.hpp"
+
+namespace dynamo {
+
+/// Keeps account of one worker's KV blocks; the executor holds their bytes. A block is used (someone holds it), cached
+/// (nobody does, but it can be found by its hash) or free. Cached blocks are evicted least recently released first.
+class block_pool {
+public:
+  explicit block_pool(int total_blocks) : total_{total_blocks} {}
+
+  int total() const { return total_; }
+  int used() const { return used_; }
+  int cached() const { return cached_; }
+  int available() const { return total_ - used_; }
+
+  /// A block with one holder and no content. `available()` must be positive.
+  block_id allocate();
+
+  /// Adds a holder to the block with this content, if there is one.
+  std::optional<block_id> acquire(const block_hash& hash);
+
+  /// Adds a holder to a used block.
+  void retain(block_id id);
+
+  void release(block_id id);
+
+  /// Says that a used block is full and will not change. Does nothing if another block has that content.
+  void publish(block_id id, const block_hash& hash);
+
+private:
+  static constexpr block_id none = -1;
+
+  struct block {
+    int holders = 0;
+    std::optional<block_hash> hash;
+    block_id older = none;  // These two link the cached blocks.
+    block_id newer = none;
+  };
+
+  block_id take_unused();
+  void unlink(block_id id);
+
+  int total_;
+  int used_ = 0;
+  int cached_ = 0;
+  std::vector<block> blocks_;  // Grows on demand, and free blocks are reused first, so idle pages stay untouched.
+  std::vector<block_id> free_;
+  block_id oldest_ = none;
+  block_id newest_ = none;
+  absl::flat_hash_map<block_hash, block_id> by_hash_;
+};
+
+}  // namespace dynamo

@@ -1,0 +1,54 @@
+#include "engine/kv/block_table.hpp"
+
+#include <iterator>
+#include <utility>
+
+#include "base/status.hpp"
+
+namespace dynamo {
+
+const block_hash* block_table::next_reusable() const {
+  return computed_ % size_ == 0 && computed_ + size_ < length() ? &hashes_[computed_ / size_] : nullptr;
+}
+
+void block_table::append(token_id token) {
+  tokens_.push_back(token);
+  if (length() % size_ == 0)
+    hashes_.push_back(child_hash(hashes_.empty() ? root_ : hashes_.back(), tokens().last(size_)));
+}
+
+int block_table::reuse_cached() {
+  const int before = computed_;
+  while (const auto* hash = next_reusable()) {
+    const auto cached = pool_.acquire(*hash);
+    if (!cached)
+      break;
+    if (const int index = computed_ / size_; index < std::ssize(blocks_))
+      pool_.release(std::exchange(blocks_[index], *cached));
+    else
+      blocks_.push_back(*cached);
+    computed_ += size_;
+  }
+  return computed_ - before;
+}
+
+void block_table::allocate_missing() {
+  while (missing_blocks() > 0)
+    blocks_.push_back(pool_.allocate());
+}
+
+void block_table::advance(int count) {
+  DYNAMO_ASSERT(count >= 0 && computed_ + count <= length());
+  for (int index = computed_ / size_; index < (computed_ + count) / size_; ++index)
+    pool_.publish(blocks_[index], hashes_[index]);
+  computed_ += count;
+}
+
+void block_table::release() {
+  // Last block first, so that eviction eats a prefix from its end.
+  for (; !blocks_.empty(); blocks_.pop_back())
+    pool_.release(blocks_.back());
+  computed_ = 0;
+}
+
+}  // namespace dynamo

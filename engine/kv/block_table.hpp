@@ -1,0 +1,56 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "base/types.hpp"
+#include "engine/kv/block_pool.hpp"
+#include "transport/block_hash.hpp"
+
+namespace dynamo {
+
+/// One sequence's tokens, the blocks that it holds for them, and how many of them have their KV there.
+class block_table {
+public:
+  block_table(block_pool& pool, int block_size, const block_hash& root) : pool_{pool}, size_{block_size}, root_{root} {}
+  block_table(const block_table&) = delete;
+  block_table& operator=(const block_table&) = delete;
+  ~block_table() { release(); }
+
+  std::span<const token_id> tokens() const { return tokens_; }
+  std::span<const block_id> blocks() const { return blocks_; }
+  int length() const { return static_cast<int>(tokens_.size()); }
+  int computed() const { return computed_; }
+
+  /// Blocks that it must still be given before every token has a slot.
+  int missing_blocks() const { return (length() + size_ - 1) / size_ - static_cast<int>(blocks_.size()); }
+
+  /// The hash of the next block to compute, if the cache could supply it: it is full, not begun, and does not hold the
+  /// last token, whose logits are needed.
+  const block_hash* next_reusable() const;
+
+  void append(token_id token);
+
+  /// Takes from the cache as many of the next blocks as it has. Returns the number of tokens gained.
+  int reuse_cached();
+
+  /// The pool must have `missing_blocks()` available.
+  void allocate_missing();
+
+  /// Records that the KV of `count` more tokens is in place, and offers the blocks that this fills to the cache.
+  void advance(int count);
+
+  /// Gives up every block. The tokens stay.
+  void release();
+
+private:
+  block_pool& pool_;
+  int size_;
+  block_hash root_;
+  std::vector<token_id> tokens_;
+  std::vector<block_hash> hashes_;  // One for each full block of tokens.
+  std::vector<block_id> blocks_;
+  int computed_ = 0;
+};
+
+}  // namespace dynamo

@@ -1,0 +1,112 @@
+#pragma once
+
+#include <absl/container/flat_hash_map.h>
+
+#include <cstdint>
+#include <deque>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "base/status.hpp"
+#include "base/types.hpp"
+#include "engine/batch_plan.hpp"
+#include "engine/kv/block_pool.hpp"
+#include "engine/kv/block_table.hpp"
+#include "transport/proto/sequence.pb.h"
+
+namespace dynamo {
+
+struct scheduler_limits {
+  std::string model_revision;  ///< Enters every block hash.
+  int block_size = 16;
+  int total_blocks = 0;
+  int context_length = 0;
+  int vocab_size = 0;
+  int max_batch = 64;
+  int prefill_chunk = 0;  ///< Most prompt tokens in a step. 0 is auto: small beside running streams, large otherwise.
+
+  int max_step_tokens() const;
+};
+
+/// What a worker is to do with a sequence.
+enum class duty : std::uint8_t {
+  generate,
+  export_kv,  ///< Compute the KV of all tokens but the last, and hold it until the sequence is removed.
+  import_kv,  ///< Reserve blocks for that KV and wait for `finish_import` or `abandon_import`, then generate.
+};
+
+/// Continuous batching over a paged KV pool, first come first served. Running streams go first in each step and prompts
+/// share what is left in chunks. When blocks run out, the newest sequence gives its own up and is computed again later.
+class scheduler {
+public:
+  explicit scheduler(scheduler_limits limits);
+  ~scheduler();
+
+  const scheduler_limits& limits() const { return limits_; }
+  block_pool& pool() { return pool_; }
+  const block_pool& pool() const { return pool_; }
+  std::uint64_t preemptions() const { return preemptions_; }
+
+  /// Refuses a sequence that could never run here.
+  absl::Status check(const pb::Sequence& request) const;
+
+  /// `credit` is the length that its output may reach; there it pauses, and is the first to lose its blocks.
+  absl::Status add(const pb::Sequence& request, duty what, int credit, time_point now);
+
+  /// At any time; an unknown id is ignored. Blocks that the step in flight uses are freed when it completes.
+  void remove(sequence_id id);
+
+  void grant(sequence_id id, int credit);
+
+  /// Gives blocks to waiting sequences. At any time.
+  void admit();
+
+  /// Null while the sequence waits for blocks.
+  const block_table* table(sequence_id id) const;
+
+  /// How the prompt has been served so far, but for the workers' ids.
+  pb::Prefill prefill_record(sequence_id id, time_point now) const;
+
+  /// The reserved blocks now hold the KV of all tokens but the last. `record` goes out with the first token.
+  void finish_import(sequence_id id, const pb::Prefill& record);
+
+  /// Computes the prompt here after all, in other blocks: late bytes may still land in the reserved ones.
+  void abandon_import(sequence_id id);
+
+  /// The next step, valid until `complete`; null if there is nothing to run or a step is in flight.
+  const batch_plan* plan_step(time_point now);
+
+  /// Takes the results of the step in flight. Sequences that finish are removed.
+  std::vector<pb::SequenceUpdate> complete(std::span<const sample_result> results, time_point now);
+
+private:
+  struct sequence;
+  struct planned {
+    std::shared_ptr<sequence> who;  // Keeps its blocks if it is removed during the step.
+    int tokens = 0;
+    bool sampled = false;
+  };
+
+  sequence& at(sequence_id id) const;
+  int capacity_tokens() const { return limits_.total_blocks * limits_.block_size; }
+  bool try_admit(sequence& next, int running);
+  bool preempt_paused();
+  void preempt(sequence& victim);
+  void grow_running();
+  void plan_tokens(sequence& who, int count, time_point now);
+  pb::SequenceUpdate accept(sequence& who, const sample_result& result, time_point now);
+
+  scheduler_limits limits_;
+  block_pool pool_;
+  absl::flat_hash_map<sequence_id, std::shared_ptr<sequence>> sequences_;
+  std::deque<sequence*> waiting_;
+  std::vector<sequence*> admitted_;  // Oldest first.
+  batch_plan plan_;
+  std::vector<planned> in_flight_;
+  std::uint64_t preemptions_ = 0;
+};
+
+}  // namespace dynamo

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <absl/container/flat_hash_map.h>
+#include <absl/container/flat_hash_set.h>
+
+#include "base/types.hpp"
+#include "engine/batch_plan.hpp"
+#include "transport/proto/sequence.pb.h"
+
+namespace dynamo {
+
+/// How one sequence draws its tokens and when it stops. All of its state follows from the prompt and the output so far,
+/// so a sequence that is resumed elsewhere draws the same tokens.
+class token_rules {
+public:
+  explicit token_rules(const pb::Sequence& sequence);
+
+  int output_tokens() const { return output_tokens_; }
+  bool wants_logprobs() const { return sampling_.has_top_logprobs(); }
+
+  /// Asks `plan` to draw the token at `position` from the logits of its last row.
+  void request_sample(int position, batch_plan& plan) const;
+
+  /// Counts a token of the output, and says whether that ends it.
+  pb::Finish accept(token_id token);
+
+private:
+  struct history {
+    bool seen = false;  // In the prompt or the output.
+    int drawn = 0;
+    float bias = 0;
+  };
+
+  pb::Sampling sampling_;
+  int min_tokens_;
+  int max_tokens_;
+  bool penalised_;
+  int output_tokens_ = 0;
+  absl::flat_hash_set<token_id> stop_tokens_;
+  absl::flat_hash_map<token_id, history> edited_;  // Every token whose logit may need an edit.
+};
+
+}  // namespace dynamo

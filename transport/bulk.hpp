@@ -1,0 +1,47 @@
+#pragma once
+
+#include <cstddef>
+#include <functional>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "base/status.hpp"
+#include "base/types.hpp"
+#include "transport/proto/memory.pb.h"
+
+namespace dynamo {
+
+/// A run of bytes to copy, by offsets into the peer's registered range and our own.
+struct bulk_copy {
+  std::size_t from = 0;
+  std::size_t to = 0;
+  std::size_t bytes = 0;
+};
+
+/// Moves bytes between registered ranges of memory, off the caller's thread. The reader starts every copy, so nobody
+/// else decides when its memory is written.
+class bulk_transport {
+public:
+  /// Called once no more of the read's bytes can land, whether it worked or not, on the transport's thread.
+  using completion = std::function<void(absl::Status)>;
+
+  virtual ~bulk_transport() = default;
+
+  virtual const pb::MemoryHandle& handle() const = 0;
+
+  virtual void add_peer(replica_id peer, const pb::MemoryHandle& memory) = 0;
+
+  /// Aborts the peer's reads and forgets it.
+  virtual void remove_peer(replica_id peer) = 0;
+
+  virtual void read(replica_id peer, std::vector<bulk_copy> copies, completion done) = 0;
+
+  /// Fails every read from a peer that has stalled. The next read connects again.
+  virtual void abort_reads(replica_id peer) = 0;
+};
+
+/// Registers `memory`, which must outlive the transport. A peer in this process is read with memcpy, any other over UCX.
+absl::StatusOr<std::unique_ptr<bulk_transport>> make_bulk_transport(std::span<std::byte> memory);
+
+}  // namespace dynamo
