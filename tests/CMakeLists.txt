@@ -19,3 +19,6 @@ foreach(layer base kernels transport text engine actors graph)
     add_test(NAME ${layer} COMMAND ${layer}_tests)
   endif()
 endforeach()
+
+# The mock of the model hub.
+target_link_libraries(engine_tests PRIVATE PkgConfig::httplib OpenSSL::Crypto)

@@ -24,4 +24,11 @@ enum class model_parts {
 /// call. Threads and processes may ask for the same model at once.
 absl::StatusOr<model_source> resolve_model(const std::string& name, model_parts parts);
 
+namespace hub {
+struct settings;
+}
+
+/// The same, with `options` in place of the environment's.
+absl::StatusOr<model_source> resolve_model(const std::string& name, model_parts parts, const hub::settings& options);
+
 }  // namespace dynamo
