@@ -1,0 +1,45 @@
+#!/usr/bin/env bash
+# Usage: scripts/test.sh [release|asan|tsan]
+#
+# Installs what is missing, builds everything and runs the unit tests, then the end-to-end tests.
+set -euo pipefail
+# shellcheck source=scripts/common.sh
+source "$(dirname -- "$(readlink -f -- "$0")")/common.sh"
+
+preset=${*:-release}
+case $preset in
+  release) folder=$root/build ;;
+  asan | tsan) folder=$root/build-$preset ;;
+  *)
+    say "usage: scripts/test.sh [release|asan|tsan]"
+    exit 2
+    ;;
+esac
+
+# run_ctest [CTEST_ARGUMENT...]
+run_ctest() {
+  local status=0
+  ctest --test-dir "$folder" --output-on-failure --no-tests=error --timeout 900 "$@" || status=$?
+  # CTest hides the output of programs that pass.
+  { grep --text '^SKIPPED' "$folder/Testing/Temporary/LastTest.log" || true; } | sort | uniq --count
+  return "$status"
+}
+
+cd "$root"
+install_packages build test
+configure "$preset" -DDYNAMO_TESTS=ON
+build "$folder"
+
+# ThreadSanitizer cannot see how the packaged CAF hands messages over, so nothing that starts actors runs under it.
+if [[ $preset == tsan ]]; then
+  run_ctest --exclude-regex '^(graph|example)'
+  exit
+fi
+
+install_python_packages test
+model=HuggingFaceTB/SmolLM2-135M-Instruct
+echo hi | "$folder/dynamo-run" in=stdin out=native "$model" --max-tokens 1 >/dev/null ||
+  say "cannot fetch and run $model; the tests that need it are skipped if it is not in the cache"
+
+run_ctest
+DYNAMO_BUILD=$folder "$python" -m pytest tests/e2e -rs
