@@ -1,0 +1,97 @@
+#pragma once
+
+#include <absl/container/flat_hash_map.h>
+
+#include <array>
+#include <cstdint>
+#include <optional>
+#include <string_view>
+#include <vector>
+
+#include "base/status.hpp"
+#include "base/types.hpp"
+#include "text/tokenizer/tokenizer_file.hpp"
+#include "text/tokenizer/vocabulary.hpp"
+
+namespace dynamo::tokenizing {
+
+/// The "model" of tokenizer.json: byte-pair encoding, which starts from a word's characters and keeps merging the
+/// adjacent pair of the lowest rank.
+class bpe_model {
+public:
+  static absl::StatusOr<bpe_model> read(const section& settings, vocabulary tokens, const string_table& merge_halves);
+
+  const vocabulary& tokens() const { return tokens_; }
+
+private:
+  friend class bpe_encoder;
+
+  static constexpr token_id no_token = -1;
+
+  /// A token that merging starts from, with the first and last code points of its spelling.
+  struct symbol {
+    token_id id = no_token;
+    char32_t first = 0;
+    char32_t last = 0;
+  };
+
+  struct merge {
+    std::uint32_t rank;
+    token_id result;
+  };
+
+  explicit bpe_model(vocabulary tokens);
+
+  absl::Status read_options(const section& settings);
+  absl::Status read_merges(const string_table& halves);
+  symbol symbol_of(std::string_view spelling) const;
+
+  vocabulary tokens_;
+  absl::flat_hash_map<std::uint64_t, merge> merges_;  // By the ids of the left and the right token.
+  std::vector<bool> seams_;                           // A hash set of the pairs of characters that some merge joins.
+  std::vector<token_id> short_characters_;            // By code point, for those of one or two bytes.
+  std::array<symbol, 256> fallback_bytes_;
+  symbol unknown_;
+  std::size_t longest_token_characters_ = 1;
+  bool fuse_unknown_ = false;
+  bool ignore_merges_ = false;
+};
+
+/// Collects the tokens of one text, up to a limit. Passing it is kOutOfRange.
+class bpe_encoder {
+public:
+  bpe_encoder(const bpe_model& model, std::size_t max_tokens) : model_{model}, max_tokens_{max_tokens} {}
+
+  absl::Status add_token(token_id id);
+
+  /// Takes O(n log n) time for n characters.
+  absl::Status add_word(std::string_view word);
+
+  std::vector<token_id> take() { return std::move(ids_); }
+
+private:
+  static constexpr std::uint32_t none = UINT32_MAX;
+
+  /// A token in the linked list that merging shortens.
+  struct node {
+    token_id id;
+    std::uint32_t previous;
+    std::uint32_t next;
+    bpe_model::merge with_next;
+  };
+
+  bool add_characters(std::string_view word);
+  bool add_symbol(const bpe_model::symbol& symbol);
+  bool finish_run();
+  void consider_merge(std::uint32_t position);
+  absl::Status too_many_tokens() const;
+
+  const bpe_model& model_;
+  std::size_t max_tokens_;
+  std::vector<token_id> ids_;
+  std::vector<node> run_;  // The symbols since the last place that no merge can cross.
+  char32_t run_last_ = 0;
+  std::vector<std::uint64_t> candidates_;  // A min-heap of rank and position.
+};
+
+}  // namespace dynamo::tokenizing

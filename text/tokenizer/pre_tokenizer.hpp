@@ -1,0 +1,40 @@
+#pragma once
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "base/status.hpp"
+#include "text/tokenizer/fragment.hpp"
+#include "text/tokenizer/tokenizer_file.hpp"
+
+namespace dynamo::tokenizing {
+
+/// The "pre_tokenizer" of tokenizer.json: splits text into the words that no token crosses.
+class pre_tokenizer {
+public:
+  /// Turns a fragment that is not empty into any number of fragments.
+  using step = std::function<absl::Status(fragment, fragment_sink)>;
+
+  static absl::StatusOr<pre_tokenizer> read(const section& settings);
+
+  /// Neither `input` nor any word is empty. A word lives only as long as the call that receives it.
+  absl::Status split(fragment input, fragment_sink words) const { return run_from(0, input, words); }
+
+private:
+  absl::Status run_from(std::size_t index, fragment input, fragment_sink words) const;
+
+  std::vector<step> steps_;
+};
+
+/// The settings that the Metaspace pre-tokenizer and decoder have in common.
+struct metaspace {
+  enum class prepend_scheme : std::uint8_t { always, first, never };
+
+  static absl::StatusOr<metaspace> read(const section& settings);
+
+  std::string replacement;  // The character that stands for a space.
+  prepend_scheme prepend;
+};
+
+}  // namespace dynamo::tokenizing

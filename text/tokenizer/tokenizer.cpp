@@ -1,0 +1,221 @@
+#include "text/tokenizer/tokenizer.hpp"
+
+#include <algorithm>
+
+#include "base/files.hpp"
+#include "text/tokenizer/added_tokens.hpp"
+#include "text/tokenizer/bpe.hpp"
+#include "text/tokenizer/byte_spelling.hpp"
+#include "text/tokenizer/decoder.hpp"
+#include "text/tokenizer/normalizer.hpp"
+#include "text/tokenizer/pre_tokenizer.hpp"
+#include "text/tokenizer/tokenizer_file.hpp"
+#include "text/utf8.hpp"
+
+namespace dynamo {
+namespace tokenizing {
+namespace {
+
+constexpr std::size_t max_file_bytes = std::size_t{256} << 20;
+constexpr std::size_t max_template_tokens = 1024;
+
+/// The special tokens that the "post_processor" puts around a text.
+struct frame {
+  std::vector<token_id> before;
+  std::vector<token_id> after;
+};
+
+absl::Status append_special_token(const section& settings, std::size_t vocab_size, std::vector<token_id>& ids) {
+  DYNAMO_ASSIGN_OR_RETURN(const auto entries, settings["ids"].items());
+  for (const auto& entry : entries) {
+    DYNAMO_ASSIGN_OR_RETURN(const auto id, entry.count());
+    if (id >= vocab_size)
+      return invalid("{} is {}, which is not in the vocabulary", entry.path(), id);
+    if (ids.size() >= max_template_tokens)
+      return invalid("post_processor adds more tokens than the limit of {}", max_template_tokens);
+    ids.push_back(static_cast<token_id>(id));
+  }
+  return absl::OkStatus();
+}
+
+/// Puts one TemplateProcessing around what `inner` makes.
+absl::StatusOr<frame> read_template(const section& settings, std::size_t vocab_size, const frame& inner) {
+  DYNAMO_ASSIGN_OR_RETURN(const auto pieces, settings["single"].items());
+  const auto is_text = [](const section& piece) { return piece["Sequence"].present(); };
+  if (std::ranges::count_if(pieces, is_text) != 1)
+    return invalid("{}.single must hold the text exactly once", settings.path());
+  frame outer{.after = inner.after};
+  auto* side = &outer.before;
+  for (const auto& piece : pieces) {
+    if (is_text(piece)) {
+      side = &outer.after;
+      continue;
+    }
+    DYNAMO_ASSIGN_OR_RETURN(const auto name, piece["SpecialToken"]["id"].text());
+    DYNAMO_RETURN_IF_ERROR(append_special_token(settings["special_tokens"][name], vocab_size, *side));
+  }
+  outer.before.insert(outer.before.end(), inner.before.begin(), inner.before.end());
+  return outer;
+}
+
+absl::StatusOr<frame> read_post_processor(const section& settings, std::size_t vocab_size) {
+  frame result;
+  DYNAMO_ASSIGN_OR_RETURN(const auto steps, settings.steps("processors"));
+  for (const auto& step : steps) {
+    if (step.type() == "ByteLevel")  // It only adjusts offsets.
+      continue;
+    if (step.type() != "TemplateProcessing")
+      return step.unsupported();
+    DYNAMO_ASSIGN_OR_RETURN(result, read_template(step, vocab_size, result));
+  }
+  return result;
+}
+
+std::vector<std::string_view> spellings_by_id(const vocabulary& tokens, std::span<const added_token> added) {
+  std::vector<std::string_view> spellings;
+  spellings.reserve(tokens.size() + added.size());
+  const auto put = [&](token_id id, std::string_view spelling) {
+    const auto index = static_cast<std::size_t>(id);
+    spellings.resize(std::max(spellings.size(), index + 1));
+    spellings[index] = spelling;
+  };
+  for (std::size_t entry = 0; entry < tokens.size(); ++entry)
+    put(tokens.id(entry), tokens.spelling(entry));
+  for (const auto& token : added)
+    put(token.id, token.spelling);
+  return spellings;
+}
+
+}  // namespace
+}  // namespace tokenizing
+
+/// The stages in the order that a text passes them.
+struct tokenizer::pipeline {
+  static absl::StatusOr<std::shared_ptr<const tokenizer>> parse(std::string text);
+
+  explicit pipeline(tokenizing::bpe_model bpe) : model{std::move(bpe)} {}
+
+  absl::Status read_around_model(const tokenizing::section& root);
+  absl::Status encode(std::string_view text, tokenizing::bpe_encoder& encoder) const;
+
+  tokenizing::added_token_finder raw_tokens;
+  tokenizing::normalizer normalizer;
+  tokenizing::added_token_finder normalized_tokens;
+  tokenizing::pre_tokenizer pre_tokenizer;
+  tokenizing::bpe_model model;
+  tokenizing::frame frame;
+  tokenizing::decoder decoder;
+
+  absl::flat_hash_map<std::string, token_id> added_ids;
+  std::vector<bool> special;  // By id.
+};
+
+absl::StatusOr<std::shared_ptr<const tokenizer>> tokenizer::pipeline::parse(std::string text) {
+  DYNAMO_ASSIGN_OR_RETURN(auto file, tokenizing::tokenizer_file::parse(std::exchange(text, {})));
+  tokenizing::vocabulary tokens{std::move(file.spellings), std::move(file.ids)};
+  DYNAMO_ASSIGN_OR_RETURN(auto bpe,
+                          tokenizing::bpe_model::read(file.root()["model"], std::move(tokens), file.merge_halves));
+  auto stages = std::make_unique<pipeline>(std::move(bpe));
+  DYNAMO_RETURN_IF_ERROR(stages->read_around_model(file.root()));
+  return std::make_shared<const tokenizer>(std::move(stages));
+}
+
+// "truncation" and "padding" are left out. They record how the tokenizer was last called, and transformers resets them.
+absl::Status tokenizer::pipeline::read_around_model(const tokenizing::section& root) {
+  DYNAMO_ASSIGN_OR_RETURN(normalizer, tokenizing::normalizer::read(root["normalizer"]));
+  DYNAMO_ASSIGN_OR_RETURN(pre_tokenizer, tokenizing::pre_tokenizer::read(root["pre_tokenizer"]));
+  DYNAMO_ASSIGN_OR_RETURN(const auto added, read_added_tokens(root["added_tokens"], model.tokens(), normalizer));
+  const auto spellings = tokenizing::spellings_by_id(model.tokens(), added);
+  DYNAMO_ASSIGN_OR_RETURN(frame, tokenizing::read_post_processor(root["post_processor"], spellings.size()));
+  DYNAMO_ASSIGN_OR_RETURN(decoder, tokenizing::decoder::read(root["decoder"], spellings));
+  special.resize(spellings.size());
+  for (const auto& token : added) {
+    (token.normalized ? normalized_tokens : raw_tokens).add(token);
+    added_ids[token.content] = token.id;
+    special[static_cast<std::size_t>(token.id)] = token.special;
+  }
+  return absl::OkStatus();
+}
+
+absl::Status tokenizer::pipeline::encode(std::string_view text, tokenizing::bpe_encoder& encoder) const {
+  using tokenizing::fragment;
+  const auto add_token = [&](token_id id) { return encoder.add_token(id); };
+  const auto add_word = [&](fragment word) { return encoder.add_word(word.text); };
+  const auto add_normalized = [&](fragment part) { return pre_tokenizer.split(part, add_word); };
+  return raw_tokens.split({text, true}, add_token, [&](fragment part) -> absl::Status {
+    std::string storage;
+    DYNAMO_ASSIGN_OR_RETURN(const auto normal, normalizer.apply(part, storage));
+    return normalized_tokens.split(normal, add_token, add_normalized);
+  });
+}
+
+tokenizer::tokenizer(std::unique_ptr<const pipeline> stages) : stages_{std::move(stages)} {}
+
+tokenizer::~tokenizer() = default;
+
+absl::StatusOr<std::shared_ptr<const tokenizer>> tokenizer::load(const std::filesystem::path& folder) {
+  const auto path = folder / "tokenizer.json";
+  DYNAMO_ASSIGN_OR_RETURN(auto text, read_text_file(path, tokenizing::max_file_bytes));
+  auto loaded = pipeline::parse(std::move(text));
+  if (!loaded.ok())
+    return invalid("{}: {}", path.string(), message_of(loaded.status()));
+  return loaded;
+}
+
+std::shared_ptr<const tokenizer> tokenizer::bytes() {
+  std::string text = R"({"decoder": {"type": "ByteFallback"}, "model": {"byte_fallback": true, "merges": [], "vocab": )";
+  for (unsigned byte = 0; byte < 256; ++byte)
+    text += fmt::format(R"({}"{}": {})", byte == 0 ? '{' : ',', tokenizing::fallback_token(byte), byte);
+  auto parsed = pipeline::parse(text + "}}}");
+  DYNAMO_ASSERT(parsed.ok());
+  return *std::move(parsed);
+}
+
+absl::StatusOr<std::vector<token_id>> tokenizer::encode(std::string_view text, bool add_special_tokens,
+                                                        std::size_t max_tokens) const {
+  if (text.size() > tokenizing::max_text_bytes)
+    return tokenizing::text_too_long();
+  if (const auto valid_bytes = valid_utf8_prefix(text); valid_bytes < text.size())
+    return invalid("the text is not valid UTF-8 (at byte {})", valid_bytes);
+  const tokenizing::frame no_frame;
+  const auto& frame = add_special_tokens ? stages_->frame : no_frame;
+  tokenizing::bpe_encoder encoder{stages_->model, max_tokens};
+  for (const auto id : frame.before)
+    DYNAMO_RETURN_IF_ERROR(encoder.add_token(id));
+  DYNAMO_RETURN_IF_ERROR(stages_->encode(text, encoder));
+  for (const auto id : frame.after)
+    DYNAMO_RETURN_IF_ERROR(encoder.add_token(id));
+  return encoder.take();
+}
+
+std::string tokenizer::decode(std::span<const token_id> ids, bool skip_special) const {
+  std::string raw;
+  decode_position position;
+  for (const auto id : ids)
+    if (!skip_special || !is_special(id))
+      append_bytes(id, position, raw);
+  return repair_utf8(raw);
+}
+
+std::string_view tokenizer::token_bytes(token_id id) const {
+  return stages_->decoder.token_bytes(id);
+}
+
+void tokenizer::append_bytes(token_id id, decode_position& position, std::string& out) const {
+  stages_->decoder.append_bytes(id, position, out);
+}
+
+bool tokenizer::is_special(token_id id) const {
+  return id >= 0 && static_cast<std::size_t>(id) < vocab_size() && stages_->special[static_cast<std::size_t>(id)];
+}
+
+std::optional<token_id> tokenizer::find(std::string_view token) const {
+  const auto added = stages_->added_ids.find(std::string{token});
+  return added != stages_->added_ids.end() ? added->second : stages_->model.tokens().find(token);
+}
+
+std::size_t tokenizer::vocab_size() const {
+  return stages_->decoder.size();
+}
+
+}  // namespace dynamo
