@@ -4,7 +4,7 @@
 #include <filesystem>
 #include <functional>
 #include <memory>
-#include <string>
+#include <utility>
 #include <vector>
 
 #include "actors/gateway/dispatcher.hpp"
@@ -24,7 +24,7 @@ using event_sink = std::function<void(text_event)>;
 class request_handle {
 public:
   request_handle() = default;
-  explicit request_handle(std::shared_ptr<running_request> request);
+  explicit request_handle(std::weak_ptr<running_request> request) : request_{std::move(request)} {}
   request_handle(request_handle&& other) noexcept = default;
   request_handle& operator=(request_handle&& other) noexcept;
   ~request_handle();
@@ -36,7 +36,7 @@ public:
   void set_paused(bool paused) const;
 
 private:
-  std::shared_ptr<running_request> request_;
+  std::weak_ptr<running_request> request_;  // The dispatcher's observers own it, so a sink may own its handle.
 };
 
 /// The text side of the gateway: turns requests into sequences for the dispatcher, and their tokens into events.

@@ -22,7 +22,8 @@ namespace dynamo {
 /// A conversation in OpenAI's shape. The frontend checks it and adapts it to the model's template.
 struct chat_prompt {
   std::shared_ptr<const json> messages;
-  std::shared_ptr<const json> tools;  ///< Null if there are none.
+  std::shared_ptr<const json> tools;      ///< Null if there are none.
+  std::shared_ptr<const json> variables;  ///< Null, or an object of further variables for the template.
 
   /// From pairs of role and content.
   static chat_prompt of(std::span<const std::pair<std::string, std::string>> turns);
@@ -90,10 +91,16 @@ struct text_event {
   bool is_last() const { return usage || !error.ok(); }
 };
 
-/// Blames one field of a request: the message is "`field` <complaint>", and `field_of` returns the name.
+/// Marks `error` as the fault of one field of a request.
+absl::Status blame(std::string_view field, absl::Status error);
+
+/// A kInvalidArgument that blames `field`, with the message "`field` <complaint>".
 absl::Status bad_field(std::string_view field, std::string_view complaint);
 
 /// Empty if the error blames no field.
 std::string field_of(const absl::Status& status);
+
+/// A client's text in quotes for an error message, cut short if it is long.
+std::string excerpt(std::string_view text);
 
 }  // namespace dynamo

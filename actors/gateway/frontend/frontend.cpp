@@ -1,0 +1,286 @@
+#include "actors/gateway/frontend/frontend.hpp"
+
+#include <algorithm>
+#include <limits>
+#include <set>
+
+#include "actors/gateway/frontend/running_request.hpp"
+#include "actors/gateway/frontend/text_model.hpp"
+#include "base/units.hpp"
+#include "engine/model/config.hpp"
+#include "kernels/sampling.hpp"
+#include "text/utf8.hpp"
+
+namespace dynamo {
+namespace {
+
+constexpr std::size_t max_stop_bytes = std::size_t{16} << 10;
+constexpr std::size_t max_cache_salt_bytes = 1024;
+
+/// Dividing logits by less would overflow, and the outcome is the greedy one anyway.
+constexpr double min_temperature = 1e-5;
+
+constexpr std::uint32_t echo_context_tokens = 1U << 20U;
+constexpr std::string_view echo_template = "{% for message in messages %}{{ message.content }}{% endfor %}";
+
+absl::StatusOr<text_model> load_text_model(const std::filesystem::path& folder, std::string_view own_template) {
+  text_model model;
+  if (folder.empty()) {
+    model.vocabulary = tokenizer::bytes();
+    model.context_tokens = echo_context_tokens;
+    model.vocab_size = static_cast<std::uint32_t>(model.vocabulary->vocab_size());
+  } else {
+    DYNAMO_ASSIGN_OR_RETURN(auto config, load_model_config(folder));
+    DYNAMO_ASSIGN_OR_RETURN(model.vocabulary, tokenizer::load(folder));
+    model.context_tokens = static_cast<std::uint32_t>(config.context_length);
+    model.vocab_size = static_cast<std::uint32_t>(config.vocab_size);
+    model.eos_tokens = std::move(config.eos_tokens);
+  }
+
+  auto chat = chat_template::load(folder, folder.empty() && own_template.empty() ? echo_template : own_template);
+  if (absl::IsNotFound(chat.status())) {
+    model.chat = blame("messages", invalid("{}", message_of(chat.status())));
+    return model;
+  }
+  DYNAMO_RETURN_IF_ERROR(chat.status());
+  if (const auto eos = model.vocabulary->find(chat->eos_token()); eos && std::cmp_less(*eos, model.vocab_size))
+    model.eos_tokens.push_back(*eos);
+  model.chat.emplace(*std::move(chat));
+  return model;
+}
+
+template <class Number>
+absl::Status check_range(std::string_view field, Number value, std::type_identity_t<Number> low,
+                         std::type_identity_t<Number> high) {
+  if (low <= value && value <= high)  // False for NaN.
+    return absl::OkStatus();
+  return bad_field(field, fmt::format("must be between {} and {}, but is {}", low, high, value));
+}
+
+absl::Status check_at_least(std::string_view field, std::int64_t value, std::int64_t low) {
+  return value >= low ? absl::OkStatus() : bad_field(field, fmt::format("must be at least {}, but is {}", low, value));
+}
+
+absl::StatusOr<token_id> check_token(const text_model& model, std::string_view field, std::int64_t id) {
+  if (id >= 0 && std::cmp_less(id, model.vocab_size))
+    return static_cast<token_id>(id);
+  return bad_field(field,
+                   fmt::format("has the token id {}, but the model's ids run from 0 to {}", id, model.vocab_size - 1));
+}
+
+/// All but the seed, which differs between choices.
+absl::StatusOr<pb::Sampling> sampling_of(const text_model& model, const text_request& what) {
+  DYNAMO_RETURN_IF_ERROR(check_range("temperature", what.temperature, 0, 2));
+  DYNAMO_RETURN_IF_ERROR(check_range("top_p", what.top_p, 0, 1));
+  DYNAMO_RETURN_IF_ERROR(check_at_least("top_k", what.top_k, -1));
+  DYNAMO_RETURN_IF_ERROR(check_range("min_p", what.min_p, 0, 1));
+  DYNAMO_RETURN_IF_ERROR(check_range("frequency_penalty", what.frequency_penalty, -2, 2));
+  DYNAMO_RETURN_IF_ERROR(check_range("presence_penalty", what.presence_penalty, -2, 2));
+  DYNAMO_RETURN_IF_ERROR(check_range("repetition_penalty", what.repetition_penalty, 0.01, 100));
+
+  pb::Sampling sampling;
+  sampling.set_temperature(what.temperature < min_temperature ? 0 : static_cast<float>(what.temperature));
+  // A top_p of 0 asks for the likeliest token, not for none.
+  sampling.set_top_p(std::max(static_cast<float>(what.top_p), std::numeric_limits<float>::min()));
+  if (what.top_k > 0 && std::cmp_less(what.top_k, model.vocab_size))
+    sampling.set_top_k(static_cast<std::uint32_t>(what.top_k));
+  sampling.set_min_p(static_cast<float>(what.min_p));
+  sampling.set_frequency_penalty(static_cast<float>(what.frequency_penalty));
+  sampling.set_presence_penalty(static_cast<float>(what.presence_penalty));
+  sampling.set_repetition_penalty(static_cast<float>(what.repetition_penalty));
+  for (const auto& [id, bias] : what.logit_bias) {
+    DYNAMO_ASSIGN_OR_RETURN(const auto token, check_token(model, "logit_bias", id));
+    DYNAMO_RETURN_IF_ERROR(check_range("logit_bias", bias, -100, 100));
+    (*sampling.mutable_logit_bias())[token] = static_cast<float>(bias);
+  }
+  if (what.top_logprobs) {
+    DYNAMO_RETURN_IF_ERROR(check_range("top_logprobs", *what.top_logprobs, 0, max_top_logprobs));
+    sampling.set_top_logprobs(static_cast<std::uint32_t>(*what.top_logprobs));
+  }
+  return sampling;
+}
+
+/// All but max_tokens, which depends on the prompt.
+absl::StatusOr<pb::StopRules> stop_rules_of(const text_model& model, const text_request& what) {
+  DYNAMO_RETURN_IF_ERROR(check_at_least("max_tokens", what.max_tokens.value_or(1), 1));
+  DYNAMO_RETURN_IF_ERROR(check_range("min_tokens", what.min_tokens, 0, what.max_tokens.value_or(model.context_tokens)));
+
+  std::set<token_id> tokens;
+  if (!what.ignore_eos)
+    tokens.insert(model.eos_tokens.begin(), model.eos_tokens.end());
+  for (const auto id : what.stop_token_ids) {
+    DYNAMO_ASSIGN_OR_RETURN(const auto token, check_token(model, "stop_token_ids", id));
+    tokens.insert(token);
+  }
+  if (what.min_tokens > 0 && tokens.size() >= model.vocab_size)
+    return bad_field("stop_token_ids", "leaves no token to draw before `min_tokens` is reached");
+
+  pb::StopRules rules;
+  rules.set_min_tokens(static_cast<std::uint32_t>(what.min_tokens));
+  rules.mutable_stop_tokens()->Add(tokens.begin(), tokens.end());
+  return rules;
+}
+
+absl::StatusOr<stop_matcher> stop_matcher_of(const text_request& what) {
+  std::size_t bytes = 0;
+  for (const auto& stop : what.stop) {
+    if (!is_utf8(stop))
+      return bad_field("stop", "is not UTF-8");
+    bytes += std::max<std::size_t>(stop.size(), 1);
+  }
+  if (bytes > max_stop_bytes)
+    return bad_field("stop", fmt::format("is longer than the limit of {} in all", format_bytes(max_stop_bytes)));
+  return stop_matcher{what.stop};
+}
+
+/// What the sequences of a request have in common.
+absl::StatusOr<pb::Sequence> pattern_of(const text_model& model, const text_request& what) {
+  pb::Sequence pattern;
+  DYNAMO_ASSIGN_OR_RETURN(*pattern.mutable_sampling(), sampling_of(model, what));
+  DYNAMO_ASSIGN_OR_RETURN(*pattern.mutable_stop(), stop_rules_of(model, what));
+  if (what.cache_salt.size() > max_cache_salt_bytes || !is_utf8(what.cache_salt))
+    return bad_field("cache_salt", fmt::format("must be text of at most {} bytes", max_cache_salt_bytes));
+  pattern.set_cache_salt(what.cache_salt);
+  return pattern;
+}
+
+/// The first words are the ones that OpenAI's clients look for.
+absl::Status context_overflow(const text_model& model, std::string_view field, std::string_view detail) {
+  return blame(field,
+               make_error(absl::StatusCode::kOutOfRange, "This model's maximum context length is {} tokens, but {}",
+                          model.context_tokens, detail));
+}
+
+template <class Id>
+absl::StatusOr<std::vector<token_id>> check_prompt(const text_model& model, std::string_view field,
+                                                   const std::vector<Id>& ids) {
+  if (ids.empty())
+    return bad_field(field, "must give at least one token");
+  if (ids.size() >= model.context_tokens)
+    return context_overflow(model, field, fmt::format("the prompt has {} and leaves no room for a reply", ids.size()));
+  std::vector<token_id> tokens(ids.size());
+  for (std::size_t i = 0; i < ids.size(); ++i) {
+    DYNAMO_ASSIGN_OR_RETURN(tokens[i], check_token(model, field, ids[i]));
+  }
+  return tokens;
+}
+
+absl::StatusOr<std::vector<token_id>> encode_prompt(const text_model& model, std::string_view field,
+                                                    std::string_view text, bool add_special_tokens) {
+  // Counting goes on past the context to tell a client how much to cut, but not through all of a huge prompt.
+  const auto count_limit = std::size_t{2} * model.context_tokens;
+  const auto ids = model.vocabulary->encode(text, add_special_tokens, count_limit);
+  if (absl::IsOutOfRange(ids.status()))
+    return context_overflow(model, field, fmt::format("the prompt has more than {}", count_limit));
+  if (!ids.ok())
+    return bad_field(field, "cannot be tokenized: " + message_of(ids.status()));
+  return check_prompt(model, field, *ids);
+}
+
+struct encoded_prompt {
+  std::vector<token_id> tokens;
+  std::string text;
+  bool add_special_tokens = false;
+};
+
+absl::StatusOr<encoded_prompt> encode_chat(const text_model& model, const chat_prompt& chat) {
+  DYNAMO_RETURN_IF_ERROR(model.chat.status());
+  encoded_prompt prompt;
+  DYNAMO_ASSIGN_OR_RETURN(prompt.text, model.chat->render(chat));
+  // The template has put in the special tokens already.
+  DYNAMO_ASSIGN_OR_RETURN(prompt.tokens, encode_prompt(model, "messages", prompt.text, false));
+  return prompt;
+}
+
+absl::StatusOr<encoded_prompt> encode_raw(const text_model& model, const raw_prompt& raw) {
+  if (const auto* text = std::get_if<std::string>(&raw)) {
+    if (text->empty())
+      return bad_field("prompt", "must not be empty");
+    DYNAMO_ASSIGN_OR_RETURN(auto tokens, encode_prompt(model, "prompt", *text, true));
+    return encoded_prompt{std::move(tokens), *text, true};
+  }
+  DYNAMO_ASSIGN_OR_RETURN(auto tokens, check_prompt(model, "prompt", std::get<std::vector<std::int64_t>>(raw)));
+  auto text = model.vocabulary->decode(tokens, false);
+  return encoded_prompt{std::move(tokens), std::move(text), false};
+}
+
+absl::StatusOr<std::uint32_t> token_budget(const text_model& model, const text_request& what,
+                                           std::size_t prompt_tokens) {
+  const auto room = static_cast<std::int64_t>(model.context_tokens - prompt_tokens);
+  const auto* field = what.max_tokens ? "max_tokens" : "min_tokens";
+  if (const auto wanted = what.max_tokens.value_or(what.min_tokens); wanted > room)
+    return context_overflow(model, field,
+                            fmt::format("the prompt has {} and `{}` asks for {} more", prompt_tokens, field, wanted));
+  return static_cast<std::uint32_t>(what.max_tokens.value_or(room));
+}
+
+/// SplitMix64's finaliser. It maps no two numbers to one.
+std::uint64_t scramble(std::uint64_t bits) {
+  bits = (bits ^ (bits >> 30U)) * 0xBF58476D1CE4E5B9U;
+  bits = (bits ^ (bits >> 27U)) * 0x94D049BB133111EBU;
+  return bits ^ (bits >> 31U);
+}
+
+}  // namespace
+
+absl::StatusOr<std::shared_ptr<frontend>> frontend::load(const std::filesystem::path& folder,
+                                                         const pb::GatewaySettings& limits, bool has_stages,
+                                                         dispatcher& graph) {
+  DYNAMO_ASSIGN_OR_RETURN(auto model, load_text_model(folder, limits.chat_template()));
+  return std::make_shared<frontend>(std::make_shared<const text_model>(std::move(model)), limits, has_stages, graph);
+}
+
+frontend::frontend(std::shared_ptr<const text_model> model, const pb::GatewaySettings& limits, bool has_stages,
+                   dispatcher& graph)
+    : model_{std::move(model)}, max_choices_{limits.max_choices()}, has_stages_{has_stages}, graph_{graph} {}
+
+absl::StatusOr<request_handle> frontend::submit(const text_request& what, event_sink sink) const {
+  const auto* chat = std::get_if<chat_prompt>(&what.input);
+  const auto* raw = std::get_if<std::vector<raw_prompt>>(&what.input);
+  const auto prompts = chat != nullptr ? 1 : raw->size();
+  if (prompts == 0)
+    return bad_field("prompt", "must not be empty");
+  DYNAMO_RETURN_IF_ERROR(check_at_least("n", what.n, 1));
+  if (std::cmp_greater(what.n, max_choices_ / prompts))
+    return bad_field(
+        prompts > max_choices_ ? "prompt" : "n",
+        fmt::format("asks for more than the limit of {} choices in one request (the gateway's max_choices)",
+                    max_choices_));
+  DYNAMO_ASSIGN_OR_RETURN(auto pattern, pattern_of(*model_, what));
+  DYNAMO_ASSIGN_OR_RETURN(const auto stops, stop_matcher_of(what));
+  if (has_stages_)
+    pattern.mutable_text()->set_request_id(what.id.empty() ? fmt::format("{:x}", random_id()) : what.id);
+
+  // Scrambled twice, so that choice 1 under seed 5 is not choice 0 under seed 6.
+  auto seed = scramble(what.seed ? *what.seed : random_id());
+  const auto running = std::make_shared<running_request>(graph_, std::move(sink));
+  for (std::size_t p = 0; p < prompts; ++p) {
+    DYNAMO_ASSIGN_OR_RETURN(const auto prompt,
+                            chat != nullptr ? encode_chat(*model_, *chat) : encode_raw(*model_, (*raw)[p]));
+    DYNAMO_ASSIGN_OR_RETURN(const auto max_tokens, token_budget(*model_, what, prompt.tokens.size()));
+    pattern.mutable_prompt()->Assign(prompt.tokens.begin(), prompt.tokens.end());
+    pattern.mutable_stop()->set_max_tokens(max_tokens);
+    if (has_stages_) {
+      pattern.mutable_text()->set_prompt(prompt.text);
+      pattern.mutable_text()->set_add_special_tokens(prompt.add_special_tokens);
+    }
+    const choice_decoder decoder{model_->vocabulary, what, stops, what.echo && raw != nullptr ? prompt.text : ""};
+    for (std::int64_t i = 0; i < what.n; ++i) {
+      pattern.set_id(random_id());
+      pattern.mutable_sampling()->set_seed(scramble(++seed));
+      running->add_choice(pattern, decoder, i == 0);
+    }
+  }
+  running->start();
+  return request_handle{running};
+}
+
+absl::StatusOr<std::vector<token_id>> frontend::encode(const pb::PromptText& text) const {
+  return encode_prompt(*model_, "prompt", text.prompt(), text.add_special_tokens());
+}
+
+std::uint32_t frontend::context_tokens() const {
+  return model_->context_tokens;
+}
+
+}  // namespace dynamo

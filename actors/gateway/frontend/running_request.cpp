@@ -1,0 +1,173 @@
+#include "actors/gateway/frontend/running_request.hpp"
+
+#include <algorithm>
+#include <utility>
+
+namespace dynamo {
+namespace {
+
+std::size_t count_characters(std::string_view text) {
+  const auto starts_character = [](unsigned char byte) { return (byte & 0xC0U) != 0x80U; };
+  return static_cast<std::size_t>(std::ranges::count_if(text, starts_character));
+}
+
+absl::Status status_of(const pb::Error& error) {
+  const auto code = static_cast<absl::StatusCode>(error.code());
+  return {code == absl::StatusCode::kOk ? absl::StatusCode::kInternal : code, error.message()};
+}
+
+}  // namespace
+
+choice_decoder::choice_decoder(std::shared_ptr<const tokenizer> vocabulary, const text_request& what,
+                               stop_matcher stops, std::string lead_in)
+    : vocabulary_{std::move(vocabulary)},
+      detokenizer_{
+          vocabulary_,
+          {.skip_special = what.skip_special_tokens, .starts_text = std::holds_alternative<chat_prompt>(what.input)}},
+      stops_{std::move(stops)},
+      lead_in_{std::move(lead_in)},
+      wants_logprobs_{what.top_logprobs.has_value()},
+      min_tokens_{static_cast<std::uint64_t>(what.min_tokens)},
+      characters_{count_characters(lead_in_)} {}
+
+text_event choice_decoder::decode(const pb::SequenceUpdate& update) {
+  text_event event;
+  event.text = std::exchange(lead_in_, {});
+  const int text_tokens = update.tokens_size() - (update.finish() == pb::STOP_TOKEN ? 1 : 0);
+  for (int i = 0; i < update.tokens_size() && !stops_.match(); ++i) {
+    event.tokens.push_back(describe(update.tokens(i)));
+    ++tokens_;
+    if (i < text_tokens)
+      append(detokenizer_.push(update.tokens(i).id()), event.text);
+  }
+
+  if (!stops_.match() && update.finish() != pb::UNFINISHED && update.finish() != pb::FAILED) {
+    append(detokenizer_.finish(), event.text);
+    event.text += stops_.finish();
+    event.finish = update.finish() == pb::LENGTH ? finish_cause::length : finish_cause::stop;
+  }
+  if (stops_.match())
+    event.finish = finish_cause::stop;
+  return event;
+}
+
+generated_token choice_decoder::describe(const pb::Token& token) const {
+  if (!wants_logprobs_)
+    return {{token.id()}, characters_};
+  generated_token described{{token.id(), token.logprob(), std::string{vocabulary_->token_bytes(token.id())}},
+                            characters_};
+  for (const auto& other : token.alternatives())
+    described.alternatives.push_back(
+        {other.token(), other.logprob(), std::string{vocabulary_->token_bytes(other.token())}});
+  return described;
+}
+
+void choice_decoder::append(std::string_view piece, std::string& text) {
+  characters_ += count_characters(piece);
+  if (tokens_ <= min_tokens_)
+    text += piece;
+  else
+    text += stops_.push(piece);
+}
+
+running_request::choice::choice(pb::Sequence unsent, choice_decoder text, bool first_of_prompt)
+    : id{unsent.id()},
+      prompt_tokens{static_cast<std::uint32_t>(unsent.prompt_size())},
+      counts_prompt{first_of_prompt},
+      sequence{std::move(unsent)},
+      decoder{std::move(text)} {}
+
+void running_request::add_choice(pb::Sequence sequence, choice_decoder decoder, bool counts_prompt) {
+  choices_.emplace_back(std::move(sequence), std::move(decoder), counts_prompt);
+}
+
+void running_request::start() {
+  for (std::uint32_t index = 0; index < choices_.size(); ++index) {
+    auto& next = choices_[index];
+    if (auto expected = progress::unsent; !next.state.compare_exchange_strong(expected, progress::running))
+      return;  // An earlier choice has failed already.
+    graph_.submit(std::move(next.sequence),
+                  [self = shared_from_this(), index](const auto& update) { self->on_update(index, update); });
+    if (cancelled_)
+      graph_.cancel(next.id);  // The first cancellation may have overtaken the submission.
+  }
+}
+
+void running_request::cancel() {
+  cancelled_ = true;
+  for (auto& each : choices_)
+    if (each.state.exchange(progress::over) == progress::running)
+      graph_.cancel(each.id);
+}
+
+void running_request::set_paused(bool paused) {
+  for (const auto& each : choices_)
+    if (each.state == progress::running)
+      graph_.set_paused(each.id, paused);
+}
+
+void running_request::on_update(std::uint32_t index, const pb::SequenceUpdate& update) {
+  const auto self = shared_from_this();  // A cancellation may destroy the observer that is calling.
+  const std::scoped_lock lock{events_mutex_};
+  auto& current = choices_[index];
+  if (cancelled_ || current.state == progress::over)
+    return;
+  if (update.finish() != pb::UNFINISHED)
+    current.state = progress::over;
+
+  if (update.has_prefill() && !current.prefill) {
+    current.prefill = update.prefill();
+  } else if (update.has_prefill()) {
+    current.prefill->set_prefill_worker(update.prefill().prefill_worker());
+    current.prefill->set_decode_worker(update.prefill().decode_worker());
+  }
+
+  auto event = current.decoder.decode(update);
+  event.choice = index;
+  usage_.completion_tokens += event.tokens.size();
+  const bool failed = update.finish() == pb::FAILED && !event.finish;
+  if (event.finish)
+    finish(current, event);
+  if (event.finish || !event.tokens.empty() || (!failed && !event.text.empty()))
+    sink_(std::move(event));
+  if (failed && !cancelled_) {
+    cancel();
+    sink_({.error = status_of(update.error())});
+  }
+}
+
+void running_request::finish(choice& ended, text_event& event) {
+  if (ended.state.exchange(progress::over) == progress::running)
+    graph_.cancel(ended.id);  // It ended on a stop string, of which the worker knows nothing.
+  event.prefill = ended.prefill;
+  if (ended.counts_prompt) {
+    usage_.prompt_tokens += ended.prefill ? ended.prefill->prompt_tokens() : ended.prompt_tokens;
+    usage_.cached_tokens += ended.prefill ? ended.prefill->cached_tokens() : 0;
+  }
+  if (++finished_choices_ == choices_.size())
+    event.usage = usage_;
+}
+
+request_handle& request_handle::operator=(request_handle&& other) noexcept {
+  if (this != &other) {
+    cancel();
+    request_ = std::move(other.request_);
+  }
+  return *this;
+}
+
+request_handle::~request_handle() {
+  cancel();
+}
+
+void request_handle::cancel() const {
+  if (const auto running = request_.lock())
+    running->cancel();
+}
+
+void request_handle::set_paused(bool paused) const {
+  if (const auto running = request_.lock())
+    running->set_paused(paused);
+}
+
+}  // namespace dynamo

@@ -1,0 +1,83 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <deque>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "actors/gateway/frontend/frontend.hpp"
+#include "text/detokenizer.hpp"
+#include "text/stop_matcher.hpp"
+
+namespace dynamo {
+
+/// Turns the tokens of one choice into its text.
+class choice_decoder {
+public:
+  /// `lead_in` goes before the first text, and is not searched for stop strings.
+  choice_decoder(std::shared_ptr<const tokenizer> vocabulary, const text_request& what, stop_matcher stops,
+                 std::string lead_in);
+
+  /// Fills in the text, the tokens and the finish. Tokens after a stop string are dropped.
+  text_event decode(const pb::SequenceUpdate& update);
+
+private:
+  generated_token describe(const pb::Token& token) const;
+  void append(std::string_view piece, std::string& text);
+
+  std::shared_ptr<const tokenizer> vocabulary_;
+  detokenizer detokenizer_;
+  stop_matcher stops_;
+  std::string lead_in_;
+  bool wants_logprobs_;
+  std::uint64_t min_tokens_;
+  std::uint64_t tokens_ = 0;
+  std::size_t characters_ = 0;
+};
+
+/// A request's sequences from their submission to its last event.
+class running_request : public std::enable_shared_from_this<running_request> {
+public:
+  running_request(dispatcher& graph, event_sink sink) : graph_{graph}, sink_{std::move(sink)} {}
+
+  /// Before `start`. `counts_prompt` is true for one choice of each prompt.
+  void add_choice(pb::Sequence sequence, choice_decoder decoder, bool counts_prompt);
+
+  void start();
+  void cancel();
+  void set_paused(bool paused);
+
+private:
+  enum class progress : std::uint8_t { unsent, running, over };
+
+  struct choice {
+    choice(pb::Sequence unsent, choice_decoder text, bool first_of_prompt);
+
+    sequence_id id;
+    std::uint32_t prompt_tokens;
+    bool counts_prompt;
+    pb::Sequence sequence;  // Until it is sent.
+    choice_decoder decoder;
+    std::optional<pb::Prefill> prefill;
+    std::atomic<progress> state = progress::unsent;
+  };
+
+  void on_update(std::uint32_t index, const pb::SequenceUpdate& update);
+  void finish(choice& ended, text_event& event);
+
+  dispatcher& graph_;
+  event_sink sink_;
+  std::deque<choice> choices_;
+  std::atomic<bool> cancelled_ = false;
+
+  /// Keeps events in order. `cancel` and `set_paused` do without it, because the sink may call them.
+  std::mutex events_mutex_;
+  request_usage usage_;
+  std::size_t finished_choices_ = 0;
+};
+
+}  // namespace dynamo

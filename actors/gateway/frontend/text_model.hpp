@@ -1,0 +1,21 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "actors/gateway/frontend/conversation.hpp"
+#include "text/tokenizer/tokenizer.hpp"
+
+namespace dynamo {
+
+/// What the gateway knows of a model. It never reads the weights.
+struct text_model {
+  std::shared_ptr<const tokenizer> vocabulary;
+  absl::StatusOr<conversation_renderer> chat;  ///< Or why the model cannot chat.
+  std::uint32_t context_tokens = 0;
+  std::uint32_t vocab_size = 0;  ///< The number of embeddings, which may differ from the tokenizer's number of tokens.
+  std::vector<token_id> eos_tokens;
+};
+
+}  // namespace dynamo

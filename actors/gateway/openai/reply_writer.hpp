@@ -1,0 +1,59 @@
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "actors/gateway/http/responder.hpp"
+#include "actors/gateway/openai/call.hpp"
+
+namespace dynamo::openai {
+
+/// When a request arrived, by the calendar and by the clock that measures its durations.
+struct arrival {
+  std::chrono::system_clock::time_point date;
+  time_point instant;
+};
+
+/// Turns the events of one request into OpenAI's reply or stream. Nothing is sent before the first event, so a request
+/// that the graph refuses gets an ordinary HTTP error even if it asked for a stream.
+class reply_writer {
+public:
+  reply_writer(std::shared_ptr<http::responder> client, const reply_options& options, std::string id,
+               std::string_view model, const arrival& received);
+
+  void write(const text_event& event, time_point now);
+
+private:
+  /// What has not been sent yet of one choice.
+  struct choice_state {
+    std::string text;
+    std::vector<generated_token> tokens;  // Only with logprobs.
+    std::optional<finish_cause> finish;
+    std::optional<pb::Prefill> prefill;
+    bool announced = false;
+  };
+
+  void fail(const absl::Status& error);
+  void stream(const text_event& event, time_point now);
+  void send_whole(const request_usage& usage, time_point now);
+  void append_frame(std::string& out, std::uint32_t index, time_point now);
+  void append_choice(std::string& out, std::uint32_t index) const;
+  void append_nvext(std::string& out, const choice_state& choice, time_point now) const;
+  http::header_list headers(std::string content_type) const;
+
+  std::shared_ptr<http::responder> client_;
+  reply_options options_;
+  std::string id_;
+  std::string opening_;  // Of the reply or of each chunk, up to the first choice.
+  arrival received_;
+  std::optional<time_point> first_token_;
+  bool stream_open_ = false;
+  std::vector<choice_state> choices_;
+};
+
+}  // namespace dynamo::openai

@@ -1,0 +1,57 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+
+#include "actors/gateway/frontend/frontend.hpp"
+#include "actors/gateway/http/responder.hpp"
+#include "actors/gateway/openai/call.hpp"
+
+namespace dynamo::openai {
+
+/// Every route of the gateway.
+class routes final : public http::service {
+public:
+  /// Unless the server listens on `loopback`, the graph routes need the admin key, which is read here.
+  routes(pb::GraphSpec spec, pb::GatewaySettings options, bool loopback);
+
+  /// Until this call, every route but /live gives 503.
+  void attach(std::shared_ptr<const frontend> text_side);
+
+  void handle(http::request message, const std::shared_ptr<http::responder>& client) override;
+  http::response describe(const http::refusal& why) const override;
+
+private:
+  /// A request and what is needed to answer it.
+  struct visit {
+    http::request message;
+    const std::shared_ptr<http::responder>& client;
+    std::shared_ptr<const frontend> text_side;
+  };
+
+  void live(visit& current) const;
+  void health(visit& current) const;
+  void list_models(visit& current) const;
+  void show_model(visit& current) const;
+  void show_graph(visit& current) const;
+  void chat(visit& current) const { generate(current, endpoint::chat); }
+  void complete(visit& current) const { generate(current, endpoint::completions); }
+
+  void generate(visit& current, endpoint route) const;
+  std::optional<http::response> refuse_non_admin(const http::request& message) const;
+  std::shared_ptr<const frontend> attached() const;
+  std::string model_card(const frontend& text_side) const;
+
+  const pb::GraphSpec spec_;
+  const pb::GatewaySettings options_;
+  const bool loopback_;
+  const std::string admin_key_;
+  const std::int64_t created_seconds_;
+  mutable std::mutex mutex_;
+  std::shared_ptr<const frontend> text_side_;
+};
+
+}  // namespace dynamo::openai

@@ -1,0 +1,28 @@
+/// JSON written straight into text, since a document for each streamed token would cost more than all the rest.
+#pragma once
+
+#include <string>
+#include <string_view>
+
+#include "actors/gateway/http/message.hpp"
+#include "base/status.hpp"
+
+namespace dynamo::openai {
+
+/// A JSON string, with U+FFFD in place of bytes that are not UTF-8.
+void append_quoted(std::string& out, std::string_view text);
+std::string quote(std::string_view text);
+
+/// The shortest form that reads back as the same float. What is not finite becomes -9999, as in OpenAI's replies.
+void append_logprob(std::string& out, float logprob);
+
+http::response json_response(std::string body, int status = 200);
+
+/// An error in OpenAI's shape. Without a `code`, it follows from the status.
+http::response error_response(int status, std::string_view message, std::string_view param = {},
+                              std::string_view code = {});
+
+/// The same for an error of the parser, the frontend or the graph.
+http::response error_response(const absl::Status& error);
+
+}  // namespace dynamo::openai
