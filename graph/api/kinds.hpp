@@ -18,4 +18,6 @@ struct registered_kind {
 /// Thread-safe, like `register_kind`.
 std::optional<registered_kind> find_kind(const std::string& kind);
 
+std::vector<std::string> registered_kinds();
+
 }  // namespace dynamo

@@ -1,0 +1,255 @@
+#include "graph/file/keys.hpp"
+
+#include <absl/strings/ascii.h>
+
+#include <algorithm>
+#include <array>
+
+#include "graph/api/kinds.hpp"
+
+namespace dynamo::graph_file {
+namespace {
+
+constexpr std::size_t max_name_bytes = 63;
+
+struct kind_row {
+  std::string_view name;
+  std::optional<pb::Role> role;  // Nothing for a kind that this version lacks.
+};
+
+constexpr auto kind_table = std::to_array<kind_row>({
+    {"gateway", pb::GATEWAY},
+    {"router", pb::ROUTER},
+    {"prefill", pb::PREFILL},
+    {"decode", pb::DECODE},
+    {"encode", std::nullopt},
+    {"diffusion", std::nullopt},
+    {"planner", std::nullopt},
+});
+
+using role_set = unsigned;
+constexpr role_set gateways = 1U << pb::GATEWAY;
+constexpr role_set routers = 1U << pb::ROUTER;
+constexpr role_set workers = 1U << pb::PREFILL | 1U << pb::DECODE;
+constexpr role_set every_role = ~0U;
+
+struct key_row {
+  std::string_view name;
+  role_set roles;
+  std::string_view fallback;
+  value_reader read;
+  void (*store)(pb::NodeSpec&, const value&);
+
+  bool suits(pb::Role role) const { return (roles >> role & 1U) != 0; }
+};
+
+/// Stores `expression`, in which `v` is the value that was read, in a field of the node's spec.
+#define DYNAMO_STORE(expression) [](pb::NodeSpec& node, const value& v) { node.expression; }
+
+/// Every key but `kind` and `model`. Choices that stand for an enum are in the order of its values.
+const std::vector<key_row>& key_table() {
+  // clang-format off
+  static const std::vector<key_row> table{
+    {"replicas", every_role, "1", count(1, 256),
+     DYNAMO_STORE(set_replicas(v.count()))},
+    {"placement", every_role, "thread", choice({"thread", "process"}),
+     DYNAMO_STORE(set_placement(static_cast<pb::Placement>(v.number)))},
+
+    {"http", gateways, "true", boolean,
+     DYNAMO_STORE(mutable_gateway()->set_http(v.number != 0))},
+    {"host", gateways, "127.0.0.1", host_name,
+     DYNAMO_STORE(mutable_gateway()->set_host(v.text))},
+    {"port", gateways, "8000", count(0, 65535),
+     DYNAMO_STORE(mutable_gateway()->set_port(v.count()))},
+    {"served_name", gateways, "", one_line,
+     DYNAMO_STORE(mutable_gateway()->set_served_name(v.text))},
+    {"chat_template", gateways, "", jinja_source,
+     DYNAMO_STORE(mutable_gateway()->set_chat_template(v.text))},
+    {"max_body", gateways, "45MiB", size("1KiB", "1GiB"),
+     DYNAMO_STORE(mutable_gateway()->set_max_body_bytes(v.number))},
+    {"max_json_depth", gateways, "64", count(4, 512),
+     DYNAMO_STORE(mutable_gateway()->set_max_json_depth(v.count()))},
+    {"max_choices", gateways, "128", count(1, 65536),
+     DYNAMO_STORE(mutable_gateway()->set_max_choices(v.count()))},
+    {"max_sequences", gateways, "4096", count(1, 1048576),
+     DYNAMO_STORE(mutable_gateway()->set_max_sequences(v.count()))},
+    {"idle_timeout", gateways, "60s", duration("10ms", "24h"),
+     DYNAMO_STORE(mutable_gateway()->set_idle_timeout_ms(v.number))},
+    {"drain_timeout", gateways, "5s", duration("0s", "24h"),
+     DYNAMO_STORE(mutable_gateway()->set_drain_timeout_ms(v.number))},
+    {"admin_key_env", gateways, "DYNAMO_ADMIN_KEY", variable_name,
+     DYNAMO_STORE(mutable_gateway()->set_admin_key_env(v.text))},
+
+    {"policy", routers, "least-loaded", choice({"least-loaded"}, {"round-robin", "random", "dynamo", "product", "cost"}),
+     DYNAMO_STORE(mutable_router()->set_policy(v.text))},
+
+    {"engine", workers, "native", choice({"native", "echo"}, {"sim", "vllm", "sglang", "trtllm", "llamacpp", "openai"}),
+     DYNAMO_STORE(mutable_worker()->set_engine(static_cast<pb::Engine>(v.number)))},
+    {"kv_cache", workers, "512MiB", size("1KiB", "16TiB"),
+     DYNAMO_STORE(mutable_worker()->set_kv_cache_bytes(v.number))},
+    {"kv_dtype", workers, "f16", choice({"f16", "f32"}),
+     DYNAMO_STORE(mutable_worker()->set_kv_dtype(v.text))},
+    {"block_size", workers, "16", power_of_two(4, 256),
+     DYNAMO_STORE(mutable_worker()->set_block_size(v.count()))},
+    {"prefill_chunk", workers, "auto", count_or_auto(1, 8192),
+     DYNAMO_STORE(mutable_worker()->set_prefill_chunk(v.count()))},
+    {"max_batch", workers, "64", count(1, 1024),
+     DYNAMO_STORE(mutable_worker()->set_max_batch(v.count()))},
+    {"threads", workers, "auto", count_or_auto(1, 1024),
+     DYNAMO_STORE(mutable_worker()->set_threads(v.count()))},
+    {"kv_lease", workers, "10s", duration("10ms", "24h"),
+     DYNAMO_STORE(mutable_worker()->set_kv_lease_ms(v.number))},
+  };
+  // clang-format on
+  return table;
+}
+
+#undef DYNAMO_STORE
+
+const key_row* find_row(std::string_view key) {
+  const auto found = std::ranges::find(key_table(), key, &key_row::name);
+  return found == key_table().end() ? nullptr : &*found;
+}
+
+absl::Status unknown_key(std::string_view key, std::string_view kind, const names& known) {
+  DYNAMO_RETURN_IF_ERROR(refuse_reserved_key(key));
+  const auto* row = find_row(key);
+  if (row == nullptr)
+    return invalid("unknown key {} for a {} node{}", quote(key), kind, suggest(key, known));
+  names owners;
+  for (const auto& [name, role] : kind_table) {
+    if (role && row->suits(*role))
+      owners.push_back(name);
+  }
+  return invalid("{} is a key of a {} node, not of a {} node", quote(key), one_of(owners), kind);
+}
+
+absl::Status check_keys(const node_description& node, const pb::NodeSpec& spec,
+                        const std::vector<std::string>& declared) {
+  names known{"kind", "model"};
+  for (const auto& row : key_table()) {
+    if (row.suits(spec.role()))
+      known.push_back(row.name);
+  }
+  known.insert(known.end(), declared.begin(), declared.end());
+  for (const auto& written : node.settings) {
+    if (!is_among(written.key, known))
+      return located(written.place, unknown_key(written.key, spec.kind(), known));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status read_kind(const node_description& node, pb::NodeSpec& spec) {
+  const auto* written = node.find("kind");
+  if (written == nullptr) {
+    for (const auto& other : node.settings) {
+      if (nearest(other.key, {"kind"}) || other.key == "type")
+        return invalid("{}: unknown key {}; did you mean 'kind'?", other.place, quote(other.key));
+    }
+    return invalid("{}: the node {} needs a kind, such as 'kind: {}'", node.place, quote(node.name),
+                   role_of_kind(node.name).ok() ? node.name : "decode");
+  }
+  DYNAMO_ASSIGN_OR_RETURN(const auto kind, read_value(*written, any_text));
+  const auto role = role_of_kind(kind.text);
+  DYNAMO_RETURN_IF_ERROR(located(written->place, role.status()));
+  spec.set_kind(kind.text);
+  spec.set_role(*role);
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+const resolved_key& resolved_node::key(std::string_view name) const {
+  const auto found = std::ranges::find(keys, name, &resolved_key::name);
+  DYNAMO_ASSERT(found != keys.end());
+  return *found;
+}
+
+const std::string& resolved_node::place_of(std::string_view name) const {
+  const auto& set_at = key(name).place;
+  return set_at ? *set_at : place;
+}
+
+absl::StatusOr<resolved_node> resolve_node(const node_description& node) {
+  DYNAMO_RETURN_IF_ERROR(located(node.place, check_name(node.name)));
+  resolved_node result{.place = node.place};
+  result.spec.set_name(node.name);
+  DYNAMO_RETURN_IF_ERROR(read_kind(node, result.spec));
+  const auto declared = find_kind(result.spec.kind()).value_or(registered_kind{}).keys;
+  DYNAMO_RETURN_IF_ERROR(check_keys(node, result.spec, declared));
+
+  for (const auto& row : key_table()) {
+    if (!row.suits(result.spec.role()))
+      continue;
+    const setting fallback{.key = std::string{row.name}, .text = std::string{row.fallback}};
+    const auto* written = node.find(row.name);
+    DYNAMO_ASSIGN_OR_RETURN(auto content, read_value(written != nullptr ? *written : fallback, row.read));
+    row.store(result.spec, content);
+    result.keys.push_back({fallback.key, std::move(content)});
+    if (written != nullptr)
+      result.keys.back().place = written->place;
+  }
+  for (const auto& key : declared) {
+    if (const auto* written = node.find(key)) {
+      DYNAMO_ASSIGN_OR_RETURN(auto content, read_value(*written, any_text));
+      (*result.spec.mutable_stage())[key] = content.text;
+      result.keys.push_back({key, std::move(content), written->place});
+    }
+  }
+  if (const auto* written = node.find("model"))
+    result.model = *written;
+  return result;
+}
+
+absl::StatusOr<pb::Role> role_of_kind(const std::string& kind) {
+  names known;
+  for (const auto& [name, role] : kind_table) {
+    if (name == kind && !role)
+      return unsupported("the kind " + quote(kind));
+    if (name == kind)
+      return *role;
+    if (role)
+      known.push_back(name);
+  }
+  const auto registered = registered_kinds();
+  if (std::ranges::find(registered, kind) != registered.end())
+    return pb::STAGE;
+  known.insert(known.end(), registered.begin(), registered.end());
+  return invalid("unknown kind {}{}", quote(kind), suggest(kind, known));
+}
+
+bool is_reserved_kind(std::string_view kind) {
+  return std::ranges::find(kind_table, kind, &kind_row::name) != kind_table.end();
+}
+
+bool is_node_key(std::string_view key) {
+  return is_common_key(key) || find_row(key) != nullptr;
+}
+
+bool is_common_key(std::string_view key) {
+  const auto* row = find_row(key);
+  return key == "kind" || key == "model" || (row != nullptr && row->roles == every_role);
+}
+
+absl::Status refuse_reserved_key(std::string_view key) {
+  if (key.starts_with("lora") || key.ends_with("_lora") || key == "adapters")
+    return unsupported(fmt::format("LoRA (the key {})", quote(key)));
+  if (key.starts_with("pipeline") || key == "pp")
+    return unsupported(fmt::format("pipeline parallelism (the key {})", quote(key)));
+  if (key.starts_with("tensor_parallel") || key == "tp")
+    return unsupported(fmt::format("tensor parallelism (the key {})", quote(key)));
+  if (is_among(key, {"eviction", "peer_pull"}))
+    return unsupported("the key " + quote(key));
+  return absl::OkStatus();
+}
+
+absl::Status check_name(std::string_view name) {
+  const auto is_allowed = [](unsigned char c) { return absl::ascii_isalnum(c) || c == '_' || c == '-'; };
+  if (name.empty() || name.size() > max_name_bytes || !absl::ascii_isalpha(static_cast<unsigned char>(name.front())) ||
+      !std::ranges::all_of(name, is_allowed))
+    return invalid("the name {} must start with a letter and hold at most {} ASCII letters, digits, '_' and '-'",
+                   quote(name), max_name_bytes);
+  return absl::OkStatus();
+}
+
+}  // namespace dynamo::graph_file

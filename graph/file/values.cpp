@@ -1,0 +1,206 @@
+#include "graph/file/values.hpp"
+
+#include <absl/strings/ascii.h>
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <charconv>
+#include <cmath>
+#include <optional>
+#include <span>
+
+#include "base/files.hpp"
+
+namespace dynamo::graph_file {
+namespace {
+
+constexpr std::size_t max_template_bytes = std::size_t{1} << 20;
+
+struct unit {
+  std::string_view name;
+  double scale;
+};
+
+constexpr auto size_units = std::to_array<unit>({{"B", 1},
+                                                 {"KiB", 0x1p10},
+                                                 {"MiB", 0x1p20},
+                                                 {"GiB", 0x1p30},
+                                                 {"TiB", 0x1p40},
+                                                 {"KB", 1e3},
+                                                 {"MB", 1e6},
+                                                 {"GB", 1e9},
+                                                 {"TB", 1e12}});
+constexpr auto duration_units = std::to_array<unit>({{"ms", 1}, {"s", 1e3}, {"m", 60e3}, {"h", 3600e3}});
+
+absl::Status must_be(const setting& written, std::string_view expected) {
+  return invalid("{} must be {}, not {}", written.key, expected, quote(written.text));
+}
+
+template <class Number, class... Format>
+std::optional<Number> parse_number(std::string_view text, Format... format) {
+  Number number{};
+  const auto [end, failure] = std::from_chars(text.begin(), text.end(), number, format...);
+  return failure == std::errc{} && end == text.end() ? std::optional{number} : std::nullopt;
+}
+
+std::optional<value> parse_count(std::string_view text, std::uint32_t least, std::uint32_t most) {
+  const auto number = parse_number<std::uint32_t>(text);
+  if (!number || *number < least || *number > most)
+    return std::nullopt;
+  return value{std::to_string(*number), *number, value_type::number};
+}
+
+/// Reads "1.5GiB" or "10 s". Errors continue a sentence that starts with the key.
+absl::StatusOr<double> parse_quantity(std::string_view text, std::span<const unit> units, std::string_view example) {
+  const auto digits = text.substr(0, text.find_first_not_of("0123456789."));
+  const auto suffix = text.substr(std::min(text.size(), text.find_first_not_of(' ', digits.size())));
+  const auto number = parse_number<double>(digits, std::chars_format::fixed);
+  if (!number || (!suffix.empty() && !absl::ascii_isalpha(static_cast<unsigned char>(suffix.front()))))
+    return invalid("must be a number and a unit, such as {}, not {}", example, quote(text));
+  names known;
+  for (const auto& [name, scale] : units) {
+    if (name == suffix)
+      return std::round(*number * scale);
+    known.push_back(name);
+  }
+  if (suffix.empty())
+    return invalid("needs a unit after {}: {}", quote(text), one_of(known));
+  return invalid("has the unknown unit {}{}", quote(suffix), suggest(suffix, known));
+}
+
+value_reader quantity(std::span<const unit> units, std::string_view example, std::string_view least,
+                      std::string_view most) {
+  return [=](const setting& written) -> absl::StatusOr<value> {
+    const auto amount = parse_quantity(written.text, units, example);
+    if (!amount.ok())
+      return invalid("{} {}", written.key, message_of(amount.status()));
+    if (*amount < parse_quantity(least, units, example).value() ||
+        *amount > parse_quantity(most, units, example).value())
+      return must_be(written, fmt::format("from {} to {}", least, most));
+    return value{written.text, static_cast<std::uint64_t>(*amount)};
+  };
+}
+
+bool is_made_of(std::string_view text, std::string_view punctuation) {
+  return !text.empty() && std::ranges::all_of(text, [&](char c) {
+    return absl::ascii_isalnum(static_cast<unsigned char>(c)) || punctuation.find(c) != std::string_view::npos;
+  });
+}
+
+absl::StatusOr<value> read_scalar(const setting& written, const value_reader& reader) {
+  if (written.type == yaml_type::null)
+    return invalid("{} has no value", written.key);
+  if (written.type != yaml_type::scalar)
+    return invalid("{} takes a single value, not a {}", written.key, written.type == yaml_type::list ? "list" : "map");
+  if (!is_utf8(written.text))
+    return invalid("the value of {} is not UTF-8", written.key);
+  return reader(written);
+}
+
+}  // namespace
+
+absl::StatusOr<value> read_value(const setting& written, const value_reader& reader) {
+  auto result = read_scalar(written, reader);
+  DYNAMO_RETURN_IF_ERROR(located(written.place, result.status()));
+  return result;
+}
+
+value_reader count(std::uint32_t least, std::uint32_t most) {
+  return [=](const setting& written) -> absl::StatusOr<value> {
+    if (const auto number = parse_count(written.text, least, most))
+      return *number;
+    return must_be(written, fmt::format("a whole number from {} to {}", least, most));
+  };
+}
+
+value_reader count_or_auto(std::uint32_t least, std::uint32_t most) {
+  return [=](const setting& written) -> absl::StatusOr<value> {
+    if (written.text == "auto")
+      return value{written.text};
+    if (const auto number = parse_count(written.text, least, most))
+      return *number;
+    return must_be(written, fmt::format("auto or a whole number from {} to {}", least, most));
+  };
+}
+
+value_reader power_of_two(std::uint32_t least, std::uint32_t most) {
+  return [=](const setting& written) -> absl::StatusOr<value> {
+    if (const auto number = parse_count(written.text, least, most); number && std::has_single_bit(number->number))
+      return *number;
+    return must_be(written, fmt::format("a power of two from {} to {}", least, most));
+  };
+}
+
+value_reader size(std::string_view least, std::string_view most) {
+  return quantity(size_units, "512MiB", least, most);
+}
+
+value_reader duration(std::string_view least, std::string_view most) {
+  return quantity(duration_units, "10s", least, most);
+}
+
+value_reader choice(names choices, names reserved) {
+  return
+      [choices = std::move(choices), reserved = std::move(reserved)](const setting& written) -> absl::StatusOr<value> {
+        if (const auto found = std::ranges::find(choices, written.text); found != choices.end())
+          return value{written.text, static_cast<std::uint64_t>(found - choices.begin())};
+        const auto what = fmt::format("{} {}", written.key, quote(written.text));
+        if (is_among(written.text, reserved))
+          return invalid("{}; use {}", message_of(unsupported("the " + what)), one_of(choices));
+        return invalid("unknown {}{}", what, suggest(written.text, choices));
+      };
+}
+
+absl::StatusOr<value> boolean(const setting& written) {
+  const auto word = absl::AsciiStrToLower(written.text);
+  if (word != "true" && word != "false")
+    return must_be(written, "true or false");
+  return value{word, word == "true" ? 1U : 0U, value_type::boolean};
+}
+
+absl::StatusOr<value> any_text(const setting& written) {
+  return value{written.text};
+}
+
+absl::StatusOr<value> one_line(const setting& written) {
+  if (std::ranges::any_of(written.text, absl::ascii_iscntrl))
+    return must_be(written, "one line of text with no control characters");
+  return value{written.text};
+}
+
+absl::StatusOr<value> host_name(const setting& written) {
+  std::string_view host = written.text;
+  if (host.starts_with('[') && host.ends_with(']'))
+    host = host.substr(1, host.size() - 2);
+  // An IPv6 address has two colons or more; a single one sets off a port.
+  if (!is_made_of(host, ".-_:%") || std::ranges::count(host, ':') == 1)
+    return must_be(written, "a host name or an IP address, with no scheme or port");
+  return value{std::string{host}};
+}
+
+absl::StatusOr<value> variable_name(const setting& written) {
+  // The text is not quoted, since the likely mistake is to write the secret itself.
+  if (!is_made_of(written.text, "_") || absl::ascii_isdigit(static_cast<unsigned char>(written.text.front())))
+    return invalid("{} must be the name of an environment variable, not its value", written.key);
+  return value{written.text};
+}
+
+absl::StatusOr<value> jinja_source(const setting& written) {
+  const auto& text = written.text;
+  if (text.empty() || text.find("{{") != std::string::npos || text.find("{%") != std::string::npos)
+    return value{text};
+  if (!text.ends_with(".jinja"))
+    return must_be(written, "a Jinja template or the path of a .jinja file");
+  const auto file = find_path(written);
+  if (!file)
+    return invalid("the template file {} does not exist", quote(text));
+  auto source = read_text_file(*file, max_template_bytes);
+  if (!source.ok())
+    return invalid("{}", printable(message_of(source.status())));
+  if (source->empty() || !is_utf8(*source))
+    return invalid("the template file {} is {}", quote(text), source->empty() ? "empty" : "not UTF-8");
+  return value{*std::move(source)};
+}
+
+}  // namespace dynamo::graph_file

@@ -1,0 +1,59 @@
+/// The forms that the value of a key can take.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <string>
+#include <string_view>
+
+#include "base/status.hpp"
+#include "graph/file/description.hpp"
+#include "graph/file/wording.hpp"
+
+namespace dynamo::graph_file {
+
+/// How JSON shows a value.
+enum class value_type : std::uint8_t { text, number, boolean };
+
+struct value {
+  std::string text;
+  std::uint64_t number = 0;  ///< A count, bytes, milliseconds, 0 or 1, or the position of a choice.
+  value_type type = value_type::text;
+
+  /// For a value whose reader keeps it within 32 bits.
+  std::uint32_t count() const { return static_cast<std::uint32_t>(number); }
+};
+
+/// Its errors name the key but not the place.
+using value_reader = std::function<absl::StatusOr<value>(const setting&)>;
+
+/// Refuses a list, a map, a missing value and bad UTF-8, then calls `reader`. Errors start with the place.
+absl::StatusOr<value> read_value(const setting& written, const value_reader& reader);
+
+value_reader count(std::uint32_t least, std::uint32_t most);
+
+/// "auto" gives 0.
+value_reader count_or_auto(std::uint32_t least, std::uint32_t most);
+
+value_reader power_of_two(std::uint32_t least, std::uint32_t most);
+
+/// The bounds are spelled as in a graph file.
+value_reader size(std::string_view least, std::string_view most);
+value_reader duration(std::string_view least, std::string_view most);
+
+/// Refuses the `reserved` words as not supported.
+value_reader choice(names choices, names reserved = {});
+
+absl::StatusOr<value> boolean(const setting& written);
+absl::StatusOr<value> any_text(const setting& written);
+
+/// Text with no control characters.
+absl::StatusOr<value> one_line(const setting& written);
+
+absl::StatusOr<value> host_name(const setting& written);
+absl::StatusOr<value> variable_name(const setting& written);
+
+/// Inline Jinja, or the content of the .jinja file that the setting names.
+absl::StatusOr<value> jinja_source(const setting& written);
+
+}  // namespace dynamo::graph_file

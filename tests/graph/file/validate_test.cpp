@@ -1,0 +1,276 @@
+#include "graph/file/validate.hpp"
+
+#include <absl/strings/ascii.h>
+#include <absl/strings/str_replace.h>
+
+#include <cstdlib>
+#include <random>
+
+#include "base/files.hpp"
+#include "support/environment.hpp"
+
+namespace dynamo::test {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr auto sample = R"(version: 1
+model: org/name
+nodes:
+  gateway: { kind: gateway }
+  router: { kind: router }
+  prefill: { kind: prefill }
+  decode: { kind: decode }
+edges:
+  - gateway -> router -> prefill -> decode
+)";
+
+std::string edited(const std::string& from, const std::string& to, const std::string& text = sample) {
+  REQUIRE(text.find(from) != std::string::npos);
+  return absl::StrReplaceAll(text, {{from, to}});
+}
+
+std::string with_keys(const std::string& kind, const std::string& keys, const std::string& text = sample) {
+  return edited("kind: " + kind, "kind: " + kind + ", " + keys, text);
+}
+
+absl::StatusOr<pb::GraphSpec> spec_of(const absl::StatusOr<graph_file::description>& written) {
+  DYNAMO_RETURN_IF_ERROR(written.status());
+  DYNAMO_ASSIGN_OR_RETURN(const auto graph, graph_file::validate(*written));
+  return graph.spec();
+}
+
+absl::StatusOr<pb::GraphSpec> spec_of(const std::string& yaml, const fs::path& folder = {}) {
+  return spec_of(graph_file::parse_description(yaml, "g", folder));
+}
+
+void check_errors(const std::vector<std::pair<std::string, std::string>>& cases) {
+  for (const auto& [yaml, error] : cases)
+    CHECK(fails_with(spec_of(yaml).status(), error));
+}
+
+}  // namespace
+
+TEST_CASE("every default is filled in") {
+  const auto spec = must(spec_of(sample));
+  CHECK(spec.model() == "org/name");
+  REQUIRE(spec.nodes_size() == 4);
+  for (const auto& node : spec.nodes()) {
+    CHECK(node.replicas() == 1);
+    CHECK(node.placement() == pb::THREAD);
+  }
+  const auto& gateway = spec.nodes(0).gateway();
+  CHECK(gateway.http());
+  CHECK(gateway.host() == "127.0.0.1");
+  CHECK(gateway.port() == 8000);
+  CHECK(gateway.served_name() == "org/name");
+  CHECK(gateway.chat_template().empty());
+  CHECK(gateway.max_body_bytes() == 45 << 20);
+  CHECK(gateway.max_json_depth() == 64);
+  CHECK(gateway.max_choices() == 128);
+  CHECK(gateway.max_sequences() == 4096);
+  CHECK(gateway.idle_timeout_ms() == 60'000);
+  CHECK(gateway.drain_timeout_ms() == 5000);
+  CHECK(gateway.admin_key_env() == "DYNAMO_ADMIN_KEY");
+  CHECK(spec.nodes(1).router().policy() == "least-loaded");
+  CHECK(spec.nodes(2).role() == pb::PREFILL);
+  const auto& worker = spec.nodes(3).worker();
+  CHECK(worker.engine() == pb::NATIVE);
+  CHECK(worker.kv_cache_bytes() == 512 << 20);
+  CHECK(worker.kv_dtype() == "f16");
+  CHECK(worker.block_size() == 16);
+  CHECK(worker.prefill_chunk() == 0);
+  CHECK(worker.max_batch() == 64);
+  CHECK(worker.threads() == 0);
+  CHECK(worker.kv_lease_ms() == 10'000);
+  REQUIRE(spec.edges_size() == 3);
+  CHECK(spec.edges(2).from() == "prefill");
+  CHECK(spec.edges(2).to() == "decode");
+}
+
+TEST_CASE("values are read in their units") {
+  const auto spec = must(spec_of(with_keys(
+      "gateway", "host: '[::1]', port: '0', http: False, max_body: 2 MB, idle_timeout: 1.5m, drain_timeout: 0s",
+      with_keys("decode", "kv_cache: 1.5GiB, kv_lease: 250ms, threads: 3, prefill_chunk: 32, placement: process"))));
+  const auto& gateway = spec.nodes(0).gateway();
+  CHECK(gateway.host() == "::1");
+  CHECK(gateway.port() == 0);
+  CHECK_FALSE(gateway.http());
+  CHECK(gateway.max_body_bytes() == 2'000'000);
+  CHECK(gateway.idle_timeout_ms() == 90'000);
+  CHECK(gateway.drain_timeout_ms() == 0);
+  CHECK(spec.nodes(3).placement() == pb::PROCESS);
+  const auto& worker = spec.nodes(3).worker();
+  CHECK(worker.kv_cache_bytes() == 3U << 29U);
+  CHECK(worker.kv_lease_ms() == 250);
+  CHECK(worker.threads() == 3);
+  CHECK(worker.prefill_chunk() == 32);
+}
+
+TEST_CASE("the shipped graphs are valid") {
+  int count = 0;
+  for (const auto& file : fs::directory_iterator{source_path("configs")}) {
+    must(spec_of(graph_file::load_description(file.path())));
+    ++count;
+  }
+  CHECK(count >= 3);
+}
+
+TEST_CASE("the manual lists every key") {
+  const auto manual = must(read_text_file(source_path("docs/graph-file.md"), 1 << 20));
+  const auto graph = must(graph_file::validate(must(graph_file::parse_description(sample, "g"))));
+  for (const auto& node : graph.nodes) {
+    for (const auto& key : node.keys)
+      CHECK_MESSAGE(manual.find("| `" + key.name + "` |") != std::string::npos, key.name);
+  }
+}
+
+TEST_CASE("a mistake in the file's outline gets its line") {
+  check_errors({
+      {"", "g:1: the file is empty"},
+      {"hello", "g:1: a graph file is a map"},
+      {std::string((1 << 20) + 1, '#'), "larger than the limit of 1MiB"},
+      {edited("version: 1\n", ""), "g:1: the version is missing"},
+      {edited("version: 1", "fleet: 1\nversion: 2"), "g:2: version 2 is newer"},
+      {edited("version: 1", "version: one"), "g:1: version must be 1, not 'one'"},
+      {edited("version:", "verison:"), "g:1: unknown key 'verison'; did you mean 'version'?"},
+      {edited("edges:", "replicas: 2\nedges:"), "g:8: 'replicas' is a key of a node"},
+      {edited("  decode:", "decode:"), "g:7: unknown key 'decode'; if it is a node, indent it"},
+      {"version: 1\nnodes: [a]", "g:2: nodes must be a map"},
+      {"version: 1\nnodes:", "g:2: the graph needs a node of kind gateway"},
+      {edited("{ kind: router }", "router"), "g:5: the node 'router' must be a map"},
+      {edited("  - gateway", "  gateway"), "g:8: edges must be a list"},
+      {edited("  - gateway", "  - {from: a, to: b}\n  - gateway"), "g:9: an edge must be text"},
+  });
+}
+
+TEST_CASE("a wrong name gets the nearest right one") {
+  check_errors({
+      {with_keys("decode", "replcas: 2"), "g:7: unknown key 'replcas' for a decode node; did you mean 'replicas'?"},
+      {with_keys("decode", "kv_cache_size: 1GiB"), "did you mean 'kv_cache'?"},
+      {with_keys("router", "zzz: 1"), "expected kind, model, replicas, placement or policy"},
+      {with_keys("router", "kv_cache: 1GiB"), "g:5: 'kv_cache' is a key of a prefill or decode node, not of a router"},
+      {edited("kind: decode", "kind: Decoder"), "g:7: unknown kind 'Decoder'; did you mean 'decode'?"},
+      {edited("kind: decode", "knid: decode"), "g:7: unknown key 'knid'; did you mean 'kind'?"},
+      {edited("kind: router", ""), "g:5: the node 'router' needs a kind, such as 'kind: router'"},
+      {edited("-> decode", "-> decdoe"), "g:9: unknown node 'decdoe'; did you mean 'decode'?"},
+      {with_keys("decode", "placement: proces"), "g:7: unknown placement 'proces'; did you mean 'process'?"},
+      {edited("  router:", "  a.b:"), "g:5: the name 'a.b' must start with a letter"},
+      {edited("  router:", "  \"a\\e[2J\\u00a0\":"), "g:5: the name 'a\\u001b[2J\\u00a0' must"},
+      {edited("  prefill:", "  router:"), "g:6: duplicate key 'router', first on line 5"},
+  });
+}
+
+TEST_CASE("a wrong value gets what is allowed") {
+  check_errors({
+      {with_keys("decode", "replicas: 0"), "g:7: replicas must be a whole number from 1 to 256, not '0'"},
+      {with_keys("decode", "replicas: -1"), "not '-1'"},
+      {with_keys("decode", "replicas: 1.5"), "not '1.5'"},
+      {with_keys("decode", "replicas: 4294967297"), "from 1 to 256"},
+      {with_keys("decode", "replicas: [2]"), "g:7: replicas takes a single value, not a list"},
+      {with_keys("decode", "replicas: "), "g:7: replicas has no value"},
+      {with_keys("decode", "block_size: 24"), "a power of two from 4 to 256"},
+      {with_keys("decode", "threads: all"), "threads must be auto or a whole number"},
+      {with_keys("decode", "kv_cache: 512"), "g:7: kv_cache needs a unit after '512': B, KiB, MiB"},
+      {with_keys("decode", "kv_cache: 512mib"), "unknown unit 'mib'; did you mean 'MiB'?"},
+      {with_keys("decode", "kv_cache: '1,5GiB'"), "must be a number and a unit, such as 512MiB"},
+      {with_keys("decode", "kv_cache: -1GiB"), "must be a number and a unit"},
+      {with_keys("decode", "kv_cache: 99999999999999999999999TiB"), "from 1KiB to 16TiB"},
+      {with_keys("decode", "kv_lease: 10"), "kv_lease needs a unit after '10': ms, s, m or h"},
+      {with_keys("gateway", "port: 65536"), "g:4: port must be a whole number from 0 to 65535"},
+      {with_keys("gateway", "http: maybe"), "http must be true or false"},
+      {with_keys("gateway", "host: 'localhost:80'"), "with no scheme or port"},
+      {with_keys("gateway", "served_name: \"a\\nb\""), "no control characters, not 'a\\nb'"},
+      {with_keys("gateway", "served_name: caf\xE9"), "g:4: the value of served_name is not UTF-8"},
+      {with_keys("gateway", "chat_template: chatml"), "a Jinja template or the path of a .jinja file"},
+      {with_keys("gateway", "chat_template: none.jinja"), "g:4: the template file 'none.jinja' does not exist"},
+  });
+  const auto secret = spec_of(with_keys("gateway", "admin_key_env: sk-secret")).status();
+  CHECK(fails_with(secret, "name of an environment variable"));
+  CHECK(message_of(secret).find("sk-secret") == std::string::npos);
+}
+
+TEST_CASE("features that this version lacks are refused by name") {
+  check_errors({
+      {edited("kind: prefill", "kind: encode"), "g:6: the kind 'encode' is not supported by this version"},
+      {with_keys("decode", "engine: vllm"), "the engine 'vllm' is not supported by this version; use native or echo"},
+      {with_keys("router", "policy: cost"), "the policy 'cost' is not supported"},
+      {with_keys("decode", "eviction: lru"), "the key 'eviction' is not supported"},
+      {with_keys("decode", "lora: [a, b]"), "LoRA (the key 'lora') is not supported"},
+      {with_keys("decode", "pipeline_parallel: 2"), "pipeline parallelism"},
+      {with_keys("gateway", "replicas: 2"), "g:4: more than one replica of the gateway is not supported"},
+      {edited("kind: prefill", "kind: router"), "g:6: a second router node is not supported"},
+  });
+}
+
+TEST_CASE("edges must lead every request to a decode node") {
+  const auto with_edge = [](const std::string& edge) { return sample + ("  - " + edge); };
+  CHECK(must(spec_of(with_edge("router->decode"))).edges_size() == 4);
+  check_errors({
+      {with_edge("router -> prefill"), "g:10: duplicate edge router -> prefill, first at g:9"},
+      {with_edge("router => decode"), "g:10: an edge must be names joined by arrows"},
+      {with_edge("router ->"), "g:10: an edge must be names joined by arrows"},
+      {with_edge("decode -> router"), "g:10: the edges form a cycle: router -> prefill -> decode -> router"},
+      {with_edge("decode -> decode"), "cycle: decode -> decode"},
+      {with_edge("gateway -> decode"), "g:10: the edge gateway -> decode is not allowed"},
+      {edited("prefill -> decode", "decode -> prefill"), "a request ends at a decode node"},
+      {edited("prefill -> decode", "decode"), "g:6: no edges lead from the gateway to the node 'prefill'"},
+      {edited("prefill -> decode", "prefill\n  - router -> decode"),
+       "g:6: the node 'prefill' needs an edge to a decode"},
+      {edited("kind: decode", "kind: prefill"), "g:3: the graph needs a node of kind decode"},
+      {with_keys("gateway", "placement: process"), "g:4: the gateway runs in the main process"},
+  });
+}
+
+TEST_CASE("workers agree, and the error points at the key that was set") {
+  check_errors({
+      {with_keys("prefill", "block_size: 32"), "g:6: 'prefill' has block_size 32 but 'decode' has 16"},
+      {with_keys("decode", "kv_dtype: f32"), "g:7: 'prefill' has kv_dtype f16 but 'decode' has f32"},
+      {with_keys("decode", "engine: echo"), "all workers need the same engine"},
+      {with_keys("decode", "model: other"), "g:7: the model 'other' differs from 'org/name' (g:2)"},
+      {edited("model: org/name", ""), "g:6: the node 'prefill' needs a model"},
+  });
+  CHECK(must(spec_of(with_keys("prefill", "model: b", with_keys("decode", "model: b")))).model() == "b");
+  const auto echoes = must(spec_of(graph_file::load_description(source_path("configs/echo.yaml"))));
+  CHECK(echoes.model().empty());
+  CHECK(echoes.nodes(0).gateway().served_name() == "echo");
+}
+
+TEST_CASE("paths are sought beside the file, then in the working directory") {
+  const scratch_folder folder;
+  const auto root = fs::canonical(folder.path());
+  folder.write("graphs/tiny/config.json", "{}");
+  folder.write("graphs/chat.jinja", "\xEF\xBB\xBF{{ messages }}");
+  const auto yaml = with_keys("gateway", "chat_template: chat.jinja", edited("org/name", "./tiny"));
+  const auto spec = must(spec_of(graph_file::load_description(folder.write("graphs/g.yaml", yaml))));
+  CHECK(spec.model() == root / "graphs/tiny");
+  CHECK(spec.nodes(0).gateway().served_name() == "./tiny");
+  CHECK(spec.nodes(0).gateway().chat_template() == "{{ messages }}");
+
+  const auto from_here = fs::relative(root / "graphs/tiny").string();
+  CHECK(must(spec_of(edited("org/name", from_here), root / "absent")).model() == root / "graphs/tiny");
+  if (const char* home = std::getenv("HOME"))
+    CHECK(must(spec_of(edited("org/name", "~/no such model"), root)).model() == std::string{home} + "/no such model");
+}
+
+TEST_CASE("a damaged file is valid or gets one printable line with its place") {
+  const auto start = with_keys("decode", "kv_cache: 1GiB, <<: &a {threads: 2}, model: \"org/name\"");
+  constexpr std::string_view alphabet =
+      "{}[]:,-&*!|>'\"#%?\\ \t\r\n\x1b\xff"
+      "a1";
+  std::mt19937 random{7};
+  for (int round = 0; round < 3000; ++round) {
+    auto text = start;
+    for (auto edits = 1 + random() % 4; edits > 0; --edits) {
+      const auto at = random() % text.size();
+      const auto removed = random() % 3;
+      text.replace(at, removed, 1, alphabet[random() % alphabet.size()]);
+    }
+    const auto message = message_of(spec_of(text).status());
+    CAPTURE(text);
+    REQUIRE((message.empty() || (message.starts_with("g:") && absl::ascii_isdigit(message[2]))));
+    REQUIRE(graph_file::printable(message) == message);
+  }
+}
+
+}  // namespace dynamo::test
