@@ -1,0 +1,33 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <span>
+#include <string>
+
+#include "base/status.hpp"
+#include "dynamo/dynamo.hpp"
+#include "graph/file/description.hpp"
+
+namespace dynamo::cli {
+
+enum class command : std::uint8_t { print, check, http, text, standard_input, batch };
+
+enum class report_format : std::uint8_t { text, dot, json };
+
+/// What a command line asks for.
+struct invocation {
+  command what = command::http;
+  std::string text;               ///< The help or the version, for `print`.
+  graph_file::description graph;  ///< With the flags applied, and not yet validated.
+  report_format format = report_format::text;
+  request sampling;  ///< For the inputs other than HTTP.
+  std::filesystem::path batch_input;
+  std::optional<std::filesystem::path> batch_output;
+};
+
+/// Takes the arguments after the program's name, and reads the graph file that they name.
+absl::StatusOr<invocation> parse_command_line(std::span<const std::string> words);
+
+}  // namespace dynamo::cli

@@ -1,0 +1,99 @@
+#include "graph/cli/report.hpp"
+
+#include <absl/strings/ascii.h>
+#include <absl/strings/str_replace.h>
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+
+#include "base/json.hpp"
+
+namespace dynamo::cli {
+namespace {
+
+using graph_file::resolved_graph;
+using graph_file::resolved_node;
+
+/// "decode, 2 processes".
+std::string summary_of(const resolved_node& node) {
+  const bool is_process = node.spec.placement() == pb::PROCESS;
+  if (node.spec.replicas() == 1)
+    return fmt::format("{}, 1 {}", node.spec.kind(), is_process ? "process" : "thread");
+  return fmt::format("{}, {} {}", node.spec.kind(), node.spec.replicas(), is_process ? "processes" : "threads");
+}
+
+/// The keys that the user set. A stage's are left out, since they may be secrets.
+std::string choices_of(const resolved_node& node) {
+  std::string text;
+  for (const auto& [name, content, place] : node.keys) {
+    if (place && node.spec.role() != pb::STAGE && !graph_file::is_common_key(name))
+      text += fmt::format(", {} {}", name, name == "chat_template" ? "replaced" : graph_file::printable(content.text));
+  }
+  return text;
+}
+
+json json_of(const graph_file::value& content) {
+  if (content.type == graph_file::value_type::number)
+    return content.number;
+  if (content.type == graph_file::value_type::boolean)
+    return content.number != 0;
+  return content.text;
+}
+
+std::string shell_word(const std::string& text) {
+  const auto is_plain = [](unsigned char c) { return absl::ascii_isalnum(c) || c == '/' || c == ':' || c == '.'; };
+  return std::ranges::all_of(text, is_plain) ? text : "'" + absl::StrReplaceAll(text, {{"'", R"('\'')"}}) + "'";
+}
+
+}  // namespace
+
+std::string graph_as_text(const resolved_graph& graph) {
+  std::size_t width = 0;
+  for (const auto& node : graph.nodes)
+    width = std::max(width, node.spec.name().size());
+  auto text = fmt::format("Model: {}\nNodes:\n", graph.model.empty() ? "none" : graph_file::printable(graph.model));
+  for (const auto& node : graph.nodes)
+    text += fmt::format("  {:{}}  {}{}\n", node.spec.name(), width, summary_of(node), choices_of(node));
+  text += "Edges:";
+  std::optional<std::size_t> chain_end;
+  for (const auto& edge : graph.edges) {
+    if (edge.from != chain_end)
+      text += "\n  " + graph.nodes[edge.from].spec.name();
+    text += " -> " + graph.nodes[edge.to].spec.name();
+    chain_end = edge.to;
+  }
+  return text + "\n";
+}
+
+std::string graph_as_dot(const resolved_graph& graph) {
+  std::string text = "digraph dynamo {\n  rankdir=LR;\n  node [shape=box];\n";
+  for (const auto& node : graph.nodes)
+    text += fmt::format("  \"{0}\" [label=\"{0}\\n{1}\"];\n", node.spec.name(), summary_of(node));
+  for (const auto& edge : graph.edges)
+    text += fmt::format("  \"{}\" -> \"{}\";\n", graph.nodes[edge.from].spec.name(), graph.nodes[edge.to].spec.name());
+  return text + "}\n";
+}
+
+std::string graph_as_json(const resolved_graph& graph) {
+  auto nodes = json::array();
+  for (const auto& node : graph.nodes) {
+    auto keys = json::object();
+    for (const auto& key : node.keys)
+      keys[key.name] = json_of(key.content);
+    nodes.push_back({{"name", node.spec.name()}, {"kind", node.spec.kind()}, {"settings", std::move(keys)}});
+  }
+  auto edges = json::array();
+  for (const auto& edge : graph.edges)
+    edges.push_back({{"from", graph.nodes[edge.from].spec.name()}, {"to", graph.nodes[edge.to].spec.name()}});
+  const auto model = graph.model.empty() ? json{} : json(graph.model);
+  return dump_json({{"model", model}, {"nodes", std::move(nodes)}, {"edges", std::move(edges)}}) + "\n";
+}
+
+std::string curl_line(std::string_view url, std::string_view served_name) {
+  const json message{{"role", "user"}, {"content", "Hello"}};
+  const json body{{"model", served_name}, {"messages", json::array({message})}, {"max_tokens", 64}};
+  return fmt::format("curl {} -H 'Content-Type: application/json' -d {}",
+                     shell_word(fmt::format("{}/v1/chat/completions", url)), shell_word(dump_json(body)));
+}
+
+}  // namespace dynamo::cli
