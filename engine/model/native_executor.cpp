@@ -1,0 +1,126 @@
+#include "engine/model/native_executor.hpp"
+
+#include <algorithm>
+#include <utility>
+
+#include "engine/model/config.hpp"
+#include "engine/model/decoder.hpp"
+#include "kernels/cpu/backend.hpp"
+
+namespace dynamo {
+namespace {
+
+/// A plan that breaks these is the scheduler's bug, and would make a kernel write out of bounds.
+void assert_valid(const batch_plan& plan, const step_limits& limits, const kv_layout& kv) {
+  const auto is_token = [&](token_id token) { return token >= 0 && token < limits.vocab_size; };
+  DYNAMO_ASSERT(std::ssize(plan.tokens) <= limits.tokens && plan.positions.size() == plan.tokens.size());
+  DYNAMO_ASSERT(std::ssize(plan.sequences) <= limits.sequences && std::ssize(plan.samples) <= limits.samples);
+  DYNAMO_ASSERT(std::ranges::all_of(plan.tokens, is_token));
+  DYNAMO_ASSERT(std::ranges::all_of(plan.edits, is_token, &logit_edit::token));
+  DYNAMO_ASSERT(std::ranges::all_of(plan.block_tables, [&](block_id id) { return id >= 0 && id < kv.blocks; }));
+  int rows = 0;
+  for (const auto& sequence : plan.sequences) {
+    const int last_position = sequence.first_position + sequence.token_count - 1;
+    DYNAMO_ASSERT(sequence.first_token == rows && sequence.token_count > 0 && sequence.first_position >= 0);
+    DYNAMO_ASSERT(sequence.first_block + last_position / kv.block_size < std::ssize(plan.block_tables));
+    rows += sequence.token_count;
+  }
+  DYNAMO_ASSERT(rows == std::ssize(plan.tokens));
+  for (const auto& sample : plan.samples) {
+    DYNAMO_ASSERT(sample.row >= 0 && sample.row < rows);
+    DYNAMO_ASSERT(sample.first_edit + sample.edit_count <= std::ssize(plan.edits));
+    DYNAMO_ASSERT(sample.first_mask_word < 0 ||
+                  sample.first_mask_word + (limits.vocab_size + 31) / 32 <= std::ssize(plan.masks));
+  }
+}
+
+class native_executor final : public executor {
+public:
+  native_executor(std::unique_ptr<backend> device, decoder model, std::unique_ptr<kv_pool> pool,
+                  const step_limits& limits)
+      : device_{std::move(device)},
+        model_{std::move(model)},
+        pool_{std::move(pool)},
+        limits_{limits},
+        info_{.weights_fingerprint = model_.fingerprint(),
+              .context_length = limits.context_length,
+              .vocab_size = limits.vocab_size,
+              .device = device_->description(),
+              .kv = pool_->layout()} {
+    runs_.reserve(limits.sequences);
+    results_.reserve(limits.samples);
+  }
+
+  ~native_executor() override { device_->synchronize(); }
+
+  const executor_info& info() const override { return info_; }
+  std::span<std::byte> kv_memory() override { return pool_->memory(); }
+
+  void launch(const batch_plan& plan, completion done) override {
+    assert_valid(plan, limits_, info_.kv);
+    runs_.clear();
+    for (const auto& sequence : plan.sequences)
+      runs_.push_back({sequence.first_token, sequence.token_count, sequence.first_position, sequence.first_block});
+    step_ = {plan.tokens, plan.positions, runs_, plan.block_tables, plan.samples, plan.edits, plan.masks};
+    results_.resize(plan.samples.size());
+    done_ = std::move(done);
+
+    model_.forward(step_, *pool_);
+    device_->sample(model_.logits(), results_);
+    device_->fence([this](const absl::Status& status) {
+      const auto report = std::exchange(done_, nullptr);  // It may launch the next step.
+      if (status.ok())
+        report(results_);
+      else
+        report(status);
+    });
+  }
+
+private:
+  std::unique_ptr<backend> device_;
+  decoder model_;
+  std::unique_ptr<kv_pool> pool_;
+  step_limits limits_;
+  executor_info info_;
+
+  // The step in flight.
+  std::vector<token_run> runs_;
+  step_inputs step_;
+  std::vector<sample_result> results_;
+  completion done_;
+};
+
+absl::StatusOr<dtype> parse_kv_dtype(const std::string& name) {
+  for (const auto type : {dtype::f16, dtype::f32})
+    if (name == name_of(type))
+      return type;
+  return invalid("the KV cache's dtype must be f16 or f32, not {}", name);
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<executor>> make_native_executor(const std::filesystem::path& folder,
+                                                               const executor_options& options) {
+  if (options.max_step_tokens < 1 || options.max_step_sequences < 1)
+    return invalid("a step must have room for at least one token and one sequence");
+  DYNAMO_ASSIGN_OR_RETURN(const auto kv_type, parse_kv_dtype(options.kv_dtype));
+  DYNAMO_ASSIGN_OR_RETURN(const auto config, load_model_config(folder));
+  const step_limits limits{.tokens = options.max_step_tokens,
+                           .sequences = options.max_step_sequences,
+                           .samples = options.max_step_sequences,
+                           .context_length = config.context_length,
+                           .vocab_size = config.vocab_size,
+                           .attention = {config.heads, config.kv_heads, config.head_size}};
+
+  DYNAMO_ASSIGN_OR_RETURN(auto device,
+                          make_cpu_backend({options.cpu.threads, options.cpu.cores, options.cpu.may_spin}));
+  // The pool comes first because it costs nothing yet, and a wrong size should not wait for the weights.
+  const kv_spec spec{kv_type, config.layers, limits.attention, options.block_size, options.kv_cache_bytes};
+  DYNAMO_ASSIGN_OR_RETURN(auto pool, device->make_kv_pool(spec));
+  const decoder_options sizes{limits.tokens, limits.samples, options.cpu.threads};
+  DYNAMO_ASSIGN_OR_RETURN(auto model, decoder::load(folder, config, *device, sizes));
+  DYNAMO_RETURN_IF_ERROR(device->reserve(limits));
+  return std::make_unique<native_executor>(std::move(device), std::move(model), std::move(pool), limits);
+}
+
+}  // namespace dynamo

@@ -1,0 +1,142 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <span>
+#include <string>
+
+#include "base/status.hpp"
+#include "kernels/dtype.hpp"
+#include "kernels/kv_layout.hpp"
+#include "kernels/step.hpp"
+
+namespace dynamo {
+
+/// Memory on a device, in an arrangement known only to the back end that made it. It must outlive the operations that
+/// use it, and not that back end.
+class device_buffer {
+public:
+  device_buffer() = default;
+  device_buffer(const device_buffer&) = delete;
+  device_buffer& operator=(const device_buffer&) = delete;
+  virtual ~device_buffer() = default;
+};
+
+/// The weights of a projection or an embedding table.
+class device_matrix : public device_buffer {};
+
+/// A norm's scale, a bias, or other constants.
+class device_vector : public device_buffer {};
+
+/// A row of values for each token of a step, in a precision that the back end chooses.
+class activations : public device_buffer {};
+
+/// Paged keys and values. One block's layers are contiguous, and its unused slots may hold any bits.
+class kv_pool : public device_buffer {
+public:
+  virtual const kv_layout& layout() const = 0;
+  /// The address range on the device, for registering with a transport.
+  virtual std::span<std::byte> memory() = 0;
+};
+
+/// Shaped as checkpoints store it: a row for each output.
+struct matrix_spec {
+  dtype type = dtype::f32;
+  int rows = 0;
+  int columns = 0;
+  bool gated = false;  ///< The first half of the rows are gates for the second half; see `backend::linear`.
+};
+
+struct rms_norm {
+  const device_vector* scale = nullptr;
+  float epsilon = 0;
+};
+
+/// What happens to queries and keys between their projection and attention.
+struct rotary_embedding {
+  const device_vector* frequencies = nullptr;  ///< Pair i is elements i and i + head_size / 2 of a head.
+  float amplitude = 1;
+  rms_norm query_norm;  ///< Applied to each head before the rotation, if it has a scale.
+  rms_norm key_norm;
+};
+
+/// One device, and one stream of operations on it. Models are written against this and nothing else.
+///
+/// Set-up calls block, allocate, and can fail. Operations do none of these: they are queued, run in order, and are
+/// known to be over only when a later fence has passed. Host memory given to one stays untouched until then. One thread
+/// at a time calls a back end. What an operation computes for a row depends on that row and its sequence's KV alone.
+class backend {
+public:
+  /// An error means that the device is lost.
+  using fence_callback = std::function<void(absl::Status)>;
+
+  backend() = default;
+  backend(const backend&) = delete;
+  backend& operator=(const backend&) = delete;
+  virtual ~backend() = default;
+
+  /// For the log, such as "cpu (AVX2, 2 threads)".
+  virtual std::string description() const = 0;
+
+  // Set-up.
+
+  /// Makes the workspace for steps within these limits. Called once, before the first step.
+  virtual absl::Status reserve(const step_limits& limits) = 0;
+
+  virtual absl::StatusOr<std::unique_ptr<device_matrix>> make_matrix(const matrix_spec& spec) = 0;
+
+  /// Packs whole rows, in the matrix's dtype, from `first_row` on. Threads may upload different rows at the same time.
+  virtual absl::Status upload(device_matrix& matrix, int first_row, std::span<const std::byte> rows) = 0;
+
+  virtual absl::StatusOr<std::unique_ptr<device_vector>> make_vector(std::span<const float> values) = 0;
+  virtual absl::StatusOr<std::unique_ptr<activations>> make_activations(int max_rows, int columns) = 0;
+  virtual absl::StatusOr<std::unique_ptr<kv_pool>> make_kv_pool(const kv_spec& spec) = 0;
+
+  // Operations.
+
+  /// Gives the operations that follow their rows, positions, block tables and sample requests.
+  virtual void begin_step(const step_inputs& step) = 0;
+
+  /// Copies each token's row of `table`.
+  virtual void embed(const device_matrix& table, activations& out) = 0;
+
+  /// out = norm(in).
+  virtual void normalize(row_set rows, const activations& in, rms_norm norm, activations& out) = 0;
+
+  /// residual += x, and then x = norm(residual).
+  virtual void add_and_normalize(row_set rows, activations& residual, rms_norm norm, activations& x) = 0;
+
+  /// y = weights · in + bias, where `bias` may be null. Then out = y, or for gated weights, with y = [gate, up],
+  /// out = silu(gate) * up.
+  virtual void linear(row_set rows, const activations& in, const device_matrix& weights, const device_vector* bias,
+                      activations& out) = 0;
+
+  /// A row of `qkv` is its query heads, key heads and value heads. Rotates queries and keys in place, and stores keys
+  /// and values in the pool, made finite: they saturate, and NaN becomes 0.
+  virtual void rotate_and_store(activations& qkv, const rotary_embedding& rotary, kv_pool& pool, int layer) = 0;
+
+  /// Causal attention over the last `window` positions, or all for 0. `qkv` has all the step's rows; `out` gets `rows`.
+  virtual void attend(row_set rows, const activations& qkv, const kv_pool& pool, int layer, int window,
+                      activations& out) = 0;
+
+  /// Copies the sampled rows out of all rows.
+  virtual void gather_sampled(const activations& in, activations& out) = 0;
+
+  /// Draws a token from each sampled row by kernels/sampling_rules.hpp, and copies the results to the host.
+  virtual void sample(const activations& logits, std::span<sample_result> results) = 0;
+
+  /// Copy the first rows, densely packed on the host.
+  virtual void write(std::span<const float> from, activations& to) = 0;
+  virtual void read(const activations& from, std::span<float> to) = 0;
+
+  /// Has another thread call `passed` once the operations queued so far are over. They need not start before this call.
+  /// `passed` may queue the next step.
+  virtual void fence(fence_callback passed) = 0;
+
+  /// Blocks until the callback of every fence has returned.
+  virtual void synchronize() = 0;
+};
+
+}  // namespace dynamo

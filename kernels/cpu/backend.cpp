@@ -1,0 +1,333 @@
+#include "kernels/cpu/backend.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <utility>
+
+#include "kernels/cpu/simd_kernels.hpp"
+#include "kernels/cpu/thread_pool.hpp"
+#include "kernels/host/memory.hpp"
+#include "kernels/host/stream.hpp"
+
+namespace dynamo {
+namespace cpu {
+namespace {
+
+constexpr int max_threads = 1024;
+constexpr int rows_per_task = 16;
+constexpr int max_shared_scratch_floats = 1 << 22;
+
+/// A buffer of this back end: memory, and the kernels' view of it.
+template <class Interface, class View>
+struct buffer final : Interface {
+  buffer(host::memory_block owned, View typed) : memory{std::move(owned)}, view{typed} {}
+
+  host::memory_block memory;
+  View view;
+};
+
+using matrix_buffer = buffer<device_matrix, packed_matrix>;
+using vector_buffer = buffer<device_vector, float_rows>;
+using rows_buffer = buffer<activations, float_rows>;
+
+const packed_matrix& view_of(const device_matrix& matrix) {
+  return static_cast<const matrix_buffer&>(matrix).view;
+}
+
+float_rows view_of(const activations& rows) {
+  return static_cast<const rows_buffer&>(rows).view;
+}
+
+const float* view_of(const device_vector* vector) {
+  return vector == nullptr ? nullptr : static_cast<const vector_buffer*>(vector)->view.data;
+}
+
+norm_weights view_of(rms_norm norm) {
+  return {view_of(norm.scale), norm.epsilon};
+}
+
+kv_view view_of(const kv_pool& pool, int layer) {
+  const auto& paged = static_cast<const host::paged_kv&>(pool);
+  return {.first_block = paged.block(layer, 0),
+          .block_stride = paged.layout().layers[layer].block_stride,
+          .type = paged.spec().type,
+          .block_size = paged.spec().block_size,
+          .shape = paged.spec().attention};
+}
+
+/// Transposes rows of a checkpoint into panels, in patches that fit the nearest cache.
+template <std::size_t ElementBytes>
+void pack_rows(const packed_matrix& matrix, int first_row, std::span<const std::byte> rows) {
+  constexpr int patch_inputs = 256;
+  const std::size_t row_bytes = matrix.inputs * ElementBytes;
+  const std::size_t step_bytes = matrix.panel_width() * ElementBytes;
+  const auto count = static_cast<int>(rows.size() / row_bytes);
+  for (int first_input = 0; first_input < matrix.inputs; first_input += patch_inputs) {
+    const int inputs = std::min(patch_inputs, matrix.inputs - first_input);
+    for (int row = 0; row < count; ++row) {
+      const std::byte* from = rows.data() + row * row_bytes + first_input * ElementBytes;
+      std::byte* to = matrix.data + matrix.first_element(first_row + row) * ElementBytes + first_input * step_bytes;
+      for (int input = 0; input < inputs; ++input)
+        std::memcpy(to + input * step_bytes, from + input * ElementBytes, ElementBytes);
+    }
+  }
+}
+
+class cpu_backend final : public backend {
+public:
+  cpu_backend(const cpu_backend_options& options, const simd_kernels& kernels)
+      : kernels_{kernels}, cores_{options.cores}, pool_{options.threads, options.cores, options.may_spin} {
+    // The stream's thread is the pool's first.
+    stream_.enqueue([this] { stay_on_cores(cores_); });
+  }
+
+  std::string description() const override {
+    return fmt::format("cpu ({}, {} thread{})", kernels_.name, pool_.threads(), pool_.threads() == 1 ? "" : "s");
+  }
+
+  absl::Status reserve(const step_limits& limits) override {
+    const attention_sizes sizes{limits.attention};
+    const auto all_parts = std::int64_t{limits.samples} * limits.attention.heads * sizes.part *
+                           divide_up(limits.context_length, segment_positions);
+    tile_tokens_ = sizes.tile_tokens;
+    tiles_.reserve(limits.tokens);
+    sampled_tiles_.reserve(limits.samples);
+    DYNAMO_ASSIGN_OR_RETURN(turns_, make_scratch(limits.tokens, limits.attention.head_size));
+    DYNAMO_ASSIGN_OR_RETURN(attention_scratch_, make_scratch(pool_.threads(), static_cast<int>(sizes.per_thread())));
+    DYNAMO_ASSIGN_OR_RETURN(
+        shared_scratch_,
+        make_scratch(1, static_cast<int>(std::min<std::int64_t>(all_parts, max_shared_scratch_floats))));
+    DYNAMO_ASSIGN_OR_RETURN(sampler_scratch_, make_scratch(3 * pool_.threads(), limits.vocab_size));
+    return absl::OkStatus();
+  }
+
+  absl::StatusOr<std::unique_ptr<device_matrix>> make_matrix(const matrix_spec& spec) override {
+    packed_matrix matrix{
+        .type = spec.type, .outputs = spec.rows, .inputs = spec.columns, .gated = spec.gated, .lanes = kernels_.lanes};
+    DYNAMO_ASSIGN_OR_RETURN(auto memory,
+                            arena_.allocate(matrix.panels() * matrix.panel_elements() * size_of(spec.type)));
+    matrix.data = memory.get();
+    return std::make_unique<matrix_buffer>(std::move(memory), matrix);
+  }
+
+  absl::Status upload(device_matrix& matrix, int first_row, std::span<const std::byte> rows) override {
+    const auto& packed = view_of(matrix);
+    DYNAMO_ASSERT(first_row + rows.size() / (packed.inputs * size_of(packed.type)) <= std::size_t(packed.outputs));
+    (packed.type == dtype::f32 ? pack_rows<4> : pack_rows<2>)(packed, first_row, rows);
+    return absl::OkStatus();
+  }
+
+  absl::StatusOr<std::unique_ptr<device_vector>> make_vector(std::span<const float> values) override {
+    DYNAMO_ASSIGN_OR_RETURN(auto vector, make_rows<vector_buffer>(1, static_cast<int>(values.size())));
+    std::ranges::copy(values, vector->view.data);
+    return vector;
+  }
+
+  absl::StatusOr<std::unique_ptr<activations>> make_activations(int max_rows, int columns) override {
+    return make_rows<rows_buffer>(max_rows, columns);
+  }
+
+  absl::StatusOr<std::unique_ptr<kv_pool>> make_kv_pool(const kv_spec& spec) override {
+    return host::paged_kv::make(spec, "head(keys[element][slot],values[slot][element])");
+  }
+
+  void begin_step(const step_inputs& step) override {
+    stream_.enqueue([this, &step] {
+      step_ = step;
+      turns_frequencies_ = nullptr;
+      plan_tiles();
+    });
+  }
+
+  void embed(const device_matrix& table, activations& out) override {
+    enqueue_for_rows(row_set::all, [this, &packed = view_of(table), to = view_of(out)](int row) {
+      const std::ptrdiff_t first = packed.first_element(step_.tokens[row]);
+      for (std::ptrdiff_t input = 0; input < packed.inputs; ++input)
+        to[row][input] = load_element(packed.type, packed.data, first + input * packed.panel_width());
+    });
+  }
+
+  void normalize(row_set rows, const activations& in, rms_norm norm, activations& out) override {
+    enqueue_for_rows(rows, [this, from = view_of(in), weights = view_of(norm), to = view_of(out)](int row) {
+      kernels_.normalize(from[row], nullptr, from.columns, weights, to[row]);
+    });
+  }
+
+  void add_and_normalize(row_set rows, activations& residual, rms_norm norm, activations& x) override {
+    enqueue_for_rows(rows, [this, sum = view_of(residual), weights = view_of(norm), to = view_of(x)](int row) {
+      kernels_.normalize(sum[row], to[row], sum.columns, weights, to[row]);
+    });
+  }
+
+  void linear(row_set rows, const activations& in, const device_matrix& weights, const device_vector* bias,
+              activations& out) override {
+    stream_.enqueue([this, rows, &in, &weights, bias, &out] {
+      kernels_.linear(pool_, count_rows(step_, rows), view_of(in), view_of(weights), view_of(bias), view_of(out));
+    });
+  }
+
+  void rotate_and_store(activations& qkv, const rotary_embedding& rotary, kv_pool& pool, int layer) override {
+    stream_.enqueue([this, &qkv, rotary, &pool, layer] {
+      compute_turns(rotary);
+      const rotation turning{turns_, view_of(rotary.query_norm), view_of(rotary.key_norm)};
+      const auto kv = view_of(pool, layer);
+      pool_.run(static_cast<int>(tiles_.size()),
+                [&](int tile, int /*thread*/) { kernels_.rotate_and_store(tiles_[tile], view_of(qkv), turning, kv); });
+    });
+  }
+
+  void attend(row_set rows, const activations& qkv, const kv_pool& pool, int layer, int window,
+              activations& out) override {
+    stream_.enqueue([this, rows, &qkv, &pool, layer, window, &out] {
+      kernels_.attend(pool_, {.tiles = rows == row_set::all ? tiles_ : sampled_tiles_,
+                              .kv = view_of(pool, layer),
+                              .window = window,
+                              .qkv = view_of(qkv),
+                              .out = view_of(out),
+                              .thread_scratch = attention_scratch_,
+                              .shared_scratch = std::span(shared_scratch_.data, shared_scratch_.columns)});
+    });
+  }
+
+  void gather_sampled(const activations& in, activations& out) override {
+    enqueue_for_rows(row_set::sampled, [this, from = view_of(in), to = view_of(out)](int row) {
+      std::copy_n(from[step_.samples[row].row], from.columns, to[row]);
+    });
+  }
+
+  void sample(const activations& logits, std::span<sample_result> results) override {
+    stream_.enqueue([this, rows = view_of(logits), results] {
+      pool_.run(count_rows(step_, row_set::sampled), [&](int row, std::ptrdiff_t thread) {
+        const sampler_scratch scratch{sampler_scratch_[3 * thread], sampler_scratch_[3 * thread + 1],
+                                      reinterpret_cast<token_id*>(sampler_scratch_[3 * thread + 2])};
+        results[row] = kernels_.sample(std::span(rows[row], rows.columns), step_.samples[row], step_, scratch);
+      });
+    });
+  }
+
+  void write(std::span<const float> from, activations& to) override {
+    stream_.enqueue([from, rows = view_of(to)] {
+      for (std::ptrdiff_t row = 0; row < std::ssize(from) / rows.columns; ++row)
+        std::copy_n(&from[row * rows.columns], rows.columns, rows[row]);
+    });
+  }
+
+  void read(const activations& from, std::span<float> to) override {
+    stream_.enqueue([rows = view_of(from), to] {
+      for (std::ptrdiff_t row = 0; row < std::ssize(to) / rows.columns; ++row)
+        std::copy_n(rows[row], rows.columns, &to[row * rows.columns]);
+    });
+  }
+
+  void fence(fence_callback passed) override { stream_.fence(std::move(passed)); }
+  void synchronize() override { stream_.synchronize(); }
+
+private:
+  template <class Buffer>
+  absl::StatusOr<std::unique_ptr<Buffer>> make_rows(int rows, int columns) {
+    // One more vector lets a load start at any column, and keeps the rows of a tile out of each other's cache sets.
+    const std::ptrdiff_t stride = round_up(columns, padding) + padding / 2;
+    DYNAMO_ASSIGN_OR_RETURN(auto memory, arena_.allocate(rows * stride * sizeof(float)));
+    const float_rows view{reinterpret_cast<float*>(memory.get()), stride, columns};
+    return std::make_unique<Buffer>(std::move(memory), view);
+  }
+
+  absl::StatusOr<float_rows> make_scratch(int rows, int columns) {
+    DYNAMO_ASSIGN_OR_RETURN(auto scratch, make_rows<rows_buffer>(rows, columns));
+    return scratch_.emplace_back(std::move(scratch))->view;
+  }
+
+  template <class Body>
+  void for_rows(row_set rows, const Body& body) {
+    const int count = count_rows(step_, rows);
+    pool_.run(divide_up(count, rows_per_task), [&](int task, int /*thread*/) {
+      for (int row = task * rows_per_task; row < std::min(count, (task + 1) * rows_per_task); ++row)
+        body(row);
+    });
+  }
+
+  template <class Body>
+  void enqueue_for_rows(row_set rows, const Body& body) {
+    stream_.enqueue([this, rows, body] { for_rows(rows, body); });
+  }
+
+  void plan_tiles() {
+    const auto tile_of = [this](const token_run& run, int row, int tokens, int output_row) {
+      return token_tile{.first_row = row,
+                        .first_output_row = output_row,
+                        .tokens = tokens,
+                        .first_position = run.first_position + row - run.first_row,
+                        .blocks = step_.block_tables.data() + run.first_block};
+    };
+    tiles_.clear();
+    for (const auto& run : step_.runs)
+      for (int row = run.first_row, end = row + run.rows; row < end; row += tile_tokens_)
+        tiles_.push_back(tile_of(run, row, std::min(tile_tokens_, end - row), row));
+    sampled_tiles_.clear();
+    if (step_.runs.empty())
+      return;
+    for (const auto& request : step_.samples) {
+      const auto& run = *std::prev(std::ranges::upper_bound(step_.runs, request.row, {}, &token_run::first_row));
+      sampled_tiles_.push_back(tile_of(run, request.row, 1, static_cast<int>(sampled_tiles_.size())));
+    }
+  }
+
+  /// Once for a step, since its layers share them. A table for the whole context could outweigh a small model.
+  void compute_turns(const rotary_embedding& rotary) {
+    if (rotary.frequencies == turns_frequencies_ && rotary.amplitude == turns_amplitude_)
+      return;
+    turns_frequencies_ = rotary.frequencies;
+    turns_amplitude_ = rotary.amplitude;
+    const float* frequencies = view_of(rotary.frequencies);
+    const int pairs = turns_.columns / 2;
+    for_rows(row_set::all, [&](int row) {
+      for (int pair = 0; pair < pairs; ++pair) {
+        const float angle = static_cast<float>(step_.positions[row]) * frequencies[pair];
+        turns_[row][pair] = std::cos(angle) * rotary.amplitude;
+        turns_[row][pairs + pair] = std::sin(angle) * rotary.amplitude;
+      }
+    });
+  }
+
+  simd_kernels kernels_;
+  std::vector<int> cores_;
+  host::arena arena_;
+  std::vector<std::unique_ptr<rows_buffer>> scratch_;
+  float_rows attention_scratch_;
+  float_rows shared_scratch_;
+  float_rows sampler_scratch_;
+  int tile_tokens_ = 0;
+
+  // The step that is running. Only operations touch these.
+  step_inputs step_;
+  std::vector<token_tile> tiles_;
+  std::vector<token_tile> sampled_tiles_;
+  float_rows turns_;
+  const device_vector* turns_frequencies_ = nullptr;
+  float turns_amplitude_ = 0;
+
+  thread_pool pool_;
+  host::stream stream_;  // Last, so that its thread ends before anything that it uses.
+};
+
+}  // namespace
+}  // namespace cpu
+
+std::vector<std::string> cpu_instruction_sets() {
+  std::vector<std::string> names;
+  for (const auto& kernels : cpu::supported_kernels())
+    names.emplace_back(kernels.name);
+  return names;
+}
+
+absl::StatusOr<std::unique_ptr<backend>> make_cpu_backend(const cpu_backend_options& options) {
+  if (options.threads < 1 || options.threads > cpu::max_threads)
+    return invalid("threads must be from 1 to {}, not {}", cpu::max_threads, options.threads);
+  for (const auto& kernels : cpu::supported_kernels())
+    if (options.instruction_set.empty() || options.instruction_set == kernels.name)
+      return std::make_unique<cpu::cpu_backend>(options, kernels);
+  return invalid("this CPU has no {}", options.instruction_set);
+}
+
+}  // namespace dynamo

@@ -1,0 +1,24 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "kernels/backend.hpp"
+
+namespace dynamo {
+
+struct cpu_backend_options {
+  int threads = 1;
+  std::vector<int> cores;  ///< The threads stay on these; empty leaves them free.
+  bool may_spin = true;
+  std::string instruction_set;  ///< One of `cpu_instruction_sets()`; empty takes the best.
+};
+
+/// Those that the CPU back end can use on this CPU, best first.
+std::vector<std::string> cpu_instruction_sets();
+
+/// Computes in float32 with SIMD kernels on a pool of threads. Weights stay in the width that they were stored in.
+absl::StatusOr<std::unique_ptr<backend>> make_cpu_backend(const cpu_backend_options& options);
+
+}  // namespace dynamo

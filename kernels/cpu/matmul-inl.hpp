@@ -1,0 +1,161 @@
+// Included once for each instruction set.
+#if defined(DYNAMO_MATMUL_INL) == defined(HWY_TARGET_TOGGLE)
+#ifdef DYNAMO_MATMUL_INL
+#undef DYNAMO_MATMUL_INL
+#else
+#define DYNAMO_MATMUL_INL
+#endif
+
+#include <array>
+#include <utility>
+
+#include "kernels/cpu/vectors-inl.hpp"
+
+HWY_BEFORE_NAMESPACE();
+namespace dynamo::cpu::HWY_NAMESPACE {
+
+inline constexpr int panel_width = 2 * lanes;
+inline constexpr int vector_registers = HWY_TARGET == HWY_AVX3 || HWY_ARCH_ARM_A64 ? 32 : 16;
+
+/// The right-hand side of a product: columns in panels of two vectors.
+template <class T>
+struct panels {
+  const T* data;
+  std::ptrdiff_t step;          ///< From one input to the next.
+  std::ptrdiff_t panel_stride;  ///< From one panel to the next.
+};
+
+template <class T>
+HWY_INLINE void load_panel(const T* from, vec& first, vec& second) {
+  if constexpr (std::is_same_v<T, hwy::bfloat16_t>) {
+    const hn::RebindToUnsigned<float_tag> words;
+    const auto pairs = hn::LoadU(words, reinterpret_cast<const std::uint32_t*>(from));
+    first = hn::BitCast(floats, hn::ShiftLeft<16>(pairs));
+    second = hn::BitCast(floats, hn::And(pairs, hn::Set(words, 0xFFFF0000U)));
+  } else {
+    first = load_as_floats(floats, from);
+    second = load_as_floats(floats, from + lanes);
+  }
+}
+
+/// out = left · right, for as many sums as fit in registers. Whatever the tile's shape, each sum is one chain of
+/// multiply-adds in the order of the inputs, and that is why batching never changes a bit.
+template <class T, int Rows, int Panels>
+HWY_NOINLINE void multiply_tile(const float_rows& left, const panels<T>& right, int inputs, const float_rows& out) {
+  constexpr int vectors = 2 * Panels;
+  constexpr std::ptrdiff_t prefetch_elements = 2048 / sizeof(T);
+  std::array<std::array<vec, vectors>, Rows> sums;
+  HWY_UNROLL(24)
+  for (int i = 0; i < Rows * vectors; ++i)
+    sums[i / vectors][i % vectors] = hn::Zero(floats);
+
+  const T* next = right.data;
+  for (std::ptrdiff_t input = 0; input < inputs; ++input, next += right.step) {
+    std::array<vec, vectors> weights;
+    HWY_UNROLL(2)
+    for (int v = 0; v < vectors; v += 2) {
+      const T* panel = next + v / 2 * right.panel_stride;
+      hwy::Prefetch(panel + prefetch_elements);
+      load_panel(panel, weights[v], weights[v + 1]);
+    }
+    HWY_UNROLL(6)
+    for (int row = 0; row < Rows; ++row) {
+      const vec factor = hn::Set(floats, left[row][input]);
+      HWY_UNROLL(4)
+      for (int v = 0; v < vectors; ++v)
+        sums[row][v] = hn::MulAdd(factor, weights[v], sums[row][v]);
+    }
+  }
+
+  const float_rows target = out;  // A copy, which the stores cannot alias.
+  HWY_UNROLL(24)
+  for (int i = 0; i < Rows * vectors; ++i)
+    hn::StoreU(sums[i / vectors][i % vectors], floats, target[i / vectors] + std::ptrdiff_t{i % vectors} * lanes);
+}
+
+/// out = left · right, for up to `register_rows` rows.
+template <class T, int Rows = register_rows>
+HWY_INLINE void multiply(int rows, const float_rows& left, panels<T> right, int panel_count, int inputs,
+                         float_rows out) {
+  if constexpr (Rows > 1) {
+    if (rows < Rows)
+      return multiply<T, Rows - 1>(rows, left, right, panel_count, inputs, out);
+  }
+  constexpr int most_panels = 4 * Rows + 6 <= vector_registers ? 2 : 1;
+  for (; panel_count >= most_panels; panel_count -= most_panels) {
+    multiply_tile<T, Rows, most_panels>(left, right, inputs, out);
+    right.data += most_panels * right.panel_stride;
+    out.data += std::ptrdiff_t{most_panels} * panel_width;
+  }
+  if (panel_count > 0)
+    multiply_tile<T, Rows, 1>(left, right, inputs, out);
+}
+
+HWY_INLINE vec silu(vec x) {
+  return hn::Div(x, hn::Add(hn::Set(floats, 1), exp_or_zero(hn::Min(hn::Neg(x), hn::Set(floats, 80)))));
+}
+
+/// Takes one row of one panel from sums to outputs, while they are still in the nearest cache.
+HWY_INLINE void finish_panel(const float* sums, const packed_matrix& weights, int panel, const float* bias,
+                             float* out) {
+  vec first = hn::LoadU(floats, sums);
+  vec second = hn::LoadU(floats, sums + lanes);
+  const int column = panel * (weights.gated ? lanes : panel_width);
+  if (bias != nullptr) {
+    first = hn::Add(first, hn::LoadU(floats, bias + column));
+    second = hn::Add(second, hn::LoadU(floats, bias + column + (weights.gated ? weights.outputs / 2 : lanes)));
+  }
+  if (weights.gated) {
+    hn::StoreU(hn::Mul(silu(first), second), floats, out + column);
+  } else {
+    hn::StoreU(first, floats, out + column);
+    hn::StoreU(second, floats, out + column + lanes);
+  }
+}
+
+template <class T>
+void linear_as(thread_pool& pool, int rows, float_rows in, const packed_matrix& weights, const float* bias,
+               float_rows out) {
+  // A task is a block of rows, which stays in the second-level cache from task to task, times a strip of panels.
+  constexpr int strip_panels = 2;
+  constexpr int most_block_rows = 16 * register_rows;
+  const int blocks = divide_up(rows, most_block_rows);
+  const int block_rows = round_up(divide_up(rows, blocks), register_rows);
+  const int strips = divide_up(weights.panels(), strip_panels);
+
+  pool.run(blocks * strips, [&](int task, int /*thread*/) HWY_ATTR {
+    const int first_panel = task % strips * strip_panels;
+    const int panel_count = std::min(strip_panels, weights.panels() - first_panel);
+    const panels<T> strip{reinterpret_cast<const T*>(weights.data) + first_panel * weights.panel_elements(),
+                          panel_width, weights.panel_elements()};
+    HWY_ALIGN std::array<float, std::size_t{register_rows} * strip_panels * panel_width> storage;
+    const float_rows sums{storage.data(), std::ptrdiff_t{strip_panels} * panel_width};
+
+    const int first_row = task / strips * block_rows;
+    const int end_row = std::min(rows, first_row + block_rows);
+    for (int row = first_row; row < end_row; row += register_rows) {
+      const int count = std::min(register_rows, end_row - row);
+      multiply(count, {in[row], in.stride}, strip, panel_count, weights.inputs, sums);
+      for (int i = 0; i < count; ++i)
+        for (int p = 0; p < panel_count; ++p)
+          finish_panel(sums[i] + std::ptrdiff_t{p} * panel_width, weights, first_panel + p, bias, out[row + i]);
+    }
+  });
+}
+
+inline void linear(thread_pool& pool, int rows, float_rows in, const packed_matrix& weights, const float* bias,
+                   float_rows out) {
+  if (rows == 0)
+    return;
+  if (weights.type == dtype::bf16)
+    linear_as<hwy::bfloat16_t>(pool, rows, in, weights, bias, out);
+  else if (weights.type == dtype::f16)
+    linear_as<hwy::float16_t>(pool, rows, in, weights, bias, out);
+  else
+    linear_as<float>(pool, rows, in, weights, bias, out);
+}
+
+}  // namespace dynamo::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

@@ -1,0 +1,103 @@
+// Included once for each instruction set.
+#if defined(DYNAMO_NORM_ROPE_INL) == defined(HWY_TARGET_TOGGLE)
+#ifdef DYNAMO_NORM_ROPE_INL
+#undef DYNAMO_NORM_ROPE_INL
+#else
+#define DYNAMO_NORM_ROPE_INL
+#endif
+
+#include <array>
+#include <cmath>
+#include <limits>
+
+#include "kernels/cpu/vectors-inl.hpp"
+
+HWY_BEFORE_NAMESPACE();
+namespace dynamo::cpu::HWY_NAMESPACE {
+
+inline void normalize(float* in, const float* addend, int count, norm_weights norm, float* out) {
+  if (addend != nullptr) {
+    for_each_vector(count, [&](auto tag, int i) HWY_ATTR {
+      hn::StoreU(hn::Add(hn::LoadU(tag, in + i), hn::LoadU(tag, addend + i)), tag, in + i);
+    });
+  }
+  vec squares = hn::Zero(floats);
+  for (int i = 0; i < count; i += lanes) {
+    const vec x = hn::IfThenElseZero(first_lanes(count - i), hn::LoadU(floats, in + i));
+    squares = hn::MulAdd(x, x, squares);
+  }
+  const float factor = 1 / std::sqrt(sum_of(squares) / static_cast<float>(count) + norm.epsilon);
+  for_each_vector(count, [&](auto tag, int i) HWY_ATTR {
+    const auto unit = hn::Mul(hn::LoadU(tag, in + i), hn::Set(tag, factor));
+    hn::StoreU(hn::Mul(unit, hn::LoadU(tag, norm.scale + i)), tag, out + i);
+  });
+}
+
+HWY_INLINE void rotate_head(float* head, int size, const float* turns, norm_weights norm) {
+  if (norm.scale != nullptr)
+    normalize(head, nullptr, size, norm, head);
+  const int pairs = size / 2;
+  for_each_vector(pairs, [&](auto tag, int i) HWY_ATTR {
+    const auto x = hn::LoadU(tag, head + i);
+    const auto y = hn::LoadU(tag, head + pairs + i);
+    const auto cosine = hn::LoadU(tag, turns + i);
+    const auto sine = hn::LoadU(tag, turns + pairs + i);
+    hn::StoreU(hn::NegMulAdd(y, sine, hn::Mul(x, cosine)), tag, head + i);
+    hn::StoreU(hn::MulAdd(x, sine, hn::Mul(y, cosine)), tag, head + pairs + i);
+  });
+}
+
+/// Stores finite values only: attention gives a later token a weight of 0, which hides any of those and nothing else.
+template <class Tag, class T>
+HWY_INLINE void store_finite(hn::Vec<Tag> v, Tag tag, T* to) {
+  const float largest = std::is_same_v<T, float> ? std::numeric_limits<float>::max() : largest_f16;
+  v = hn::Min(hn::Max(hn::IfThenElseZero(hn::Eq(v, v), v), hn::Set(tag, -largest)), hn::Set(tag, largest));
+  if constexpr (std::is_same_v<T, float>) {
+    hn::StoreU(v, tag, to);
+  } else {
+    if constexpr (HWY_TARGET != HWY_AVX3 && HWY_TARGET != HWY_AVX2 && HWY_TARGET != HWY_NEON) {
+      // Without an instruction for it, Highway truncates. Adding half of the last place first makes that round.
+      const hn::RebindToUnsigned<Tag> words;
+      v = hn::BitCast(tag, hn::Add(hn::BitCast(words, v), hn::Set(words, 0x1000U)));
+    }
+    const hn::Rebind<T, Tag> halves;
+    hn::StoreU(hn::DemoteTo(halves, v), halves, to);
+  }
+}
+
+template <class T>
+void store_token(const float* keys, const float* values, const kv_view& kv, block_id block, std::ptrdiff_t slot) {
+  const int size = kv.shape.head_size;
+  const std::ptrdiff_t block_size = kv.block_size;
+  for (int head = 0; head < kv.shape.kv_heads; ++head, keys += size, values += size) {
+    T* const key_column = kv.keys<T>(block, head) + slot;
+    T* const value_row = kv.values<T>(block, head) + slot * size;
+    for_each_vector(size, [&](auto tag, int i) HWY_ATTR {
+      store_finite(hn::LoadU(tag, values + i), tag, value_row + i);
+      std::array<T, hn::MaxLanes(decltype(tag){})> narrowed;
+      store_finite(hn::LoadU(tag, keys + i), tag, narrowed.data());
+      for (const T& element : narrowed)
+        key_column[i++ * block_size] = element;
+    });
+  }
+}
+
+inline void rotate_and_store(const token_tile& tile, float_rows qkv, const rotation& rotary, const kv_view& kv) {
+  const auto [heads, kv_heads, size] = kv.shape;
+  for (int token = 0; token < tile.tokens; ++token) {
+    const int row = tile.first_row + token;
+    const float_rows row_heads{qkv[row], size};
+    for (int head = 0; head < heads + kv_heads; ++head)
+      rotate_head(row_heads[head], size, rotary.turns[row], head < heads ? rotary.query_norm : rotary.key_norm);
+
+    const int position = tile.first_position + token;
+    const auto store = kv.type == dtype::f16 ? store_token<hwy::float16_t> : store_token<float>;
+    store(row_heads[heads], row_heads[heads + kv_heads], kv, tile.blocks[position / kv.block_size],
+          position % kv.block_size);
+  }
+}
+
+}  // namespace dynamo::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

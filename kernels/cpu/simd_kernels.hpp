@@ -1,0 +1,161 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "kernels/cpu/thread_pool.hpp"
+#include "kernels/dtype.hpp"
+#include "kernels/step.hpp"
+
+namespace dynamo::cpu {
+
+constexpr int divide_up(int count, int unit) {
+  return (count + unit - 1) / unit;
+}
+
+constexpr int round_up(int count, int unit) {
+  return divide_up(count, unit) * unit;
+}
+
+/// Floats in two of the widest vectors. Every row and vector has room up to a multiple of this, so that kernels can
+/// load and store whole vectors. That room may hold anything.
+inline constexpr int padding = 32;
+
+struct float_rows {
+  float* data = nullptr;
+  std::ptrdiff_t stride = 0;
+  int columns = 0;
+
+  float* operator[](std::ptrdiff_t row) const { return data + row * stride; }
+};
+
+/// Weights in panels of `2 * lanes` outputs. A panel is stored input by input, so a product reads it once from start to
+/// end, and each lane adds up its own output in the order of the inputs.
+struct packed_matrix {
+  std::byte* data = nullptr;
+  dtype type = dtype::f32;
+  int outputs = 0;  ///< Gates count.
+  int inputs = 0;
+  bool gated = false;  ///< Then a panel is a vector of gates and a vector of what they gate.
+  int lanes = 0;
+
+  int panel_width() const { return 2 * lanes; }
+  int panels() const { return divide_up(outputs, panel_width()); }
+  std::ptrdiff_t panel_elements() const { return std::ptrdiff_t{inputs} * panel_width(); }
+
+  /// The index of an output's first weight. Its others follow at steps of `panel_width()`.
+  std::ptrdiff_t first_element(int output) const {
+    const int index = gated ? output % (outputs / 2) : output;
+    const int panel = index / (gated ? lanes : panel_width());
+    const int vector = gated ? output / (outputs / 2) : index / lanes % 2;
+    const int lane = index % lanes;
+    // The two vectors of bf16 share 32-bit lanes, from which a shift and a mask make floats.
+    return panel * panel_elements() + (type == dtype::bf16 ? 2 * lane + vector : vector * lanes + lane);
+  }
+};
+
+struct norm_weights {
+  const float* scale = nullptr;
+  float epsilon = 0;
+};
+
+/// One layer of a KV pool. A block holds, for each head, keys as [element][slot] and then values as [slot][element]:
+/// either way the outputs of attention's two products lie along the vector lanes.
+struct kv_view {
+  std::byte* first_block = nullptr;
+  std::size_t block_stride = 0;
+  dtype type = dtype::f16;
+  int block_size = 0;
+  attention_shape shape;
+
+  template <class T>
+  T* keys(block_id block, int head) const {
+    return reinterpret_cast<T*>(first_block + block * block_stride) + 2 * head_elements() * head;
+  }
+  template <class T>
+  T* values(block_id block, int head) const {
+    return keys<T>(block, head) + head_elements();
+  }
+  std::ptrdiff_t head_elements() const { return std::ptrdiff_t{block_size} * shape.head_size; }
+};
+
+/// Consecutive tokens of one sequence, few enough for one task.
+struct token_tile {
+  int first_row = 0;
+  int first_output_row = 0;
+  int tokens = 0;
+  int first_position = 0;
+  const block_id* blocks = nullptr;
+};
+
+struct rotation {
+  float_rows turns;  ///< For each row, the cosines and then the sines of its pairs.
+  norm_weights query_norm;
+  norm_weights key_norm;
+};
+
+/// Attention is computed for each run of this many positions, counted from 0, and the parts are merged in order.
+inline constexpr int segment_positions = 128;
+
+/// Rows of a product whose sums are held in registers together.
+inline constexpr int register_rows = 6;
+
+/// Sizes of attention's scratch memory, in floats.
+struct attention_sizes {
+  explicit attention_sizes(const attention_shape& shape)
+      : group{shape.heads / shape.kv_heads},
+        tile_tokens{std::clamp(192 / group, 1, 48)},
+        padded_head{round_up(shape.head_size, padding)},
+        part{padded_head + padding / 2} {}
+
+  std::ptrdiff_t segment() const { return std::ptrdiff_t{segment_positions} * padded_head; }
+  std::ptrdiff_t tile() const { return std::ptrdiff_t{tile_tokens} * group * part; }
+  std::ptrdiff_t per_thread() const {
+    return 2 * segment() + 2 * tile() + std::ptrdiff_t{register_rows} * (segment_positions + part);
+  }
+
+  int group;  ///< Query heads for each KV head.
+  int tile_tokens;
+  int padded_head;
+  int part;  ///< One query's weighted sum of values, then its highest score and its total weight.
+};
+
+struct attention_task {
+  std::span<const token_tile> tiles;
+  kv_view kv;
+  int window = 0;
+  float_rows qkv;
+  float_rows out;
+  float_rows thread_scratch;  ///< A row of `attention_sizes::per_thread()` for each thread.
+  std::span<float> shared_scratch;
+};
+
+/// Each array has room for the padded vocabulary.
+struct sampler_scratch {
+  float* logits = nullptr;
+  float* weights = nullptr;
+  token_id* candidates = nullptr;
+};
+
+/// The kernels as compiled for one instruction set.
+struct simd_kernels {
+  std::string_view name;
+  int lanes = 0;
+
+  void (*linear)(thread_pool& pool, int rows, float_rows in, const packed_matrix& weights, const float* bias,
+                 float_rows out) = nullptr;
+  /// in += addend, unless that is null; out = norm(in). `out` may be either.
+  void (*normalize)(float* in, const float* addend, int count, norm_weights norm, float* out) = nullptr;
+  void (*rotate_and_store)(const token_tile& tile, float_rows qkv, const rotation& rotary, const kv_view& kv) = nullptr;
+  void (*attend)(thread_pool& pool, const attention_task& task) = nullptr;
+  sample_result (*sample)(std::span<const float> logits, const sample_request& request, const step_inputs& step,
+                          const sampler_scratch& scratch) = nullptr;
+};
+
+/// Those that this CPU can run, best first. Never empty.
+std::vector<simd_kernels> supported_kernels();
+
+}  // namespace dynamo::cpu

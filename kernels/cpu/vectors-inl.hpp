@@ -1,0 +1,68 @@
+// Included once for each instruction set.
+#if defined(DYNAMO_VECTORS_INL) == defined(HWY_TARGET_TOGGLE)
+#ifdef DYNAMO_VECTORS_INL
+#undef DYNAMO_VECTORS_INL
+#else
+#define DYNAMO_VECTORS_INL
+#endif
+
+#include <hwy/cache_control.h>
+#include <hwy/contrib/math/math-inl.h>
+#include <hwy/highway.h>
+
+#include <type_traits>
+
+#include "kernels/cpu/simd_kernels.hpp"
+
+HWY_BEFORE_NAMESPACE();
+namespace dynamo::cpu::HWY_NAMESPACE {
+
+namespace hn = hwy::HWY_NAMESPACE;
+
+using float_tag = hn::ScalableTag<float>;
+using vec = hn::Vec<float_tag>;
+inline constexpr float_tag floats;
+inline constexpr int lanes = static_cast<int>(hn::MaxLanes(floats));
+static_assert(padding % (2 * lanes) == 0);
+
+/// Calls `body(tag, index)` with whole vectors and then with single lanes, for arrays that have no padding.
+template <class Body>
+HWY_INLINE void for_each_vector(int count, const Body& body) {
+  int index = 0;
+  for (; index + lanes <= count; index += lanes)
+    body(floats, index);
+  for (; index < count; ++index)
+    body(hn::CappedTag<float, 1>{}, index);
+}
+
+template <class Tag, class T>
+HWY_INLINE hn::Vec<Tag> load_as_floats(Tag tag, const T* from) {
+  if constexpr (std::is_same_v<T, float>)
+    return hn::LoadU(tag, from);
+  else
+    return hn::PromoteTo(tag, hn::LoadU(hn::Rebind<T, Tag>{}, from));
+}
+
+/// The lanes below `count`, which may be any number.
+HWY_INLINE hn::Mask<float_tag> first_lanes(int count) {
+  return hn::FirstN(floats, std::clamp(count, 0, lanes));
+}
+
+HWY_INLINE float sum_of(vec v) {
+  return hn::GetLane(hn::SumOfLanes(floats, v));
+}
+
+HWY_INLINE float max_of(vec v) {
+  return hn::GetLane(hn::MaxOfLanes(floats, v));
+}
+
+/// exp(x) for x up to 80. It is 0 for NaN, and well before results turn subnormal, which is slow on many CPUs.
+HWY_INLINE vec exp_or_zero(vec x) {
+  const auto matters = hn::Gt(x, hn::Set(floats, -64));
+  return hn::IfThenElseZero(matters, hn::Exp(floats, hn::IfThenElseZero(matters, x)));
+}
+
+}  // namespace dynamo::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

@@ -1,0 +1,58 @@
+#pragma once
+
+#include <bit>
+#include <cmath>
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <limits>
+#include <string_view>
+
+namespace dynamo {
+
+/// How weights or cached keys and values are stored.
+enum class dtype : std::uint8_t { f32, f16, bf16 };
+
+inline constexpr float largest_f16 = 65504;
+
+constexpr std::size_t size_of(dtype type) {
+  return type == dtype::f32 ? 4 : 2;
+}
+
+constexpr std::string_view name_of(dtype type) {
+  if (type == dtype::f32)
+    return "f32";
+  return type == dtype::f16 ? "f16" : "bf16";
+}
+
+inline float f16_to_float(std::uint16_t bits) {
+  const std::uint32_t exponent = (bits >> 10U) & 0x1FU;
+  const std::uint32_t fraction = bits & 0x3FFU;
+  const std::uint32_t wide_exponent = exponent == 0x1F ? 0xFF : exponent + (127 - 15);
+  const float magnitude = exponent == 0 ? static_cast<float>(fraction) * 0x1p-24F
+                                        : std::bit_cast<float>(wide_exponent << 23U | fraction << 13U);
+  return (bits & 0x8000U) != 0 ? -magnitude : magnitude;
+}
+
+/// Rounds to nearest, ties to even. `value` must be within ±largest_f16.
+inline std::uint16_t float_to_f16(float value) {
+  const float magnitude = std::abs(value);
+  const int exponent = magnitude < 0x1p-14F ? -14 : std::ilogb(magnitude);
+  // The significand's leading bit, and any carry from rounding, add to the exponent field.
+  const auto significand = static_cast<int>(std::nearbyint(std::ldexp(magnitude, 10 - exponent)));
+  return static_cast<std::uint16_t>((std::signbit(value) ? 0x8000 : 0) + (exponent + 14) * 1024 + significand);
+}
+
+/// Element `index` of an array that need not be aligned.
+inline float load_element(dtype type, const std::byte* array, std::size_t index) {
+  if (type == dtype::f32) {
+    float value = 0;
+    std::memcpy(&value, array + index * sizeof value, sizeof value);
+    return value;
+  }
+  std::uint16_t bits = 0;
+  std::memcpy(&bits, array + index * sizeof bits, sizeof bits);
+  return type == dtype::f16 ? f16_to_float(bits) : std::bit_cast<float>(std::uint32_t{bits} << 16U);
+}
+
+}  // namespace dynamo

@@ -1,0 +1,95 @@
+#include "kernels/host/memory.hpp"
+
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <bit>
+#include <cerrno>
+#include <limits>
+#include <utility>
+
+#include "base/units.hpp"
+
+namespace dynamo::host {
+namespace {
+
+constexpr std::size_t cache_line_bytes = 64;
+constexpr std::size_t huge_page_bytes = std::size_t{2} << 20U;
+constexpr std::size_t usual_slab_bytes = std::size_t{256} << 20U;
+constexpr int min_block_size = 4;
+constexpr int max_block_size = 256;
+
+absl::StatusOr<memory_block> map_pages(std::size_t bytes) {
+  std::size_t space = bytes + huge_page_bytes;
+  void* const mapping = ::mmap(nullptr, space, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (mapping == MAP_FAILED)
+    return make_error(absl::StatusCode::kResourceExhausted, "this host cannot provide {} of memory",
+                      format_bytes(bytes));
+  const auto unmap = [mapping, space](std::byte*) { ::munmap(mapping, space); };
+  void* start = mapping;
+  return memory_block{static_cast<std::byte*>(std::align(huge_page_bytes, bytes, start, space)), unmap};
+}
+
+/// Covers only the huge pages that `bytes` fills, so none is wasted. A kernel without them refuses, which is harmless.
+void prefer_huge_pages(const memory_block& memory, std::size_t bytes) {
+  ::madvise(memory.get(), bytes - bytes % huge_page_bytes, MADV_HUGEPAGE);
+}
+
+}  // namespace
+
+absl::StatusOr<memory_block> arena::allocate(std::size_t bytes) {
+  bytes = (bytes / cache_line_bytes + 1) * cache_line_bytes;
+  if (bytes > slab_bytes_ - used_bytes_) {
+    DYNAMO_ASSIGN_OR_RETURN(slab_, map_pages(std::max(bytes, usual_slab_bytes)));
+    slab_bytes_ = std::max(bytes, usual_slab_bytes);
+    used_bytes_ = 0;
+  }
+  memory_block block{slab_, slab_.get() + used_bytes_};
+  used_bytes_ += bytes;
+  prefer_huge_pages(slab_, used_bytes_);
+  return block;
+}
+
+absl::StatusOr<std::unique_ptr<kv_pool>> paged_kv::make(const kv_spec& spec, std::string_view arrangement) {
+  if (spec.type == dtype::bf16)
+    return invalid("the KV cache's dtype must be f16 or f32, not bf16");
+  if (spec.block_size < min_block_size || spec.block_size > max_block_size ||
+      !std::has_single_bit(static_cast<unsigned>(spec.block_size)))
+    return invalid("block_size must be a power of two from {} to {}, not {}", min_block_size, max_block_size,
+                   spec.block_size);
+  const auto& shape = spec.attention;
+  const std::size_t layer_bytes = 2 * size_of(spec.type) * spec.block_size * shape.kv_heads * shape.head_size;
+  const std::size_t block_bytes = layer_bytes * spec.layers;
+  const std::uint64_t blocks = spec.max_bytes / block_bytes;
+  if (blocks == 0)
+    return invalid("a kv_cache of {} is too small for one block of {} tokens, which takes {}",
+                   format_bytes(spec.max_bytes), spec.block_size, format_bytes(block_bytes));
+  if (blocks > std::numeric_limits<block_id>::max())
+    return invalid("a kv_cache of {} has more blocks than can be numbered", format_bytes(spec.max_bytes));
+
+  auto memory = map_pages(blocks * block_bytes);
+  if (!memory.ok())
+    return make_error(memory.status().code(), "a kv_cache of {} is more memory than this host can provide",
+                      format_bytes(spec.max_bytes));
+  prefer_huge_pages(*memory, blocks * block_bytes);
+  kv_layout layout{.dtype = std::string{name_of(spec.type)},
+                   .arrangement = std::string{arrangement},
+                   .block_size = spec.block_size,
+                   .blocks = static_cast<std::int32_t>(blocks)};
+  for (int layer = 0; layer < spec.layers; ++layer)
+    layout.layers.push_back({.heads = shape.kv_heads,
+                             .head_size = shape.head_size,
+                             .offset = layer * layer_bytes,
+                             .block_stride = block_bytes,
+                             .block_bytes = layer_bytes});
+  return std::make_unique<paged_kv>(spec, std::move(layout), *std::move(memory));
+}
+
+paged_kv::paged_kv(const kv_spec& spec, kv_layout layout, memory_block memory)
+    : spec_{spec}, layout_{std::move(layout)}, memory_{std::move(memory)} {}
+
+std::span<std::byte> paged_kv::memory() {
+  return {memory_.get(), layout_.blocks * layout_.layers.front().block_stride};
+}
+
+}  // namespace dynamo::host
