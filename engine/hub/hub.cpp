@@ -105,8 +105,8 @@ private:
     DYNAMO_RETURN_IF_ERROR(config.status());
     if (!config->has_value())
       return make_error(StatusCode::kNotFound,
-                        "{} has no config.json for {}@{}; name a model in the transformers format with safetensors "
-                        "weights",
+                        "{} has no config.json for {}@{}; check the name, and that the model is in the "
+                        "transformers format",
                         hub_.host(), name_.repository, name_.revision);
     commit_ = is_commit(name_.revision) ? name_.revision : (*config)->commit;
     return commit_ == begun ? absl::OkStatus() : cache_.set_commit(name_.revision, commit_);
