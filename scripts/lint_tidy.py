@@ -56,7 +56,7 @@ def read_units(build: Path, files: set[Path], jobs: int) -> list[Unit]:
     with tempfile.NamedTemporaryFile("w", suffix=".json") as database:
         json.dump(entries, database)
         database.flush()
-        command = [SCAN_DEPS, f"-compilation-database={database.name}", "-format=experimental-full", f"-j={jobs}"]
+        command = [SCAN_DEPS, f"-compilation-database={database.name}", "-format=experimental-full", "-j", str(jobs)]
         scan = subprocess.run(command, capture_output=True, text=True, check=False)
     if scan.returncode != 0:
         sys.exit(scan.stderr)
