@@ -1,16 +1,17 @@
 #include "base/types.hpp"
 
-#include <random>
+#include <unistd.h>
+
+#include "base/status.hpp"
 
 namespace dynamo {
 
 std::uint64_t random_id() {
-  thread_local auto generator = [] {
-    std::random_device device;
-    std::seed_seq seed{device(), device(), device(), device()};
-    return std::mt19937_64{seed};
-  }();
-  return std::uniform_int_distribution<std::uint64_t>{1, (std::uint64_t{1} << 53) - 1}(generator);
+  // From the kernel each time: a generator's state would be copied by fork.
+  std::uint64_t bits = 0;
+  while (bits >> 11 == 0)
+    DYNAMO_ASSERT(::getentropy(&bits, sizeof bits) == 0);
+  return bits >> 11;
 }
 
 }  // namespace dynamo

@@ -60,20 +60,24 @@ absl::StatusOr<owned<ucp_config_t>> read_config() {
   return config;
 }
 
-/// The gets of one read. Deletes itself when the last has ended.
-struct pending_read {
-  bulk_transport::completion done;
-  std::size_t remaining = 1;
-  ucs_status_t status = UCS_OK;
+/// Shared by the gets of one read, and reports when the last lets go of it.
+class pending_read {
+public:
+  explicit pending_read(bulk_transport::completion done) : done_{std::move(done)} {}
+  pending_read(const pending_read&) = delete;
+  pending_read& operator=(const pending_read&) = delete;
+  ~pending_read() { done_(check(status_, "read from the peer")); }
 
-  void finish_one(ucs_status_t result) {
-    if (status == UCS_OK)
-      status = result;
-    if (--remaining > 0)
-      return;
-    const std::unique_ptr<pending_read> self{this};
-    done(check(status, "read from the peer"));
+  /// Ends one get, given its share.
+  static void finish(void* share, ucs_status_t status) {
+    const std::unique_ptr<std::shared_ptr<pending_read>> read{static_cast<std::shared_ptr<pending_read>*>(share)};
+    if (status != UCS_OK)
+      (*read)->status_ = status;
   }
+
+private:
+  bulk_transport::completion done_;
+  ucs_status_t status_ = UCS_OK;
 };
 
 class ucx_link final : public ucx_worker::link {
@@ -112,20 +116,18 @@ public:
   bool broken() const override { return broken_; }
 
   void read(std::span<const bulk_copy> copies, bulk_transport::completion done) override {
-    auto* pending = new pending_read{std::move(done)};
-    ucp_request_param_t params{.op_attr_mask = UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA,
-                               .user_data = pending};
-    params.cb.send = [](void* request, ucs_status_t status, void* read) {
+    const auto pending = std::make_shared<pending_read>(std::move(done));
+    ucp_request_param_t params{.op_attr_mask = UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA};
+    params.cb.send = [](void* request, ucs_status_t status, void* share) {
       ucp_request_free(request);
-      static_cast<pending_read*>(read)->finish_one(status);
+      pending_read::finish(share, status);
     };
     for (const auto& copy : copies) {
-      ++pending->remaining;
+      params.user_data = new std::shared_ptr<pending_read>{pending};
       auto* request = ucp_get_nbx(endpoint_, local_ + copy.to, copy.bytes, remote_ + copy.from, key_, &params);
       if (!UCS_PTR_IS_PTR(request))
-        pending->finish_one(UCS_PTR_STATUS(request));
+        pending_read::finish(params.user_data, UCS_PTR_STATUS(request));
     }
-    pending->finish_one(UCS_OK);
   }
 
 private:

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <absl/container/flat_hash_map.h>
+
+#include <memory>
+#include <vector>
+
+#include "actors/node.hpp"
+#include "actors/router/policy.hpp"
+
+namespace dynamo {
+
+/// Picks the workers for each sequence, and keeps its load booked on them until they release it or leave the graph.
+class router final : public node<pb::ToRouter> {
+public:
+  router(std::shared_ptr<node_context> context, std::unique_ptr<routing_policy> policy);
+
+  void on_topology() override;
+  void receive(pb::ToRouter& message) override;
+
+private:
+  struct possible_route {
+    replica_id prefill = 0;
+    replica_id decode = 0;
+    std::int64_t capacity_tokens = 0;  // Of the smaller KV pool.
+  };
+
+  struct booking {
+    replica_id gateway = 0;
+    replica_id prefill = 0;  // 0 if there is none, or once it has released the sequence.
+    replica_id decode = 0;
+    int prompt_tokens = 0;
+  };
+
+  void assign(pb::Job& job);
+  void cancel(sequence_id id, const booking& held);
+  void release(const pb::Released& released);
+  void charge(replica_id worker, const booking& held, int sign);
+  void unbook(const booking& held);
+  worker_view view_of(replica_id worker) const;
+  void report_load();
+
+  std::shared_ptr<node_context> context_;
+  std::unique_ptr<routing_policy> policy_;
+  std::vector<possible_route> routes_;
+  absl::flat_hash_map<sequence_id, booking> bookings_;
+  absl::flat_hash_map<replica_id, booked_load> loads_;
+  std::uint64_t serial_ = 0;
+  std::size_t reported_bookings_ = 0;
+};
+
+}  // namespace dynamo

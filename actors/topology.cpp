@@ -1,0 +1,66 @@
+#include "actors/topology.hpp"
+
+#include <algorithm>
+
+namespace dynamo {
+namespace {
+
+template <class Predicate>
+std::vector<const pb::Replica*> select(const pb::Topology& members, Predicate wanted) {
+  std::vector<const pb::Replica*> result;
+  for (const auto& replica : members.replicas())
+    if (wanted(replica))
+      result.push_back(&replica);
+  return result;
+}
+
+template <class T>
+absl::Status check_same(std::string_view what, const T& prefill, const T& decode) {
+  if (prefill == decode)
+    return absl::OkStatus();
+  return make_error(absl::StatusCode::kFailedPrecondition, "prefill has {} {}, and decode has {}", what, prefill,
+                    decode);
+}
+
+}  // namespace
+
+const pb::Replica* topology::find(replica_id id) const {
+  const auto& replicas = members_.replicas();
+  const auto found = std::find_if(replicas.begin(), replicas.end(), [id](const auto& each) { return each.id() == id; });
+  return found == replicas.end() ? nullptr : &*found;
+}
+
+std::vector<const pb::Replica*> topology::with_role(pb::Role role) const {
+  return select(members_, [role](const pb::Replica& replica) { return replica.role() == role; });
+}
+
+bool topology::has_edge(const pb::Replica& from, const pb::Replica& to) const {
+  return std::any_of(members_.edges().begin(), members_.edges().end(),
+                     [&](const pb::Edge& edge) { return edge.from() == from.node() && edge.to() == to.node(); });
+}
+
+std::vector<const pb::Replica*> topology::after(const pb::Replica& from) const {
+  return select(members_, [&](const pb::Replica& to) { return has_edge(from, to); });
+}
+
+std::vector<const pb::Replica*> topology::next_hops(const pb::Replica& from) const {
+  return select(members_, [&](const pb::Replica& to) { return is_next_hop(from, to); });
+}
+
+bool topology::is_next_hop(const pb::Replica& from, const pb::Replica& to) const {
+  if (to.state() != pb::Replica::READY || !has_edge(from, to))
+    return false;
+  if (from.role() == pb::PREFILL && !check_same_format(from.kv_format(), to.kv_format()).ok())
+    return false;
+  return to.role() == pb::DECODE || std::any_of(members_.replicas().begin(), members_.replicas().end(),
+                                                [&](const pb::Replica& next) { return is_next_hop(to, next); });
+}
+
+absl::Status check_same_format(const pb::KvFormat& prefill, const pb::KvFormat& decode) {
+  DYNAMO_RETURN_IF_ERROR(check_same("block_size", prefill.block_size(), decode.block_size()));
+  DYNAMO_RETURN_IF_ERROR(check_same("kv_dtype", prefill.dtype(), decode.dtype()));
+  DYNAMO_RETURN_IF_ERROR(check_same("the KV layout", prefill.layout(), decode.layout()));
+  return check_same("the weights", prefill.weights(), decode.weights());
+}
+
+}  // namespace dynamo

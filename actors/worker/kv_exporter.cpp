@@ -1,0 +1,122 @@
+#include "actors/worker/kv_exporter.hpp"
+
+#include <spdlog/spdlog.h>
+
+#include <utility>
+
+#include "transport/error.hpp"
+
+namespace dynamo {
+
+void kv_exporter::on_topology() {
+  const auto& members = parts_.context.members();
+  for (const auto* peer : members.after(*members.find(parts_.context.id())))
+    if (greeted_.try_emplace(peer->id()).second)
+      tell<pb::ToWorker>(parts_.context, peer->id(), [&](auto& message) { *message.mutable_kv_hello() = parts_.pool; });
+  absl::erase_if(greeted_, [&](const auto& entry) { return !members.has(entry.first); });
+  for (auto next = exports_.begin(); next != exports_.end();)
+    if (const auto& [id, open] = *next++; !members.has(open.peer))
+      close(id, pb::KvClosed::CANCELLED);
+}
+
+void kv_exporter::on_hello_reply(replica_id from, const pb::Error& reply) {
+  if (const auto found = greeted_.find(from); found != greeted_.end())
+    found->second = from_proto(reply);
+}
+
+std::optional<absl::Status> kv_exporter::handshake() const {
+  absl::Status refusal;
+  bool accepted = false;
+  for (const auto& [peer, reply] : greeted_) {
+    if (!reply)
+      return std::nullopt;
+    accepted = accepted || reply->ok();
+    refusal.Update(*reply);
+  }
+  return accepted ? absl::OkStatus() : refusal;
+}
+
+void kv_exporter::offer(pb::Job& job) {
+  const auto id = job.sequence().id();
+  const auto peer = job.decode_worker();
+  if (const auto status = parts_.engine.check(job.sequence()); !status.ok()) {
+    parts_.jobs.fail(id, status);
+    return;
+  }
+  if (!parts_.context.members().has(peer)) {
+    parts_.jobs.hand_over(id);  // The router sees the same loss, and tells the gateway.
+    return;
+  }
+  const auto now = parts_.context.now();
+  exports_[id] = {.peer = peer, .sequence = job.sequence(), .offered = now, .expires = now + parts_.lease};
+  tell<pb::ToWorker>(parts_.context, peer, [&](auto& message) { *message.mutable_kv_offer() = std::move(job); });
+}
+
+void kv_exporter::on_want(const pb::KvWant& want) {
+  const auto found = exports_.find(want.id());
+  if (found == exports_.end() || found->second.next_block)
+    return;
+  auto& open = found->second;
+  open.next_block = static_cast<int>(want.first_block());
+  const auto added = parts_.engine.add(std::exchange(open.sequence, {}), duty::export_kv, 0, open.offered);
+  DYNAMO_ASSERT(added.ok());  // It was checked before it was offered.
+}
+
+void kv_exporter::on_done(replica_id from, sequence_id id) {
+  if (const auto found = exports_.find(id); found != exports_.end() && found->second.peer == from)
+    close(id, found->second.all_announced ? pb::KvClosed::HELD : pb::KvClosed::LAPSED);
+}
+
+void kv_exporter::on_renew(const pb::KvRenew& renewal) {
+  for (const auto id : renewal.ids())
+    if (const auto found = exports_.find(id); found != exports_.end())
+      found->second.expires = parts_.context.now() + parts_.lease;
+}
+
+void kv_exporter::cancel(sequence_id id) {
+  if (exports_.contains(id))
+    close(id, pb::KvClosed::CANCELLED);
+}
+
+void kv_exporter::announce_blocks() {
+  const int size = parts_.engine.limits().block_size;
+  for (auto& [id, open] : exports_) {
+    const auto* table = open.next_block && !open.all_announced ? parts_.engine.table(id) : nullptr;
+    if (table == nullptr)
+      continue;
+    open.all_announced = table->computed() == table->length() - 1;
+    const int finished = (table->computed() + (open.all_announced ? size - 1 : 0)) / size;
+    if (finished <= *open.next_block && !open.all_announced)
+      continue;
+    pb::ToWorker message;
+    auto& chunk = *message.mutable_kv_blocks();
+    chunk.set_id(id);
+    for (int& index = *open.next_block; index < finished; ++index)
+      chunk.add_blocks(table->blocks()[index]);
+    if (open.all_announced)
+      *chunk.mutable_prefill() = parts_.engine.prefill_record(id, parts_.context.now());
+    parts_.context.send(open.peer, std::move(message));
+  }
+}
+
+void kv_exporter::tick() {
+  for (auto next = exports_.begin(); next != exports_.end();) {
+    if (const auto& [id, open] = *next++; open.expires <= parts_.context.now()) {
+      spdlog::warn("decode worker {} has let the lease on a prompt's KV lapse", open.peer);
+      close(id, pb::KvClosed::LAPSED);
+    }
+  }
+  send_renewals(parts_.context, exports_);
+}
+
+void kv_exporter::close(sequence_id id, pb::KvClosed::Outcome outcome) {
+  tell<pb::ToWorker>(parts_.context, exports_.at(id).peer, [&](auto& message) {
+    message.mutable_kv_closed()->set_id(id);
+    message.mutable_kv_closed()->set_outcome(outcome);
+  });
+  parts_.engine.remove(id);
+  parts_.jobs.hand_over(id);
+  exports_.erase(id);
+}
+
+}  // namespace dynamo

@@ -1,0 +1,56 @@
+#pragma once
+
+#include <absl/container/flat_hash_map.h>
+
+#include <optional>
+
+#include "actors/worker/worker_parts.hpp"
+
+namespace dynamo {
+
+/// The prefill end of KV transfers. It computes a prompt only once the decode worker has room for it, so every block that
+/// it holds can be read at once and two full pools cannot wait for each other. Blocks are leased: if the decode worker
+/// falls silent they are freed, and it learns that what it read does not count.
+class kv_exporter {
+public:
+  explicit kv_exporter(worker_parts& parts) : parts_{parts} {}
+
+  bool busy() const { return !exports_.empty(); }
+
+  /// Greets new decode workers and drops what was meant for those that have left.
+  void on_topology();
+  void on_hello_reply(replica_id from, const pb::Error& reply);
+
+  /// Empty while a greeting is unanswered. An error if every decode worker has refused.
+  std::optional<absl::Status> handshake() const;
+
+  void offer(pb::Job& job);
+  void on_want(const pb::KvWant& want);
+  void on_done(replica_id from, sequence_id id);
+  void on_renew(const pb::KvRenew& renewal);
+  void cancel(sequence_id id);
+
+  /// Tells the decode workers of the blocks that have been finished since the last call.
+  void announce_blocks();
+
+  /// Renews the peers' leases, and ends those of ours that have lapsed.
+  void tick();
+
+private:
+  struct transfer {
+    replica_id peer = 0;
+    pb::Sequence sequence;  // Until the scheduler has it.
+    time_point offered;
+    time_point expires;
+    std::optional<int> next_block;  // The first not yet announced; known once the peer has said what it wants.
+    bool all_announced = false;
+  };
+
+  void close(sequence_id id, pb::KvClosed::Outcome outcome);
+
+  worker_parts& parts_;
+  absl::flat_hash_map<replica_id, std::optional<absl::Status>> greeted_;
+  absl::flat_hash_map<sequence_id, transfer> exports_;
+};
+
+}  // namespace dynamo

@@ -1,0 +1,225 @@
+#include "actors/worker/kv_importer.hpp"
+
+#include <spdlog/spdlog.h>
+
+#include <algorithm>
+#include <iterator>
+#include <utility>
+
+#include "transport/error.hpp"
+
+namespace dynamo {
+namespace {
+
+/// Adds the copies that move one block, joining those that continue one another on both sides.
+void add_block_copies(const pb::KvHello& source, block_id from, const pb::KvHello& target, block_id to,
+                      std::vector<bulk_copy>& copies) {
+  for (int layer = 0; layer < target.slices_size(); ++layer) {
+    const auto& theirs = source.slices(layer);
+    const auto& ours = target.slices(layer);
+    const bulk_copy copy{.from = theirs.offset() + from * theirs.block_stride(),
+                         .to = ours.offset() + to * ours.block_stride(),
+                         .bytes = ours.block_bytes()};
+    auto* last = copies.empty() ? nullptr : &copies.back();
+    if (last != nullptr && last->from + last->bytes == copy.from && last->to + last->bytes == copy.to)
+      last->bytes += copy.bytes;
+    else
+      copies.push_back(copy);
+  }
+}
+
+}  // namespace
+
+bool kv_importer::busy() const {
+  const auto is_being_read = [](const auto& entry) { return entry.second.reads_in_flight > 0; };
+  return !imports_.empty() || std::any_of(sources_.begin(), sources_.end(), is_being_read);
+}
+
+void kv_importer::on_topology() {
+  const auto& members = parts_.context.members();
+  for (auto next = imports_.begin(); next != imports_.end();)
+    if (const auto& [id, open] = *next++; !members.has(open.peer))
+      compute_here(id, "it has left the graph");
+  absl::erase_if(sources_, [&](const auto& entry) {
+    if (members.has(entry.first))
+      return false;
+    parts_.transport->remove_peer(entry.first);
+    return true;
+  });
+}
+
+void kv_importer::on_hello(replica_id from, const pb::KvHello& hello) {
+  const auto* peer = parts_.context.members().find(from);
+  if (peer == nullptr)
+    return;
+  auto verdict = check_same_format(hello.format(), parts_.pool.format());
+  if (verdict.ok()) {
+    sources_[from].pool = hello;
+    parts_.transport->add_peer(from, hello.memory());
+  } else {
+    verdict = make_error(verdict.code(), "{} cannot send its KV to {}: {}", peer->node(),
+                         parts_.context.members().find(parts_.context.id())->node(), message_of(verdict));
+    spdlog::warn("{}", message_of(verdict));
+  }
+  tell<pb::ToWorker>(parts_.context, from, [&](auto& message) { *message.mutable_kv_hello_reply() = to_proto(verdict); });
+}
+
+void kv_importer::on_offer(replica_id from, const pb::Job& job) {
+  const auto id = job.sequence().id();
+  const auto now = parts_.context.now();
+  if (const auto status = parts_.engine.add(job.sequence(), duty::import_kv, job.credit(), now); !status.ok()) {
+    parts_.jobs.fail(id, status);
+    send_done(from, id);
+    return;
+  }
+  imports_[id] = {.peer = from, .expires = now + parts_.lease};
+  if (!sources_.contains(from))
+    compute_here(id, "it has not passed the handshake");
+}
+
+void kv_importer::request_reserved() {
+  for (auto next = imports_.begin(); next != imports_.end();) {
+    const auto entry = next++;
+    const auto id = entry->first;
+    auto& open = entry->second;
+    const auto* table = open.next_block ? nullptr : parts_.engine.table(id);
+    if (table == nullptr)
+      continue;
+    if (table->computed() == table->length() - 1) {
+      auto record = parts_.engine.prefill_record(id, parts_.context.now());
+      record.set_prefill_worker(open.peer);
+      parts_.engine.finish_import(id, record);
+      send_done(open.peer, id);
+      imports_.erase(entry);
+      continue;
+    }
+    open.next_block = table->computed() / parts_.engine.limits().block_size;
+    tell<pb::ToWorker>(parts_.context, open.peer, [&](auto& message) {
+      message.mutable_kv_want()->set_id(id);
+      message.mutable_kv_want()->set_first_block(*open.next_block);
+    });
+  }
+}
+
+void kv_importer::on_blocks(const pb::KvBlocks& chunk) {
+  const auto found = imports_.find(chunk.id());
+  if (found == imports_.end())
+    return;
+  auto& open = found->second;
+  DYNAMO_ASSERT(open.next_block.has_value());
+  const auto remaining = parts_.engine.table(chunk.id())->blocks().subspan(*open.next_block);
+  DYNAMO_ASSERT(chunk.blocks_size() <= std::ssize(remaining));
+  if (!chunk.blocks().empty())
+    read(chunk.id(), open, chunk, remaining.first(chunk.blocks_size()));
+  if (chunk.has_prefill()) {
+    open.record = chunk.prefill();
+    open.last_announced = parts_.context.now();
+  }
+  confirm_if_complete(chunk.id(), open);
+}
+
+void kv_importer::read(sequence_id id, transfer& open, const pb::KvBlocks& chunk, std::span<const block_id> targets) {
+  // The read holds its blocks itself, so that nobody else gets one while a late byte could still land in it.
+  auto& from = sources_.at(open.peer);
+  std::vector<bulk_copy> copies;
+  for (int i = 0; i < chunk.blocks_size(); ++i) {
+    parts_.engine.pool().retain(targets[i]);
+    add_block_copies(from.pool, chunk.blocks(i), parts_.pool, targets[i], copies);
+  }
+  *open.next_block += chunk.blocks_size();
+  open.blocks_read += chunk.blocks_size();
+  ++open.reads_in_flight;
+  if (from.reads_in_flight++ == 0)
+    from.reads_due = parts_.context.now() + parts_.lease;
+  const std::vector<block_id> held{targets.begin(), targets.end()};
+  const auto peer = open.peer;
+  parts_.transport->read(peer, std::move(copies), [this, peer, id, held, post = parts_.post](absl::Status status) {
+    post([this, peer, id, held, status = std::move(status)] {
+      for (const auto block : held)
+        parts_.engine.pool().release(block);
+      on_read(peer, id, status);
+    });
+  });
+}
+
+void kv_importer::on_read(replica_id peer, sequence_id id, const absl::Status& status) {
+  if (const auto from = sources_.find(peer); from != sources_.end()) {
+    --from->second.reads_in_flight;
+    from->second.reads_due = parts_.context.now() + parts_.lease;
+  }
+  const auto found = imports_.find(id);
+  if (found == imports_.end())
+    return;
+  if (!status.ok()) {
+    compute_here(id, message_of(status));
+    return;
+  }
+  --found->second.reads_in_flight;
+  confirm_if_complete(id, found->second);
+}
+
+void kv_importer::confirm_if_complete(sequence_id id, const transfer& open) {
+  if (open.record && open.reads_in_flight == 0)
+    send_done(open.peer, id);
+}
+
+void kv_importer::on_closed(const pb::KvClosed& closed) {
+  const auto id = closed.id();
+  const auto found = imports_.find(id);
+  if (found == imports_.end())
+    return;
+  const auto& open = found->second;
+  if (closed.outcome() == pb::KvClosed::CANCELLED) {
+    cancel(id);
+    parts_.engine.remove(id);
+    parts_.jobs.close(id);
+  } else if (closed.outcome() == pb::KvClosed::HELD) {
+    DYNAMO_ASSERT(open.record && open.reads_in_flight == 0);
+    auto record = *open.record;
+    record.set_prefill_worker(open.peer);
+    record.set_transferred_blocks(open.blocks_read);
+    record.set_transfer_ms(to_milliseconds(parts_.context.now() - open.last_announced));
+    parts_.engine.finish_import(id, record);
+    imports_.erase(found);
+  } else {
+    compute_here(id, "the lease has lapsed");
+  }
+}
+
+void kv_importer::on_renew(const pb::KvRenew& renewal) {
+  for (const auto id : renewal.ids())
+    if (const auto found = imports_.find(id); found != imports_.end())
+      found->second.expires = parts_.context.now() + parts_.lease;
+}
+
+void kv_importer::cancel(sequence_id id) {
+  if (const auto entry = imports_.extract(id))
+    send_done(entry.mapped().peer, id);
+}
+
+void kv_importer::tick() {
+  const auto now = parts_.context.now();
+  for (auto& [peer, from] : sources_) {
+    if (from.reads_in_flight > 0 && from.reads_due <= now) {
+      from.reads_due = now + parts_.lease;
+      parts_.transport->abort_reads(peer);
+    }
+  }
+  for (auto next = imports_.begin(); next != imports_.end();)
+    if (const auto& [id, open] = *next++; open.expires <= now)
+      compute_here(id, "it has fallen silent");
+  send_renewals(parts_.context, imports_);
+}
+
+void kv_importer::compute_here(sequence_id id, std::string_view reason) {
+  spdlog::warn("computing a prompt here, since its KV cannot come from prefill worker {}: {}", imports_.at(id).peer,
+               reason);
+  cancel(id);
+  parts_.engine.abandon_import(id);
+}
+
+void kv_importer::send_done(replica_id peer, sequence_id id) {
+  tell<pb::ToWorker>(parts_.context, peer, [id](auto& message) { message.set_kv_done(id); });
+}
+
+}  // namespace dynamo

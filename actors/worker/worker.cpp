@@ -1,0 +1,213 @@
+#include "actors/worker/worker.hpp"
+
+#include <algorithm>
+#include <iterator>
+#include <utility>
+
+namespace dynamo {
+namespace {
+
+/// How often leases are renewed and checked, while there are any.
+constexpr std::chrono::milliseconds longest_tick{100};
+
+scheduler_limits limits_for(const pb::WorkerSettings& settings, const executor_info& device) {
+  return {.model_revision = device.weights_fingerprint,
+          .block_size = static_cast<int>(settings.block_size()),
+          .total_blocks = device.kv.blocks,
+          .context_length = device.context_length,
+          .vocab_size = device.vocab_size,
+          .max_batch = static_cast<int>(settings.max_batch()),
+          .prefill_chunk = static_cast<int>(settings.prefill_chunk())};
+}
+
+pb::KvHello describe_pool(const executor_info& device, const bulk_transport* transport) {
+  pb::KvHello pool;
+  const auto& kv = device.kv;
+  auto& format = *pool.mutable_format();
+  format.set_weights(device.weights_fingerprint);
+  format.set_dtype(kv.dtype);
+  format.set_block_size(kv.block_size);
+  format.set_layout(fmt::format("{}, rank {} of {}", kv.arrangement, kv.rank, kv.ranks));
+  for (auto layer = kv.layers.begin(); layer != kv.layers.end();) {
+    const auto next = std::find_if(layer, kv.layers.end(), [&](const kv_layer& other) {
+      return other.heads != layer->heads || other.head_size != layer->head_size;
+    });
+    *format.mutable_layout() += fmt::format(", {} layers of {}x{}", next - layer, layer->heads, layer->head_size);
+    layer = next;
+  }
+  for (const auto& layer : kv.layers) {
+    auto& slice = *pool.add_slices();
+    slice.set_offset(layer.offset);
+    slice.set_block_stride(layer.block_stride);
+    slice.set_block_bytes(layer.block_bytes);
+  }
+  if (transport != nullptr)
+    *pool.mutable_memory() = transport->handle();
+  return pool;
+}
+
+}  // namespace
+
+worker::worker(std::shared_ptr<node_context> context, const pb::WorkerSettings& settings,
+               std::unique_ptr<executor> device, std::unique_ptr<bulk_transport> transport)
+    : context_{std::move(context)},
+      engine_{limits_for(settings, device->info())},
+      device_{std::move(device)},
+      transport_{std::move(transport)},
+      jobs_{*context_},
+      parts_{.context = *context_,
+             .engine = engine_,
+             .jobs = jobs_,
+             .transport = transport_.get(),
+             .pool = describe_pool(device_->info(), transport_.get()),
+             .lease = std::chrono::milliseconds{settings.kv_lease_ms()},
+             .post =
+                 [this, mailbox = context_](std::function<void()> task) {
+                   mailbox->post([this, task = std::move(task)] {
+                     task();
+                     advance();
+                   });
+                 }},
+      exporter_{parts_},
+      importer_{parts_} {}
+
+executor_options worker::options_for(const pb::WorkerSettings& settings) {
+  const auto limits = limits_for(settings, {});
+  return {.kv_cache_bytes = settings.kv_cache_bytes(),
+          .kv_dtype = settings.kv_dtype(),
+          .block_size = limits.block_size,
+          .max_step_tokens = limits.max_step_tokens(),
+          .max_step_sequences = limits.max_batch};
+}
+
+pb::Load worker::load() const {
+  pb::Load load;
+  load.set_used_blocks(engine_.pool().used());
+  load.set_cached_blocks(engine_.pool().cached());
+  load.set_total_blocks(engine_.pool().total());
+  return load;
+}
+
+void worker::on_topology() {
+  for (const auto id : jobs_.orphans())
+    cancel(id);
+  exporter_.on_topology();
+  importer_.on_topology();
+  finish_handshake();
+  advance();
+}
+
+void worker::receive(pb::ToWorker& message) {
+  const auto from = message.header().from();
+  switch (message.body_case()) {
+    case pb::ToWorker::kJob:
+      if (accept(*message.mutable_job()))
+        start(*message.mutable_job());
+      break;
+    case pb::ToWorker::kCancel:
+      cancel(message.cancel());
+      break;
+    case pb::ToWorker::kCredit:
+      engine_.grant(message.credit().id(), static_cast<int>(message.credit().credit()));
+      break;
+    case pb::ToWorker::kKvHello:
+      importer_.on_hello(from, message.kv_hello());
+      break;
+    case pb::ToWorker::kKvHelloReply:
+      exporter_.on_hello_reply(from, message.kv_hello_reply());
+      finish_handshake();
+      break;
+    case pb::ToWorker::kKvOffer:
+      if (accept(*message.mutable_kv_offer()))
+        importer_.on_offer(from, message.kv_offer());
+      break;
+    case pb::ToWorker::kKvWant:
+      exporter_.on_want(message.kv_want());
+      break;
+    case pb::ToWorker::kKvBlocks:
+      importer_.on_blocks(message.kv_blocks());
+      break;
+    case pb::ToWorker::kKvDone:
+      exporter_.on_done(from, message.kv_done());
+      break;
+    case pb::ToWorker::kKvClosed:
+      importer_.on_closed(message.kv_closed());
+      break;
+    case pb::ToWorker::kKvRenew:
+      exporter_.on_renew(message.kv_renew());
+      importer_.on_renew(message.kv_renew());
+      break;
+    case pb::ToWorker::BODY_NOT_SET:
+      break;
+  }
+  advance();
+}
+
+bool worker::accept(pb::Job& job) {
+  if (device_->info().echoes)
+    job.mutable_sequence()->mutable_stop()->clear_stop_tokens();
+  return context_->members().has(job.gateway()) && jobs_.open(job);
+}
+
+void worker::start(pb::Job& job) {
+  if (job.decode_worker() != context_->id())
+    exporter_.offer(job);
+  else if (const auto status = engine_.add(job.sequence(), duty::generate, job.credit(), context_->now()); !status.ok())
+    jobs_.fail(job.sequence().id(), status);
+}
+
+void worker::cancel(sequence_id id) {
+  exporter_.cancel(id);
+  importer_.cancel(id);
+  engine_.remove(id);
+  jobs_.close(id);
+}
+
+void worker::finish_handshake() {
+  const auto outcome = exporter_.handshake();
+  if (!outcome || std::exchange(handshake_over_, true))
+    return;
+  if (outcome->ok())
+    context_->report_ready();
+  else
+    context_->report_failure(*outcome);
+}
+
+void worker::finish_step(const absl::StatusOr<std::vector<sample_result>>& results) {
+  if (!results.ok()) {
+    // The step stays in flight, so no other starts before the supervisor ends this replica.
+    context_->report_failure(results.status());
+    return;
+  }
+  for (auto& update : engine_.complete(*results, context_->now())) {
+    if (update.has_prefill()) {
+      auto& record = *update.mutable_prefill();
+      record.set_decode_worker(context_->id());
+      if (record.prefill_worker() == 0)
+        record.set_prefill_worker(context_->id());
+    }
+    jobs_.add_update(std::move(update));
+  }
+}
+
+void worker::tick() {
+  tick_due_ = false;
+  exporter_.tick();
+  importer_.tick();
+  advance();
+}
+
+void worker::advance() {
+  engine_.admit();
+  importer_.request_reserved();
+  if (const auto* plan = engine_.plan_step(context_->now()))
+    device_->launch(*plan, [this, post = parts_.post](absl::StatusOr<std::vector<sample_result>> results) {
+      post([this, results = std::move(results)] { finish_step(results); });
+    });
+  exporter_.announce_blocks();
+  jobs_.flush(load());
+  if ((exporter_.busy() || importer_.busy()) && !std::exchange(tick_due_, true))
+    context_->post_after(std::min(longest_tick, parts_.lease / 4), [this] { tick(); });
+}
+
+}  // namespace dynamo
