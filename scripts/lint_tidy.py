@@ -93,10 +93,8 @@ def clean_marker(unit: Unit, tool_version: str) -> Path:
 
 
 def check(unit: Unit, build: Path, marker: Path) -> bool:
-    # clang-tidy spends its time chasing pointers through a large tree, which huge pages make cheaper.
-    environment = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1", **os.environ}
     command = [TIDY, "--quiet", f"-p={build}", str(unit.source)]
-    result = subprocess.run(command, capture_output=True, text=True, errors="replace", env=environment, check=False)
+    result = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
     if result.returncode != 0:
         print(result.stdout or f"{unit.source}: {result.stderr}", end="", flush=True)
         return False
