@@ -15,7 +15,7 @@ namespace dynamo {
 
 /// A conversation to render. It borrows its values, which must outlive the call to `render`.
 struct chat_input {
-  /// A list of objects with a role and content.
+  /// A list of objects with a role and content. The template does not see their null members.
   const json* messages = nullptr;
   /// A list of function declarations. Without one, the template sees `none`.
   const json* tools = nullptr;
@@ -49,8 +49,9 @@ public:
   /// Empty if the model names none.
   std::string_view eos_token() const;
 
-  /// Whether the template reads a message's content as a list of parts. If not, it wants a string.
-  bool takes_content_parts() const;
+  /// Whether the template reads the content of a message from `role` as a list of parts. If not, it wants a string.
+  /// Some templates take parts from the user, yet print a system message's list as Python would.
+  bool takes_content_parts(std::string_view role = "user") const;
 
 private:
   struct state;
