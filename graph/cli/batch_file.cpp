@@ -12,6 +12,7 @@
 #include "base/json.hpp"
 #include "graph/cli/console.hpp"
 #include "graph/file/wording.hpp"
+#include "text/utf8.hpp"
 
 namespace dynamo::cli {
 namespace {
@@ -22,7 +23,7 @@ constexpr std::size_t max_batch_bytes = std::size_t{1} << 30;
 
 absl::StatusOr<batch_entry> parse_entry(std::string_view line) {
   constexpr std::string_view form = R"(each line must be one JSON object, such as {"text": "Hello"})";
-  if (!graph_file::is_utf8(line))
+  if (!is_utf8(line))
     return invalid("the line is not UTF-8; save the file as UTF-8");
   const auto entry = parse_json(line);
   if (!entry.ok())

@@ -9,6 +9,7 @@
 #include "graph/cli/console.hpp"
 #include "graph/cli/report.hpp"
 #include "graph/cli/session.hpp"
+#include "text/utf8.hpp"
 
 namespace dynamo::cli {
 namespace {
@@ -136,7 +137,7 @@ absl::Status answer_standard_input(const invocation& call, const graph_file::res
   DYNAMO_ASSIGN_OR_RETURN(auto text, message_reader(STDIN_FILENO, graph.gateway().max_body_bytes()).rest());
   if (is_blank(text))
     return invalid("standard input is empty, and in=stdin answers what it holds");
-  if (!graph_file::is_utf8(text))
+  if (!is_utf8(text))
     return invalid("standard input is not UTF-8");
   session running{api_access::make_graph(call.graph), on_interrupt::stop};
   DYNAMO_ASSIGN_OR_RETURN(const auto result, ask_aloud(running, single_message(call.sampling, std::move(text))));

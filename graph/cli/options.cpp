@@ -21,7 +21,8 @@ using graph_file::printable;
 using graph_file::quote;
 using graph_file::setting;
 
-constexpr auto usage = R"(Usage: dynamo-run GRAPH [in=INPUT] [OPTIONS]
+constexpr auto usage = R"(
+Usage: dynamo-run GRAPH [in=INPUT] [OPTIONS]
        dynamo-run [in=INPUT] [out=ENGINE] [MODEL] [OPTIONS]
        dynamo-run check GRAPH [--dot | --json] [OPTIONS]
 
@@ -42,10 +43,9 @@ constexpr auto examples = R"(Examples:
 
 Exit codes: 0 success, 2 bad usage or graph, 1 anything else.)";
 
-/// Shows the forms above in place of CLI11's one line and its list of positionals.
+/// Shows the forms above in place of CLI11's one line.
 struct help_formatter final : CLI::Formatter {
   std::string make_usage(const CLI::App* /*app*/, std::string /*name*/) const override { return usage; }
-  std::string make_positionals(const CLI::App* /*app*/) const override { return ""; }
 };
 
 /// The command line, sorted but not yet interpreted.
@@ -73,12 +73,6 @@ void add_value(CLI::App& app, arguments& given, const std::string& flag, const s
 }
 
 void add_graph_options(CLI::App& app, arguments& given) {
-  add_repeatable(app, "words", "", "")->expected(0, -1)->allow_extra_args()->each([&](const std::string& word) {
-    if (word.starts_with("in=") || word.starts_with("out="))
-      given.values[word.substr(0, word.find('='))] = word.substr(word.find('=') + 1);
-    else
-      given.operands.push_back(word);
-  });
   add_value(app, given, "--model", "MODEL", "Replace the graph's model");
   add_value(app, given, "--http-host", "HOST", "Listen on this address (default 127.0.0.1)");
   add_value(app, given, "--http-port", "PORT", "Listen on this port (default 8000; 0 takes a free one)");
@@ -105,7 +99,7 @@ absl::StatusOr<arguments> sort_arguments(std::span<const std::string> words) {
   if (!words.empty() && is_among(words.front(), {"simulate", "size", "render", "doctor", "profile"}))
     return graph_file::unsupported("the command " + quote(words.front()));
   arguments given;
-  CLI::App app{"Serves a language model through a graph of gateway, router and workers.\n", "dynamo-run"};
+  CLI::App app{"Serves a language model through a graph of gateway, router and workers.", "dynamo-run"};
   app.formatter(std::make_shared<help_formatter>())->allow_extras();
   app.set_version_flag("--version", fmt::format("dynamo-run {}\n", version()), "Print the version and exit");
   add_graph_options(app, given);
@@ -129,9 +123,14 @@ absl::StatusOr<arguments> sort_arguments(std::span<const std::string> words) {
     return invalid("{}; see --help", printable(failure.what()));
   }
   given.check = check.parsed();
+  // Positionals are taken from the extras, since CLI11 would read one in brackets as a list.
   for (const auto* level : {&app, &check}) {
     for (const auto& word : level->remaining()) {
-      if (word != "--")
+      if (word.starts_with("in=") || word.starts_with("out="))
+        given.values[word.substr(0, word.find('='))] = word.substr(word.find('=') + 1);
+      else if (!word.starts_with('-'))
+        given.operands.push_back(word);
+      else if (word != "--")
         return unknown_option(*level, word);
     }
   }

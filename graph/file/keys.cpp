@@ -80,7 +80,8 @@ const std::vector<key_row>& key_table() {
     {"admin_key_env", gateways, "DYNAMO_ADMIN_KEY", variable_name,
      DYNAMO_STORE(mutable_gateway()->set_admin_key_env(v.text))},
 
-    {"policy", routers, "least-loaded", choice({"least-loaded"}, {"round-robin", "random", "dynamo", "product", "cost"}),
+    {"policy", routers, "least-loaded",
+     choice({"least-loaded"}, {"round-robin", "random", "dynamo", "product", "cost"}),
      DYNAMO_STORE(mutable_router()->set_policy(v.text))},
 
     {"engine", workers, "native", choice({"native", "echo"}, {"sim", "vllm", "sglang", "trtllm", "llamacpp", "openai"}),

@@ -7,6 +7,7 @@
 #include <map>
 
 #include "graph/file/shape.hpp"
+#include "text/utf8.hpp"
 
 namespace dynamo::graph_file {
 namespace {

@@ -11,6 +11,7 @@
 #include <span>
 
 #include "base/files.hpp"
+#include "text/utf8.hpp"
 
 namespace dynamo::graph_file {
 namespace {

@@ -5,25 +5,16 @@
 
 #include <algorithm>
 
+#include "text/utf8.hpp"
+
 namespace dynamo::graph_file {
 namespace {
 
 constexpr std::size_t max_quoted_bytes = 100;
 constexpr std::size_t max_listed_choices = 20;
 
-struct character {
-  utf8proc_int32_t code = -1;  // Negative for a byte that is not UTF-8.
-  std::size_t bytes = 1;
-};
-
-character first_character(std::string_view text) {
-  utf8proc_int32_t code = 0;
-  const auto bytes = utf8proc_iterate(reinterpret_cast<const utf8proc_uint8_t*>(text.data()), std::ssize(text), &code);
-  return bytes > 0 ? character{code, static_cast<std::size_t>(bytes)} : character{};
-}
-
-bool is_visible(utf8proc_int32_t code) {
-  switch (utf8proc_category(code)) {
+bool is_visible(char32_t code) {
+  switch (utf8proc_category(static_cast<utf8proc_int32_t>(code))) {
     case UTF8PROC_CATEGORY_CC:
     case UTF8PROC_CATEGORY_CF:
     case UTF8PROC_CATEGORY_ZL:
@@ -38,16 +29,14 @@ bool is_visible(utf8proc_int32_t code) {
 std::string printable_prefix(std::string_view text, std::size_t max_bytes) {
   std::string result;
   while (!text.empty() && result.size() < max_bytes) {
-    const auto [code, bytes] = first_character(text);
-    if (code < 0)
+    if (valid_utf8_prefix(text.substr(0, 4)) == 0) {
       result += fmt::format("\\x{:02x}", static_cast<unsigned char>(text.front()));
-    else if (code == '\n')
-      result += "\\n";
-    else if (is_visible(code))
-      result += text.substr(0, bytes);
-    else
-      result += fmt::format("\\u{:04x}", code);
-    text.remove_prefix(bytes);
+      text.remove_prefix(1);
+    } else if (const auto code = take_code_point(text); is_visible(code)) {
+      append_utf8(code, result);
+    } else {
+      result += code == '\n' ? "\\n" : fmt::format("\\u{:04x}", std::uint32_t{code});
+    }
   }
   return text.empty() ? result : result + "...";
 }
@@ -82,16 +71,6 @@ std::string printable(std::string_view text) {
 
 std::string quote(std::string_view text) {
   return "'" + printable_prefix(text, max_quoted_bytes) + "'";
-}
-
-bool is_utf8(std::string_view text) {
-  while (!text.empty()) {
-    const auto [code, bytes] = first_character(text);
-    if (code < 0)
-      return false;
-    text.remove_prefix(bytes);
-  }
-  return true;
 }
 
 bool is_among(std::string_view word, const names& list) {

@@ -19,8 +19,6 @@ std::string printable(std::string_view text);
 /// Printable, cut to a readable length, and in quotes.
 std::string quote(std::string_view text);
 
-bool is_utf8(std::string_view text);
-
 bool is_among(std::string_view word, const names& list);
 
 /// "a, b or c".

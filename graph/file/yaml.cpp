@@ -234,8 +234,15 @@ refusal explained(const YAML::Exception& failure, const tree_builder& builder,
   if (failure.msg == YAML::ErrorMsg::END_OF_SEQ_FLOW)
     return {builder.open_line(), "a [ lacks its ], or a comma between its items"};
   const int line = std::max(1, std::min(failure.mark.line + 1, static_cast<int>(lines.size())));
-  if (!lines.empty() && is_tab_indented(lines[static_cast<std::size_t>(line - 1)]))
+  const auto text_of = [&](int number) { return number >= 1 && number <= std::ssize(lines) ? lines[number - 1] : ""; };
+  if (is_tab_indented(text_of(line)))
     return {line, "this line is indented with a tab, and YAML takes only spaces"};
+  if (text_of(line).starts_with("```"))
+    return {line, "a Markdown fence is not YAML; remove this line"};
+  for (const int suspect : {line - 1, line}) {
+    if (text_of(suspect).find("\u00a0") != std::string_view::npos)
+      return {suspect, "this line has a no-break space (U+00A0), and YAML takes only plain spaces"};
+  }
   if (is_among(failure.msg, {YAML::ErrorMsg::END_OF_MAP, YAML::ErrorMsg::END_OF_SEQ, YAML::ErrorMsg::MAP_VALUE}))
     return {line, "not valid YAML; check the indentation and the colons on this line and the one before"};
   return {line, "not valid YAML: " + printable(failure.msg)};

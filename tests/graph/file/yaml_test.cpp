@@ -62,6 +62,8 @@ TEST_CASE("bad YAML gets its line and its cause") {
       {"a: 1\nb: !env HOME", "f:2: the YAML tag '!env'"},
       {"a: 1\nb: x\x04y", "f:2: the control character \\u0004"},
       {std::string{"a\0:\0", 4}, "f:1: the control character \\u0000"},
+      {"a: 1\nb:\u00a0x\nc: 2", "f:2: this line has a no-break space"},
+      {"```yaml\na: 1\n```", "f:1: a Markdown fence"},
       {"a: *x", "f:1: not valid YAML: the referenced anchor is not defined"},
       {"a: &x\n  - *x", "f:2: an alias refers to a value that contains it"},
       {"a:\n  <<: 1", "f:2: the merge key << takes a map"},
