@@ -281,7 +281,9 @@ def write_list(name: str, items: list[Any]) -> None:
 
 def main() -> None:
     write_list("texts.json", TEXTS)
-    write_list("smollm2/expected.json", cases(Tokenizer.from_file(hf_hub_download(REAL_MODEL, "tokenizer.json")), TEXTS))
+    write_list(
+        "smollm2/expected.json", cases(Tokenizer.from_file(hf_hub_download(REAL_MODEL, "tokenizer.json")), TEXTS)
+    )
     documents = families()
     for name, document in documents.items():
         write(f"{name}/tokenizer.json", compact(document))

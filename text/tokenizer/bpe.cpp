@@ -4,6 +4,7 @@
 #include <functional>
 
 #include "text/tokenizer/byte_spelling.hpp"
+#include "text/tokenizer/fragment.hpp"
 #include "text/utf8.hpp"
 
 namespace dynamo::tokenizing {
@@ -27,7 +28,8 @@ bpe_model::bpe_model(vocabulary tokens)
     : tokens_{std::move(tokens)}, seams_(std::size_t{1} << seam_bits), short_characters_(0x800, no_token) {
   for (std::size_t entry = 0; entry < tokens_.size(); ++entry) {
     const auto spelling = tokens_.spelling(entry);
-    const auto characters = static_cast<std::size_t>(std::ranges::count_if(spelling, std::not_fn(is_utf8_continuation)));
+    const auto characters =
+        static_cast<std::size_t>(std::ranges::count_if(spelling, std::not_fn(is_utf8_continuation)));
     longest_token_characters_ = std::max(longest_token_characters_, characters);
     if (characters == 1 && spelling.size() <= 2)
       short_characters_[first_code_point(spelling)] = tokens_.id(entry);
@@ -84,6 +86,18 @@ absl::Status bpe_model::read_merges(const string_table& halves) {
     seams_[seam_index(left.last, right.first)] = true;
   }
   return absl::OkStatus();
+}
+
+bool bpe_model::keeps_characters(bool spelled_as_bytes) const {
+  if (!spelled_as_bytes)
+    return std::ranges::all_of(fallback_bytes_, [](const symbol& byte) { return byte.id != no_token; });
+  // Lead bytes may be missing, since the rest of the character still gives a symbol.
+  for (std::size_t byte = 0; byte < 0xC0; ++byte) {
+    const bool needed = byte >= 0x80 || begins_counted_character(static_cast<char>(byte));
+    if (needed && short_characters_[byte_level_characters[byte]] == no_token)
+      return false;
+  }
+  return true;
 }
 
 bpe_model::symbol bpe_model::symbol_of(std::string_view spelling) const {

@@ -22,6 +22,10 @@ public:
   static absl::StatusOr<bpe_model> read(const section& settings, vocabulary tokens, const string_table& merge_halves);
 
   const vocabulary& tokens() const { return tokens_; }
+  std::size_t longest_token_characters() const { return longest_token_characters_; }
+
+  /// Whether each counted character is sure to give a symbol, and is neither dropped nor fused into an unknown token.
+  bool keeps_characters(bool spelled_as_bytes) const;
 
 private:
   friend class bpe_encoder;
@@ -68,6 +72,7 @@ public:
   absl::Status add_word(std::string_view word);
 
   std::vector<token_id> take() { return std::move(ids_); }
+  absl::Status too_many_tokens() const;
 
 private:
   static constexpr std::uint32_t none = UINT32_MAX;
@@ -84,7 +89,6 @@ private:
   bool add_symbol(const bpe_model::symbol& symbol);
   bool finish_run();
   void consider_merge(std::uint32_t position);
-  absl::Status too_many_tokens() const;
 
   const bpe_model& model_;
   std::size_t max_tokens_;

@@ -16,6 +16,13 @@ inline absl::Status text_too_long() {
   return invalid("the text is longer than the tokenizer's limit of {}MiB", max_text_bytes >> 20U);
 }
 
+/// Whether a byte begins a character that counts towards the lower bound on a text's tokens. The rare ASCII controls
+/// do not, because some vocabularies, SmolLM2's for one, silently drop them.
+inline bool begins_counted_character(char byte) {
+  const auto value = static_cast<unsigned char>(byte);
+  return (value >= 0x20 && value < 0x7F) || value >= 0xC0 || byte == '\t' || byte == '\n' || byte == '\r';
+}
+
 /// A part of the text, in valid UTF-8, on its way through the stages.
 struct fragment {
   std::string_view text;

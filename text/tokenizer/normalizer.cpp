@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 #include <bitset>
+#include <limits>
 #include <span>
 
 #include "text/tokenizer/pattern.hpp"
@@ -56,8 +57,8 @@ private:
   /// Marks, and the vowels and final consonants of Hangul.
   static bool joins_previous(utf8proc_int32_t code) {
     const auto category = utf8proc_category(code);
-    return category == UTF8PROC_CATEGORY_MN || category == UTF8PROC_CATEGORY_MC ||
-           (code >= 0x1161 && code <= 0x1175) || (code >= 0x11A8 && code <= 0x11C2);
+    return category == UTF8PROC_CATEGORY_MN || category == UTF8PROC_CATEGORY_MC || (code >= 0x1161 && code <= 0x1175) ||
+           (code >= 0x11A8 && code <= 0x11C2);
   }
 
   bool is_stable(char32_t code) const { return code < stable_.size() && stable_[code]; }
@@ -166,6 +167,17 @@ absl::StatusOr<normalizer::step> read_step(const section& settings) {
   return settings.unsupported();
 }
 
+double max_shrinkage_of(const section& settings) {
+  const auto type = settings.type();
+  if (type == "NFC" || type == "NFKC")
+    return 4;  // The longest canonical decomposition.
+  const bool replaces_one_for_one =
+      settings["pattern"]["String"].character().ok() &&
+      std::ranges::any_of(settings["content"].text().value_or(""), begins_counted_character);
+  const bool may_delete = type == "Strip" || (type == "Replace" && !replaces_one_for_one);
+  return may_delete ? std::numeric_limits<double>::infinity() : 1;
+}
+
 }  // namespace
 
 absl::StatusOr<normalizer> normalizer::read(const section& settings) {
@@ -173,6 +185,7 @@ absl::StatusOr<normalizer> normalizer::read(const section& settings) {
   DYNAMO_ASSIGN_OR_RETURN(const auto steps, settings.steps("normalizers"));
   for (const auto& step_settings : steps) {
     DYNAMO_ASSIGN_OR_RETURN(result.steps_.emplace_back(), read_step(step_settings));
+    result.max_shrinkage_ *= max_shrinkage_of(step_settings);
   }
   return result;
 }

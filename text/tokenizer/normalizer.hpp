@@ -21,8 +21,12 @@ public:
   /// The result points into `input` or into `storage`.
   absl::StatusOr<fragment> apply(fragment input, std::string& storage) const;
 
+  /// The most counted characters that can become one, which may be infinite.
+  double max_shrinkage() const { return max_shrinkage_; }
+
 private:
   std::vector<step> steps_;
+  double max_shrinkage_ = 1;
 };
 
 }  // namespace dynamo::tokenizing

@@ -1,5 +1,7 @@
 #include "text/tokenizer/pre_tokenizer.hpp"
 
+#include <algorithm>
+
 #include "text/tokenizer/byte_spelling.hpp"
 #include "text/tokenizer/pattern.hpp"
 #include "text/utf8.hpp"
@@ -94,7 +96,8 @@ absl::Status spell_bytes(fragment input, fragment_sink sink) {
 }
 
 absl::Status add_byte_level(const section& settings, step_list& steps) {
-  constexpr std::string_view gpt2_words = R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
+  constexpr std::string_view gpt2_words =
+      R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
   DYNAMO_ASSIGN_OR_RETURN(const bool add_prefix_space, settings["add_prefix_space"].flag(true));
   DYNAMO_ASSIGN_OR_RETURN(const bool use_regex, settings["use_regex"].flag(true));
   if (add_prefix_space)
@@ -149,6 +152,15 @@ absl::Status add_steps(const section& settings, step_list& steps) {
   return settings.unsupported();
 }
 
+bool may_remove(const section& settings) {
+  const auto type = settings.type();
+  if (type == "Metaspace")
+    return !std::ranges::any_of(settings["replacement"].text().value_or(""), begins_counted_character);
+  if (type == "Split" || type == "Punctuation")
+    return settings["behavior"].text().value_or("") == "Removed";
+  return type != "ByteLevel" && type != "Digits";
+}
+
 }  // namespace
 
 absl::StatusOr<metaspace> metaspace::read(const section& settings) {
@@ -166,8 +178,11 @@ absl::StatusOr<metaspace> metaspace::read(const section& settings) {
 absl::StatusOr<pre_tokenizer> pre_tokenizer::read(const section& settings) {
   pre_tokenizer result;
   DYNAMO_ASSIGN_OR_RETURN(const auto steps, settings.steps("pretokenizers"));
-  for (const auto& step_settings : steps)
+  for (const auto& step_settings : steps) {
     DYNAMO_RETURN_IF_ERROR(add_steps(step_settings, result.steps_));
+    result.keeps_characters_ = result.keeps_characters_ && !may_remove(step_settings);
+    result.spells_bytes_ = step_settings.type() == "ByteLevel";
+  }
   return result;
 }
 

@@ -21,10 +21,18 @@ public:
   /// Neither `input` nor any word is empty. A word lives only as long as the call that receives it.
   absl::Status split(fragment input, fragment_sink words) const { return run_from(0, input, words); }
 
+  /// Whether each counted character is sure to leave one in some word.
+  bool keeps_characters() const { return keeps_characters_; }
+
+  /// Whether words come out in the alphabet of byte-level BPE.
+  bool spells_bytes() const { return spells_bytes_; }
+
 private:
   absl::Status run_from(std::size_t index, fragment input, fragment_sink words) const;
 
   std::vector<step> steps_;
+  bool keeps_characters_ = true;
+  bool spells_bytes_ = false;
 };
 
 /// The settings that the Metaspace pre-tokenizer and decoder have in common.

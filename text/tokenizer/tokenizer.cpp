@@ -1,5 +1,7 @@
 #include "text/tokenizer/tokenizer.hpp"
 
+#include <malloc.h>
+
 #include <algorithm>
 
 #include "base/files.hpp"
@@ -96,6 +98,8 @@ struct tokenizer::pipeline {
   explicit pipeline(tokenizing::bpe_model bpe) : model{std::move(bpe)} {}
 
   absl::Status read_around_model(const tokenizing::section& root);
+  void bound_token_length(std::span<const tokenizing::added_token> added);
+  bool surely_exceeds(std::string_view text, std::size_t max_tokens) const;
   absl::Status encode(std::string_view text, tokenizing::bpe_encoder& encoder) const;
 
   tokenizing::added_token_finder raw_tokens;
@@ -108,6 +112,7 @@ struct tokenizer::pipeline {
 
   absl::flat_hash_map<std::string, token_id> added_ids;
   std::vector<bool> special;  // By id.
+  double max_characters_per_token = std::numeric_limits<double>::infinity();
 };
 
 absl::StatusOr<std::shared_ptr<const tokenizer>> tokenizer::pipeline::parse(std::string text) {
@@ -134,7 +139,30 @@ absl::Status tokenizer::pipeline::read_around_model(const tokenizing::section& r
     added_ids[token.content] = token.id;
     special[static_cast<std::size_t>(token.id)] = token.special;
   }
+  bound_token_length(added);
   return absl::OkStatus();
+}
+
+void tokenizer::pipeline::bound_token_length(std::span<const tokenizing::added_token> added) {
+  if (!pre_tokenizer.keeps_characters() || !model.keeps_characters(pre_tokenizer.spells_bytes()))
+    return;
+  auto longest = model.longest_token_characters();
+  for (const auto& token : added) {
+    if (token.lstrip || token.rstrip)
+      return;
+    longest = std::max(longest, token.spelling.size());
+  }
+  max_characters_per_token = static_cast<double>(longest) * normalizer.max_shrinkage();
+}
+
+/// Spares a huge text the stages that must see all of it, or all of a huge word, before the first token comes out.
+bool tokenizer::pipeline::surely_exceeds(std::string_view text, std::size_t max_tokens) const {
+  const auto max_characters = max_characters_per_token * (static_cast<double>(max_tokens) + 1);
+  if (static_cast<double>(text.size()) <= max_characters)
+    return false;
+  auto allowed = static_cast<std::size_t>(max_characters);
+  return std::ranges::any_of(text,
+                             [&](char byte) { return tokenizing::begins_counted_character(byte) && allowed-- == 0; });
 }
 
 absl::Status tokenizer::pipeline::encode(std::string_view text, tokenizing::bpe_encoder& encoder) const {
@@ -159,11 +187,15 @@ absl::StatusOr<std::shared_ptr<const tokenizer>> tokenizer::load(const std::file
   auto loaded = pipeline::parse(std::move(text));
   if (!loaded.ok())
     return invalid("{}: {}", path.string(), message_of(loaded.status()));
+#ifdef __GLIBC__
+  ::malloc_trim(0);  // Reading took more memory than the result keeps, and glibc would hold on to it.
+#endif
   return loaded;
 }
 
 std::shared_ptr<const tokenizer> tokenizer::bytes() {
-  std::string text = R"({"decoder": {"type": "ByteFallback"}, "model": {"byte_fallback": true, "merges": [], "vocab": )";
+  std::string text =
+      R"({"decoder": {"type": "ByteFallback"}, "model": {"byte_fallback": true, "merges": [], "vocab": )";
   for (unsigned byte = 0; byte < 256; ++byte)
     text += fmt::format(R"({}"{}": {})", byte == 0 ? '{' : ',', tokenizing::fallback_token(byte), byte);
   auto parsed = pipeline::parse(text + "}}}");
@@ -175,11 +207,13 @@ absl::StatusOr<std::vector<token_id>> tokenizer::encode(std::string_view text, b
                                                         std::size_t max_tokens) const {
   if (text.size() > tokenizing::max_text_bytes)
     return tokenizing::text_too_long();
+  tokenizing::bpe_encoder encoder{stages_->model, max_tokens};
+  if (stages_->surely_exceeds(text, max_tokens))
+    return encoder.too_many_tokens();
   if (const auto valid_bytes = valid_utf8_prefix(text); valid_bytes < text.size())
     return invalid("the text is not valid UTF-8 (at byte {})", valid_bytes);
   const tokenizing::frame no_frame;
   const auto& frame = add_special_tokens ? stages_->frame : no_frame;
-  tokenizing::bpe_encoder encoder{stages_->model, max_tokens};
   for (const auto id : frame.before)
     DYNAMO_RETURN_IF_ERROR(encoder.add_token(id));
   DYNAMO_RETURN_IF_ERROR(stages_->encode(text, encoder));

@@ -33,7 +33,8 @@ public:
   /// The "type" of a component, or an empty string.
   std::string type() const;
 
-  /// The components that this one stands for, in order: none if it is absent, and for a Sequence those under `list_key`.
+  /// The components that this one stands for, in order: none if it is absent, and for a Sequence those under
+  /// `list_key`.
   absl::StatusOr<std::vector<section>> steps(std::string_view list_key) const;
 
   /// The error that refuses this component by its type.

@@ -59,7 +59,7 @@ private:
 
   std::size_t slot_of(std::string_view spelling) const {
     const auto mask = slots_.size() - 1;
-    auto slot = std::hash<std::string_view>{}(spelling) & mask;
+    auto slot = std::hash<std::string_view>{}(spelling)&mask;
     while (slots_[slot] != vacant && spellings_[slots_[slot]] != spelling)
       slot = (slot + 1) & mask;
     return slot;

@@ -13,7 +13,7 @@ namespace {
 
 using id_list = std::vector<token_id>;
 
-constexpr std::array text_parts{"the", " ", "  ", "\n", "\r\n", "\t", "é",  "你好", "한", "😀",
+constexpr std::array text_parts{"the", " ", "  ",  "\n", "\r\n", "\t", "é",    "你好", "한", "😀",
                                 "🦜",  "1", "234", "'s", "A",    "--", "\x01", "мир",  "=",  "\xC2\xA0"};
 
 std::string data_text(const std::string& name) {
@@ -75,6 +75,8 @@ TEST_CASE("SmolLM2's ids and text equal those of tokenizers") {
   check_cases(*subject, data("smollm2/expected.json"));
   CHECK(subject->vocab_size() == 49152);
   CHECK(subject->find("<|im_end|>") == 2);
+  // The vocabulary lacks this byte, and has no unknown token.
+  CHECK(must(subject->encode(repeat("\x04", 5000), false, 1)).empty());
 }
 
 TEST_CASE("each family's ids and text equal those of tokenizers") {
@@ -128,6 +130,16 @@ TEST_CASE("long runs of one character are encoded whole, or refused by the limit
   }
 }
 
+TEST_CASE("a long text that gives few tokens is not refused for its length") {
+  const auto spaces = repeat(" ", 5000);
+  for (const auto& variant : data("variants.json")) {
+    CAPTURE(dump_json(variant["patch"]));
+    const auto subject = must(load_patched(variant["family"], variant["patch"]));
+    for (const auto& text : {spaces + "<s>", "the" + spaces, repeat("-", 5000), repeat("☃", 5000)})
+      CHECK(subject->encode(text, false, must(subject->encode(text, false)).size()).ok());
+  }
+}
+
 TEST_CASE("a long run of marks is put in canonical order") {
   const auto subject = small_tokenizer("qwen");
   const auto ids = must(subject->encode("1" + repeat("\u0301\u0323", 100'000), false));
@@ -177,9 +189,10 @@ TEST_CASE("threads share a tokenizer") {
 }
 
 TEST_CASE("a file loads with a BOM, CRLF, no model type and its merges first") {
-  const auto subject = must(load_text("\xEF\xBB\xBF{\r\n"
-                                      R"("model": {"merges": ["a b"], "vocab": {"ab": 7, "b": 1, "a": 0}})"
-                                      "\r\n\r\n}\r\n"));
+  const auto subject =
+      must(load_text("\xEF\xBB\xBF{\r\n"
+                     R"("model": {"merges": ["a b"], "vocab": {"ab": 7, "b": 1, "a": 0}})"
+                     "\r\n\r\n}\r\n"));
   CHECK(must(subject->encode("aab", true)) == id_list{0, 7});
   CHECK(subject->vocab_size() == 8);
 }
