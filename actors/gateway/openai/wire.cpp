@@ -20,7 +20,7 @@ void append_escaped(std::string& out, std::string_view text) {
   while (!text.empty()) {
     const auto character = first_character(text);
     text.remove_prefix(character.size());
-    const char32_t code = character.size() == 1 ? static_cast<char32_t>(character[0]) : code_point(character);
+    const auto code = first_code_point(character);
     if (code == '"' || code == '\\')
       (out += '\\') += character;
     else if (code == '\n')
