@@ -1,0 +1,127 @@
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <deque>
+#include <mutex>
+#include <set>
+
+#include "actors/gateway/dispatcher.hpp"
+#include "support/environment.hpp"
+
+namespace dynamo::test {
+
+inline pb::GatewaySettings gateway_settings() {
+  pb::GatewaySettings options;
+  options.set_host("127.0.0.1");
+  options.set_served_name("org/tiny");
+  options.set_max_body_bytes(4 << 20);
+  options.set_max_json_depth(64);
+  options.set_max_choices(8);
+  options.set_idle_timeout_ms(60'000);
+  options.set_admin_key_env("DYNAMO_TEST_ADMIN_KEY");
+  return options;
+}
+
+/// One token for each byte, as `tokenizer::bytes` has them.
+inline pb::SequenceUpdate tokens_of(std::string_view bytes, pb::Finish finish = pb::UNFINISHED) {
+  pb::SequenceUpdate update;
+  for (const unsigned char byte : bytes)
+    update.add_tokens()->set_id(byte);
+  update.set_finish(finish);
+  return update;
+}
+
+inline pb::SequenceUpdate failure_of(absl::StatusCode code, const std::string& message) {
+  auto update = tokens_of("", pb::FAILED);
+  update.mutable_error()->set_code(static_cast<int>(code));
+  update.mutable_error()->set_message(message);
+  return update;
+}
+
+/// A graph that says what the test tells it to. Sequences are numbered in the order of their submission.
+class scripted_dispatcher final : public dispatcher {
+public:
+  /// Every later sequence gets these updates before `submit` returns.
+  void answer_with(std::vector<pb::SequenceUpdate> updates) {
+    change([&] { script_ = std::move(updates); });
+  }
+
+  /// Also works after a cancellation, like an update that was under way.
+  void send(std::size_t number, const pb::SequenceUpdate& update) { await(number).on_update(update); }
+
+  const pb::Sequence& sequence(std::size_t number) { return await(number).sequence; }
+  const pb::Sequence& last_sequence() { return sequence(submitted() - 1); }
+
+  std::size_t submitted() {
+    const std::scoped_lock lock{mutex_};
+    return entries_.size();
+  }
+  bool is_cancelled(std::size_t number) { return holds(cancelled_, sequence(number).id()); }
+  bool is_paused(std::size_t number) { return holds(paused_, sequence(number).id()); }
+
+  bool gets_cancelled(std::size_t number) {
+    return eventually([&, id = sequence(number).id()] { return cancelled_.contains(id); });
+  }
+  bool gets_resumed(std::size_t number) {
+    return eventually([&, id = sequence(number).id()] { return !paused_.contains(id); });
+  }
+
+  void submit(pb::Sequence submitted_sequence, observer on_update) override {
+    std::vector<pb::SequenceUpdate> updates;
+    change([&] {
+      entries_.push_back({std::move(submitted_sequence), on_update});
+      updates = script_;
+    });
+    for (const auto& update : updates)
+      on_update(update);
+  }
+  void cancel(sequence_id id) override {
+    change([&] { cancelled_.insert(id); });
+  }
+  void set_paused(sequence_id id, bool paused) override {
+    change([&] { paused ? void(paused_.insert(id)) : void(paused_.erase(id)); });
+  }
+  bool can_serve() const override { return ready; }
+  pb::Topology topology() const override { return replicas; }
+
+  std::atomic<bool> ready = true;
+  pb::Topology replicas;
+
+private:
+  struct entry {
+    pb::Sequence sequence;
+    observer on_update;
+  };
+
+  void change(const std::function<void()>& action) {
+    const std::scoped_lock lock{mutex_};
+    action();
+    changed_.notify_all();
+  }
+
+  bool eventually(const std::function<bool()>& condition) {
+    std::unique_lock lock{mutex_};
+    return changed_.wait_for(lock, std::chrono::seconds{30}, condition);
+  }
+
+  bool holds(const std::set<sequence_id>& ids, sequence_id id) {
+    const std::scoped_lock lock{mutex_};
+    return ids.contains(id);
+  }
+
+  const entry& await(std::size_t number) {
+    REQUIRE(eventually([&] { return number < entries_.size(); }));
+    const std::scoped_lock lock{mutex_};
+    return entries_[number];
+  }
+
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::vector<pb::SequenceUpdate> script_;
+  std::deque<entry> entries_;
+  std::set<sequence_id> cancelled_;
+  std::set<sequence_id> paused_;
+};
+
+}  // namespace dynamo::test
