@@ -121,7 +121,7 @@ public:
     });
     return {
         [this, &logic](Message& message) { deliver(logic, message); },
-        [this](caf::join_atom, replica_id peer, caf::strong_actor_ptr& handle) { meet(peer, std::move(handle)); },
+        [this](caf::join_atom, replica_id sender, caf::strong_actor_ptr& handle) { meet(sender, std::move(handle)); },
         [](local_task& task) { task.run(); },
     };
   }
@@ -267,7 +267,8 @@ struct actor_host::state {
   void connect(replica& local, const pb::Replica& me, const topology& members) {
     absl::erase_if(local.met, [&](replica_id id) { return !members.has(id); });
     for (const auto& peer : members.proto().replicas()) {
-      const bool unrelated = is_worker(me) && is_worker(peer) && !members.has_edge(me, peer) && !members.has_edge(peer, me);
+      const bool unrelated =
+          is_worker(me) && is_worker(peer) && !members.has_edge(me, peer) && !members.has_edge(peer, me);
       if (unrelated || peer.pid() < me.pid() || local.met.contains(peer.id()))
         continue;
       const auto here = replicas.find(peer.id());

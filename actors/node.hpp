@@ -11,8 +11,8 @@
 
 namespace dynamo {
 
-/// All that a replica's logic can do to the world. A CAF actor provides it in a running graph, and a test or a simulator
-/// can provide it on a virtual clock.
+/// All that a replica's logic can do to the world. A CAF actor provides it in a running graph, and a test or a
+/// simulator can provide it on a virtual clock.
 class node_context {
 public:
   virtual ~node_context() = default;

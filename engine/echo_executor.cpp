@@ -31,7 +31,9 @@ public:
 
   const executor_info& info() const override { return info_; }
 
-  std::span<std::byte> kv_memory() override { return {pool_.get(), slot_bytes * info_.kv.block_size * info_.kv.blocks}; }
+  std::span<std::byte> kv_memory() override {
+    return {pool_.get(), slot_bytes * info_.kv.block_size * info_.kv.blocks};
+  }
 
   void launch(const batch_plan& plan, completion done) override {
     std::vector<sample_result> results;
@@ -67,8 +69,8 @@ private:
 
 absl::StatusOr<std::unique_ptr<executor>> make_echo_executor(const executor_options& options) {
   const auto block_bytes = slot_bytes * options.block_size;
-  const auto blocks =
-      std::min<std::uint64_t>(options.kv_cache_bytes / block_bytes, std::numeric_limits<int>::max() / options.block_size);
+  const auto blocks = std::min<std::uint64_t>(options.kv_cache_bytes / block_bytes,
+                                              std::numeric_limits<int>::max() / options.block_size);
   if (blocks == 0)
     return invalid("kv_cache is {}, and one block takes {}", format_bytes(options.kv_cache_bytes),
                    format_bytes(block_bytes));

@@ -41,7 +41,8 @@ public:
   virtual void abort_reads(replica_id peer) = 0;
 };
 
-/// Registers `memory`, which must outlive the transport. A peer in this process is read with memcpy, any other over UCX.
+/// Registers `memory`, which must outlive the transport. A peer in this process is read with memcpy, any other over
+/// UCX.
 absl::StatusOr<std::unique_ptr<bulk_transport>> make_bulk_transport(std::span<std::byte> memory);
 
 }  // namespace dynamo

@@ -12,10 +12,10 @@ namespace dynamo {
 /// Every method is thread-safe, returns at once, and may be called from an observer.
 class dispatcher {
 public:
-  /// Runs on the gateway actor, so it must not block; a refusal at the door comes from within `submit` instead. Its last
-  /// call has `finish` set, unless the sequence is cancelled.
-  /// Error codes: kInvalidArgument and kOutOfRange (too long) blame the request, kPermissionDenied is a stage's
-  /// refusal, kResourceExhausted is overload, kUnavailable means that no worker can serve it.
+  /// Runs on the gateway actor, so it must not block; a refusal at the door comes from within `submit` instead. Its
+  /// last call has `finish` set, unless the sequence is cancelled. Error codes: kInvalidArgument and kOutOfRange (too
+  /// long) blame the request, kPermissionDenied is a stage's refusal, kResourceExhausted is overload, kUnavailable
+  /// means that no worker can serve it.
   using observer = std::function<void(const pb::SequenceUpdate&)>;
 
   virtual ~dispatcher() = default;

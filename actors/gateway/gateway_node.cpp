@@ -54,10 +54,10 @@ void gateway_node::receive(pb::ToGateway& message) {
 void gateway_node::submit(pb::Sequence sequence, observer on_update) {
   std::unique_lock lock{mutex_};
   if (draining_ || arriving_ + tracked_ >= max_sequences_) {
-    const auto refusal = draining_ ? shutting_down()
-                                   : make_error(absl::StatusCode::kResourceExhausted,
-                                                "the server is at its limit of {} sequences in flight (max_sequences)",
-                                                max_sequences_);
+    const auto refusal =
+        draining_ ? shutting_down()
+                  : make_error(absl::StatusCode::kResourceExhausted,
+                               "the server is at its limit of {} sequences in flight (max_sequences)", max_sequences_);
     lock.unlock();
     on_update(failed_update(sequence.id(), refusal));
     return;

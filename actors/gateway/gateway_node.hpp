@@ -30,7 +30,8 @@ public:
   /// Waits until this gateway has seen the topology of that version.
   void await_topology(std::uint64_t version) const;
 
-  /// Closes admission, waits at most `timeout` for the running sequences, and fails the rest. Not for the actor's thread.
+  /// Closes admission, waits at most `timeout` for the running sequences, and fails the rest. Not for the actor's
+  /// thread.
   void drain(std::chrono::milliseconds timeout);
 
 private:

@@ -89,9 +89,9 @@ void sequence_tracker::start_attempt(tracked& entry) {
   ++paths_chosen_;
   entry.path = choose_path();
   if (entry.path.empty()) {
-    fail(entry, absl::UnavailableError(entry.attempts == 0
-                                           ? "no worker is ready to serve the request"
-                                           : "the request's worker has died, and no other can take over"));
+    fail(entry,
+         absl::UnavailableError(entry.attempts == 0 ? "no worker is ready to serve the request"
+                                                    : "the request's worker has died, and no other can take over"));
     return;
   }
   ++entry.attempts;
@@ -126,8 +126,8 @@ void sequence_tracker::resume(tracked& entry) {
   if (entry.attempts < max_attempts)
     start_attempt(entry);
   else
-    fail(entry, make_error(absl::StatusCode::kUnavailable, "{} workers have died while serving the request",
-                           entry.attempts));
+    fail(entry,
+         make_error(absl::StatusCode::kUnavailable, "{} workers have died while serving the request", entry.attempts));
 }
 
 void sequence_tracker::top_up_credit(tracked& entry) {

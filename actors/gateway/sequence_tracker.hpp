@@ -9,8 +9,8 @@
 
 namespace dynamo {
 
-/// Owns a gateway's sequences: each one's prompt and, apart from it, the tokens delivered so far. That is all it takes to
-/// resume one on another worker, under a new id so that stragglers of the old attempt are known for what they are.
+/// Owns a gateway's sequences: each one's prompt and, apart from it, the tokens delivered so far. That is all it takes
+/// to resume one on another worker, under a new id so that stragglers of the old attempt are known for what they are.
 class sequence_tracker {
 public:
   /// How far a worker may run ahead of a reader that has paused.

@@ -6,7 +6,8 @@
 
 namespace dynamo {
 
-/// Knows whom a worker answers to for each of its sequences, and gathers what it has to tell them into one message each.
+/// Knows whom a worker answers to for each of its sequences, and gathers what it has to tell them into one message
+/// each.
 class job_book {
 public:
   explicit job_book(node_context& context) : context_{context} {}

@@ -8,9 +8,9 @@
 
 namespace dynamo {
 
-/// The prefill end of KV transfers. It computes a prompt only once the decode worker has room for it, so every block that
-/// it holds can be read at once and two full pools cannot wait for each other. Blocks are leased: if the decode worker
-/// falls silent they are freed, and it learns that what it read does not count.
+/// The prefill end of KV transfers. It computes a prompt only once the decode worker has room for it, so every block
+/// that it holds can be read at once and two full pools cannot wait for each other. Blocks are leased: if the decode
+/// worker falls silent they are freed, and it learns that what it read does not count.
 class kv_exporter {
 public:
   explicit kv_exporter(worker_parts& parts) : parts_{parts} {}

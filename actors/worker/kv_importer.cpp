@@ -61,7 +61,8 @@ void kv_importer::on_hello(replica_id from, const pb::KvHello& hello) {
                          parts_.context.members().find(parts_.context.id())->node(), message_of(verdict));
     spdlog::warn("{}", message_of(verdict));
   }
-  tell<pb::ToWorker>(parts_.context, from, [&](auto& message) { *message.mutable_kv_hello_reply() = to_proto(verdict); });
+  tell<pb::ToWorker>(parts_.context, from,
+                     [&](auto& message) { *message.mutable_kv_hello_reply() = to_proto(verdict); });
 }
 
 void kv_importer::on_offer(replica_id from, const pb::Job& job) {

@@ -10,9 +10,9 @@
 
 namespace dynamo {
 
-/// The decode end of KV transfers. It reserves the blocks that its cache lacks, reads each chunk as it is announced, and
-/// trusts what it read only when the prefill worker confirms that the lease held. If anything goes wrong, the prompt is
-/// computed here instead.
+/// The decode end of KV transfers. It reserves the blocks that its cache lacks, reads each chunk as it is announced,
+/// and trusts what it read only when the prefill worker confirms that the lease held. If anything goes wrong, the
+/// prompt is computed here instead.
 class kv_importer {
 public:
   explicit kv_importer(worker_parts& parts) : parts_{parts} {}
@@ -49,7 +49,7 @@ private:
     std::optional<int> next_block;  // The first not yet announced; known once the blocks are reserved.
     int blocks_read = 0;
     int reads_in_flight = 0;
-    std::optional<pb::Prefill> record;   // From the last announcement.
+    std::optional<pb::Prefill> record;  // From the last announcement.
     time_point last_announced;
   };
 

@@ -7,6 +7,9 @@
 
 namespace dynamo {
 
+class dispatcher;
+class frontend;
+
 /// The library's way into the public classes.
 struct api_access {
   /// The validated graph. Throws an error of kind `bad_graph`.
@@ -14,7 +17,8 @@ struct api_access {
 
   static graph make_graph(graph_file::description written);
 
-  static generation make_generation(std::shared_ptr<generation::state> shared) { return generation{std::move(shared)}; }
+  /// `graph` is the dispatcher behind `text_side`; the generation keeps it alive.
+  static generation generate(const frontend& text_side, std::shared_ptr<dispatcher> graph, const request& what);
 };
 
 }  // namespace dynamo

@@ -1,0 +1,19 @@
+#pragma once
+
+#include "actors/actor_host.hpp"
+#include "transport/proto/control.pb.h"
+
+namespace dynamo {
+
+/// Builds a replica in this process and starts its actor, which for a worker means loading the model. `events` gets
+/// `started` or `failed` before this returns. `make_gateway` is used for the gateway alone.
+void start_replica(actor_host& host, const pb::Launch& launch, const actor_host::event_sink& events,
+                   const actor_host::node_factory& make_gateway = {});
+
+/// The whole life of a child process: runs the replica that its supervisor names until that closes the channel.
+[[noreturn]] void run_child();
+
+/// Sends the log to stderr, and takes SIGHUP back from UCX. Only the first call does anything.
+void prepare_process();
+
+}  // namespace dynamo

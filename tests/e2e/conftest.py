@@ -1,0 +1,34 @@
+import os
+from pathlib import Path
+
+import pytest
+from harness import AGGREGATED, DISAGGREGATED, MODEL, Server, skip
+
+
+@pytest.fixture(scope="session")
+def real_model():
+    """The real model's folder in the Hugging Face cache."""
+    home = os.environ.get("HF_HOME") or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "huggingface"
+    repository = Path(os.environ.get("HF_HUB_CACHE") or Path(home) / "hub") / f"models--{MODEL.replace('/', '--')}"
+    weights = next(repository.glob("snapshots/*/model.safetensors"), None)
+    if weights is None:
+        skip(f"{MODEL} is not in the Hugging Face cache")
+    return weights.parent
+
+
+@pytest.fixture(scope="session")
+def aggregated(real_model):
+    with Server(AGGREGATED) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def disaggregated(real_model):
+    with Server(DISAGGREGATED) as server:
+        yield server
+
+
+@pytest.fixture(params=["aggregated", "disaggregated"])
+def shipped(request):
+    """Each of the shipped graphs, as it is."""
+    return request.getfixturevalue(request.param)
