@@ -11,6 +11,7 @@
 #include <span>
 
 #include "base/files.hpp"
+#include "text/chat_template.hpp"
 #include "text/utf8.hpp"
 
 namespace dynamo::graph_file {
@@ -87,6 +88,23 @@ bool is_made_of(std::string_view text, std::string_view punctuation) {
   return !text.empty() && std::ranges::all_of(text, [&](char c) {
     return absl::ascii_isalnum(static_cast<unsigned char>(c)) || punctuation.find(c) != std::string_view::npos;
   });
+}
+
+absl::StatusOr<std::string> template_text(const setting& written) {
+  const auto& text = written.text;
+  if (text.find("{{") != std::string::npos || text.find("{%") != std::string::npos)
+    return text;
+  if (!text.ends_with(".jinja"))
+    return must_be(written, "a Jinja template or the path of a .jinja file");
+  const auto file = find_path(written);
+  if (!file)
+    return invalid("the template file {} does not exist", quote(text));
+  auto source = read_text_file(*file, max_template_bytes);
+  if (!source.ok())
+    return invalid("{}", printable(message_of(source.status())));
+  if (source->empty() || !is_utf8(*source))
+    return invalid("the template file {} is {}", quote(text), source->empty() ? "empty" : "not UTF-8");
+  return source;
 }
 
 absl::StatusOr<value> read_scalar(const setting& written, const value_reader& reader) {
@@ -188,20 +206,12 @@ absl::StatusOr<value> variable_name(const setting& written) {
 }
 
 absl::StatusOr<value> jinja_source(const setting& written) {
-  const auto& text = written.text;
-  if (text.empty() || text.find("{{") != std::string::npos || text.find("{%") != std::string::npos)
-    return value{text};
-  if (!text.ends_with(".jinja"))
-    return must_be(written, "a Jinja template or the path of a .jinja file");
-  const auto file = find_path(written);
-  if (!file)
-    return invalid("the template file {} does not exist", quote(text));
-  auto source = read_text_file(*file, max_template_bytes);
-  if (!source.ok())
-    return invalid("{}", printable(message_of(source.status())));
-  if (source->empty() || !is_utf8(*source))
-    return invalid("the template file {} is {}", quote(text), source->empty() ? "empty" : "not UTF-8");
-  return value{*std::move(source)};
+  if (written.text.empty())
+    return value{};
+  DYNAMO_ASSIGN_OR_RETURN(auto source, template_text(written));
+  if (const auto parsed = chat_template::parse(source); !parsed.ok())
+    return invalid("{}", printable(message_of(parsed.status())));
+  return value{std::move(source)};
 }
 
 }  // namespace dynamo::graph_file

@@ -53,7 +53,7 @@ absl::StatusOr<value> one_line(const setting& written);
 absl::StatusOr<value> host_name(const setting& written);
 absl::StatusOr<value> variable_name(const setting& written);
 
-/// Inline Jinja, or the content of the .jinja file that the setting names.
+/// Inline Jinja, or the content of the .jinja file that the setting names. Its syntax is checked.
 absl::StatusOr<value> jinja_source(const setting& written);
 
 }  // namespace dynamo::graph_file

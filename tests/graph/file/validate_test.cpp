@@ -182,6 +182,7 @@ TEST_CASE("a wrong value gets what is allowed") {
       {with_keys("gateway", "host: 'localhost:80'"), "with no scheme or port"},
       {with_keys("gateway", "served_name: \"a\\nb\""), "no control characters, not 'a\\nb'"},
       {with_keys("gateway", "served_name: caf\xE9"), "g:4: the value of served_name is not UTF-8"},
+      {with_keys("gateway", "chat_template: '{% if %}'"), "g:4: the chat template"},
       {with_keys("gateway", "chat_template: chatml"), "a Jinja template or the path of a .jinja file"},
       {with_keys("gateway", "chat_template: none.jinja"), "g:4: the template file 'none.jinja' does not exist"},
   });

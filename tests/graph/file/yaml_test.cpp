@@ -27,8 +27,7 @@ std::string parsed(std::string_view text) {
 TEST_CASE("YAML reads the same however it was saved") {
   for (const auto* text : {
            "a: 1\nb:\n  - x\n  - y z\n",
-           "\xEF\xBB\xBF"
-           "a: 1\r\nb:\r\n  - x\r\n  - y z",
+           "\ufeffa: 1\r\nb:\r\n  - x\r\n  - y z",
            "a: 1\rb:\r  - x\r  - y z\r",
            "\n\na: 1  \n\t\n \t\nb:\n\n\t# note\n  - x\t\n  - y z # caf\xE9\n\n",
            "%YAML 1.2\n---\na: !!str 1\nb: [x, 'y z']\n...\n",
