@@ -8,11 +8,17 @@ include(cmake/toolchain.cmake)
 include(cmake/dependencies.cmake)
 include(cmake/layers.cmake)
 
-foreach(layer base kernels transport text engine actors graph)
+set(dynamo_layers base kernels transport text engine actors graph)
+foreach(layer ${dynamo_layers})
   add_subdirectory(${layer})
 endforeach()
 
+if(PROJECT_IS_TOP_LEVEL)
+  include(cmake/install.cmake)
+endif()
+
 if(DYNAMO_TESTS)
   enable_testing()
+  add_subdirectory(examples)
   add_subdirectory(tests)
 endif()
