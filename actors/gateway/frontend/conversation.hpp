@@ -7,6 +7,13 @@
 
 namespace dynamo {
 
+/// The form in which a template wants what OpenAI's shape leaves open. Templates do not say, so it is found by trial.
+struct template_habits {
+  bool needs_parts = false;        ///< It cannot show content that is a string.
+  bool reads_parts = false;        ///< It can show a user's content that is a list.
+  bool arguments_as_text = false;  ///< It pastes a call's arguments in as they are.
+};
+
 /// Renders conversations in OpenAI's shape with a template that was written for the shape of transformers.
 class conversation_renderer {
 public:
@@ -17,7 +24,7 @@ public:
 
 private:
   chat_template template_;
-  bool arguments_as_text_;
+  template_habits habits_;
 };
 
 }  // namespace dynamo

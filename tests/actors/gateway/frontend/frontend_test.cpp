@@ -5,6 +5,7 @@
 #include <random>
 
 #include "actors/gateway/scripted_dispatcher.hpp"
+#include "base/files.hpp"
 
 namespace dynamo::test {
 namespace {
@@ -35,12 +36,17 @@ public:
       "model": {"type": "BPE", "byte_fallback": true, "merges": [], "vocab": )" +
                                 vocab.dump() + "}}");
     write("tokenizer_config.json", R"({"bos_token": "<s>", "eos_token": "<eot>"})");
-    write("config.json", R"({"model_type": "llama", "architectures": ["LlamaForCausalLM"], "vocab_size": 264,
-      "max_position_embeddings": 64, "num_hidden_layers": 1, "hidden_size": 8, "intermediate_size": 8,
-      "num_attention_heads": 1, "eos_token_id": 257})");
+    set_context(64);
     write("generation_config.json", R"({"eos_token_id": [257, 260, 261]})");
     if (!chat_source.empty())
       write("chat_template.jinja", chat_source);
+  }
+
+  void set_context(int tokens) const {
+    write("config.json", fmt::format(R"({{"model_type": "llama", "architectures": ["LlamaForCausalLM"],
+      "vocab_size": 264, "max_position_embeddings": {}, "num_hidden_layers": 1, "hidden_size": 8,
+      "intermediate_size": 8, "num_attention_heads": 1, "eos_token_id": 257}})",
+                                     tokens));
   }
 };
 
@@ -162,6 +168,7 @@ TEST_CASE("a field out of range is refused by name, and nothing is submitted") {
       {"prompt", [](text_request& r) { r = completion("\xff"); }},
       {"prompt", [](text_request& r) { r = completion(std::vector<std::int64_t>{1LL << 32}); }},
       {"messages", [](text_request& r) { r = {}; }},
+      {"messages", [](text_request& r) { r.input = chat_prompt{std::make_shared<const json>(65'537, json())}; }},
       {"messages[0].role", [](text_request& r) { r = chat(R"([{"role": "robot", "content": "a"}])"); }},
       {"messages[0].content", [](text_request& r) { r = chat(R"([{"role": "user"}])"); }},
       {"messages[0].content[0]", [](text_request& r) { r = chat(R"([{"role": "user", "content": [7]}])"); }},
@@ -229,6 +236,31 @@ TEST_CASE("the arguments of an earlier call are encoded once, whichever form the
         {"role": "assistant", "content": null, "tool_calls": [{"function": {"name": "f", "arguments": "{\"a\": 1}"}}]}])"))
               .text()
               .prompt() == R"(?{"a": 1})");
+  }
+}
+
+TEST_CASE("real templates show a call's arguments and a system message's parts in their own notation") {
+  const auto folder = shared_path("data/chat-templates");
+  if (!folder)
+    return;
+  const auto request = chat(R"([{"role": "system", "content": [{"type": "text", "text": "rules"}]},
+      {"role": "user", "content": [{"type": "text", "text": "weather?"}]},
+      {"role": "assistant", "content": null, "tool_calls": [{"id": "abcdefghi", "type": "function",
+        "function": {"name": "f", "arguments": "{\"city\": \"Oslo\"}"}}]},
+      {"role": "tool", "tool_call_id": "abcdefghi", "content": "cold"}])");
+  const std::vector<std::pair<std::string, std::string>> examples{
+      {"Qwen-Qwen3-0.6B", R"("arguments": {"city": "Oslo"})"},
+      {"Qwen3-Coder", "<parameter=city>\nOslo"},
+      {"meta-llama-Llama-3.1-8B-Instruct", R"("parameters": {"city": "Oslo"})"},
+      {"deepseek-ai-DeepSeek-V3.1", R"(>{"city": "Oslo"}<)"},
+      {"google-gemma-4-31B-it", R"(f{city:<|"|>Oslo<|"|>})"},
+  };
+  for (const auto& [name, arguments] : examples) {
+    const tiny_model model{must(read_text_file(*folder / (name + ".jinja"), 1 << 20))};
+    model.set_context(4096);
+    const auto prompt = rig{model.path()}.accept(request).text().prompt();
+    CHECK_MESSAGE(prompt.find(arguments) != std::string::npos, prompt);
+    CHECK_MESSAGE(prompt.find("'rules'") == std::string::npos, prompt);
   }
 }
 

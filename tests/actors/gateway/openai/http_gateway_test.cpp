@@ -316,6 +316,15 @@ TEST_CASE("every error has OpenAI's shape") {
   CHECK(contains(wrong_method.head, "Allow: POST\r\n"));
 }
 
+TEST_CASE("a body with too many values is refused before it is parsed, and text is not mistaken for values") {
+  const auto parse = [](const std::string& body) {
+    return openai::parse_call(openai::endpoint::completions, body, "", 64).status();
+  };
+  const std::string commas(3 << 20, ',');
+  CHECK(fails_with(parse("[" + commas), "limit of 2097152 JSON values"));
+  CHECK(parse(R"({"prompt":"\")" + commas + "\"}").ok());
+}
+
 TEST_CASE("a body is JSON whatever its content type says") {
   served api;
   api.say("a");
