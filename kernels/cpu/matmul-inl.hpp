@@ -92,7 +92,9 @@ HWY_INLINE void multiply(int rows, const float_rows& left, panels<T> right, int 
 }
 
 HWY_INLINE vec silu(vec x) {
-  return hn::Div(x, hn::Add(hn::Set(floats, 1), exp_or_zero(hn::Min(hn::Neg(x), hn::Set(floats, 80)))));
+  const vec small = exp_or_zero(hn::Neg(hn::Abs(x)));
+  const vec numerator = hn::IfThenElse(hn::Lt(x, hn::Zero(floats)), hn::Mul(x, small), x);
+  return hn::Div(numerator, hn::Add(hn::Set(floats, 1), small));
 }
 
 /// Takes one row of one panel from sums to outputs, while they are still in the nearest cache.

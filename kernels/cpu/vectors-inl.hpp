@@ -56,7 +56,7 @@ HWY_INLINE float max_of(vec v) {
   return hn::GetLane(hn::MaxOfLanes(floats, v));
 }
 
-/// exp(x) for x up to 80. It is 0 for NaN, and well before results turn subnormal, which is slow on many CPUs.
+/// exp(x) for x up to 0. It is 0 for NaN, and well before results turn subnormal, which is slow on many CPUs.
 HWY_INLINE vec exp_or_zero(vec x) {
   const auto matters = hn::Gt(x, hn::Set(floats, -64));
   return hn::IfThenElseZero(matters, hn::Exp(floats, hn::IfThenElseZero(matters, x)));
