@@ -1,0 +1,54 @@
+#include "../virtual_graph.hpp"
+#include "support/environment.hpp"
+#include "transport/error.hpp"
+
+namespace dynamo::test {
+
+using namespace std::chrono_literals;
+
+TEST_CASE("a paused reader stops its worker within the credit window") {
+  virtual_graph graph{1};
+  graph.add_worker(pb::DECODE, virtual_graph::pool_of(300));
+  graph.start();
+  const auto& result = graph.submit(1, counting(500));
+  graph.gateway().set_paused(1, true);
+  graph.run_for(1s);
+  CHECK(result.tokens.size() == sequence_tracker::credit_window);
+  graph.gateway().set_paused(1, false);
+  graph.run_for(0ms);
+  CHECK(result.tokens == counting(500));
+}
+
+TEST_CASE("sequences past the limit are refused at once") {
+  virtual_graph graph{1, 2};
+  graph.add_worker(pb::DECODE, virtual_graph::pool_of(64));
+  graph.start();
+  graph.submit(1, counting(5));
+  graph.submit(2, counting(5));
+  CHECK(fails_with(from_proto(graph.submit(3, counting(5)).error), "max_sequences"));
+  graph.run_for(0ms);
+  const auto& later = graph.submit(4, counting(5));
+  graph.run_for(0ms);
+  CHECK(later.tokens == counting(5));
+}
+
+TEST_CASE("a stream outlives its worker while there is another, up to a limit") {
+  for (const int workers : {1, 2, 5}) {
+    virtual_graph graph{1};
+    for (int i = 0; i < workers; ++i)
+      graph.add_worker(pb::DECODE, virtual_graph::pool_of(300));
+    graph.start();
+    const auto& result = graph.submit(1, counting(500));
+    for (int deaths = 0; deaths < std::min(workers, sequence_tracker::max_attempts); ++deaths) {
+      graph.run_until([&] { return std::ssize(result.tokens) >= 100 * (deaths + 1); });
+      graph.kill(result.prefill.decode_worker());
+    }
+    graph.run_for(0ms);
+    CHECK(result.tokens == counting(static_cast<int>(result.tokens.size())));
+    CHECK(fails_with(from_proto(result.error), workers == 5 ? "3 workers have died" : "no other can take over"));
+    CHECK(graph.gateway().can_serve() == (workers == 5));
+    CHECK(graph.is_idle());
+  }
+}
+
+}  // namespace dynamo::test

@@ -1,0 +1,47 @@
+#include "../virtual_graph.hpp"
+#include "support/environment.hpp"
+
+namespace dynamo::test {
+
+using namespace std::chrono_literals;
+
+TEST_CASE("a burst spreads evenly before any worker has answered") {
+  virtual_graph graph{1};
+  std::map<replica_id, int> served;
+  for (int i = 0; i < 3; ++i)
+    served[graph.add_worker(pb::DECODE, virtual_graph::pool_of(64))] = 0;
+  graph.start();
+  for (const auto& [id, count] : served)
+    graph.set_frozen(id, true);
+  std::vector<const outcome*> results;
+  for (sequence_id id = 1; id <= 9; ++id)
+    results.push_back(&graph.submit(id, counting(10)));
+  graph.run_for(0ms);
+  CHECK(graph.load(virtual_graph::router_id).active_requests() == 9);
+  for (const auto& [id, count] : served)
+    graph.set_frozen(id, false);
+  graph.run_for(0ms);
+  for (const auto* result : results)
+    ++served[result->prefill.decode_worker()];
+  for (const auto& [id, count] : served)
+    CHECK(count == 3);
+  CHECK(graph.is_idle());
+}
+
+TEST_CASE("new work avoids a busy worker, and a pool that is too small for it") {
+  virtual_graph graph{1};
+  const auto small = graph.add_worker(pb::DECODE, virtual_graph::pool_of(8));
+  const auto large = graph.add_worker(pb::DECODE, virtual_graph::pool_of(200));
+  graph.start();
+  const auto& lasting = graph.submit(1, counting(300));
+  graph.gateway().set_paused(1, true);
+  graph.run_for(0ms);
+  CHECK(lasting.prefill.decode_worker() == large);
+  for (const sequence_id id : {2, 3}) {
+    const auto& brief = graph.submit(id, counting(10));
+    graph.run_for(0ms);
+    CHECK(brief.prefill.decode_worker() == small);
+  }
+}
+
+}  // namespace dynamo::test

@@ -1,0 +1,188 @@
+#include "engine/scheduler/scheduler.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <map>
+
+#include "engine/echo_executor.hpp"
+#include "engine/scheduler/token_rules.hpp"
+#include "support/environment.hpp"
+#include "support/sequences.hpp"
+
+namespace dynamo::test {
+namespace {
+
+constexpr int unlimited = 1 << 20;
+
+/// A scheduler on the echo engine, which answers wrongly if a block is misplaced.
+struct echo_engine {
+  explicit echo_engine(int blocks, int chunk = 0, int max_batch = 8)
+      : core{{.block_size = 4,
+              .total_blocks = blocks,
+              .context_length = 1000,
+              .vocab_size = 50000,
+              .max_batch = max_batch,
+              .prefill_chunk = chunk}},
+        device{must(make_echo_executor({.kv_cache_bytes = blocks * 4096UL, .block_size = 4}))} {}
+
+  void add(const pb::Sequence& sequence, int credit = unlimited) {
+    REQUIRE(core.add(sequence, duty::generate, credit, {}) == absl::OkStatus());
+  }
+
+  /// Returns the tokens in the step. `meanwhile` runs while it is in flight.
+  int step(const std::function<void()>& meanwhile = [] {}) {
+    const auto* plan = core.plan_step({});
+    if (plan == nullptr)
+      return 0;
+    const auto tokens = static_cast<int>(plan->tokens.size());
+    REQUIRE(tokens <= core.limits().max_step_tokens());
+    REQUIRE(std::ssize(plan->sequences) <= core.limits().max_batch);
+    meanwhile();
+    device->launch(*plan, [&](const auto& results) {
+      for (const auto& update : core.complete(*results, {}))
+        outcomes[update.id()].add(update);
+    });
+    return tokens;
+  }
+
+  int run() {
+    int total = 0;
+    while (const int tokens = step())
+      total += tokens;
+    return total;
+  }
+
+  scheduler core;
+  std::unique_ptr<executor> device;
+  std::map<sequence_id, outcome> outcomes;
+};
+
+}  // namespace
+
+TEST_CASE("a long prompt is chunked, and a running stream gets a token in every step") {
+  echo_engine engine{100, 8};
+  engine.add(make_sequence(1, counting(8)));
+  CHECK(engine.step() == 8);
+  engine.add(make_sequence(2, counting(20, 100)));
+  for (const int tokens : {9, 9, 5, 2})
+    CHECK(engine.step() == tokens);
+  CHECK(engine.outcomes[1].tokens == counting(5));
+  CHECK(engine.outcomes[2].tokens == counting(2, 100));
+}
+
+TEST_CASE("a prefix is computed once, even for prompts that arrive together, unless their salts differ") {
+  echo_engine engine{100};
+  for (const sequence_id id : {1, 2, 3})
+    engine.add(make_sequence(id, counting(18), 1));
+  CHECK(engine.run() == 18 + 2 + 2);
+  CHECK(engine.outcomes[1].prefill.cached_tokens() == 0);
+  CHECK(engine.outcomes[3].prefill.cached_tokens() == 16);
+
+  auto salted = make_sequence(4, counting(18), 1);
+  salted.set_cache_salt("tenant");
+  engine.add(salted);
+  CHECK(engine.run() == 18);
+}
+
+TEST_CASE("a prompt that can never run is refused, and an output ends where the pool does") {
+  echo_engine engine{4};
+  CHECK(fails_with(engine.core.check(make_sequence(1, counting(17))), "KV pool holds only 16"));
+  CHECK(fails_with(engine.core.check(make_sequence(1, counting(1000))), "context"));
+  CHECK(fails_with(engine.core.check(make_sequence(1, {})), "empty"));
+  CHECK(fails_with(engine.core.check(make_sequence(1, {50000})), "vocabulary"));
+  engine.add(make_sequence(1, counting(14)));
+  engine.run();
+  CHECK(engine.outcomes[1].tokens == counting(3));
+  CHECK(engine.outcomes[1].finish == pb::LENGTH);
+}
+
+TEST_CASE("a sequence without credit pauses, yields its blocks, and goes on when granted more") {
+  echo_engine engine{8};
+  engine.add(make_sequence(1, counting(14)), 3);
+  engine.run();
+  CHECK(engine.outcomes[1].tokens == counting(3));
+  engine.add(make_sequence(2, counting(16, 100)));
+  engine.run();
+  CHECK(engine.outcomes[2].tokens == counting(16, 100));
+  engine.core.grant(1, unlimited);
+  engine.run();
+  CHECK(engine.outcomes[1].tokens == counting(14));
+}
+
+TEST_CASE("a sequence that is removed during its step keeps its blocks until the step ends") {
+  echo_engine engine{8};
+  engine.add(make_sequence(1, counting(6)));
+  engine.step([&] {
+    engine.core.remove(1);
+    CHECK(engine.core.pool().used() == 2);
+  });
+  CHECK(engine.core.pool().used() == 0);
+  CHECK(engine.outcomes.empty());
+}
+
+TEST_CASE("under pressure every sequence that is not cancelled gets exactly its answer") {
+  std::uint64_t preemptions = 0;
+  for (unsigned seed = 0; seed < 30; ++seed) {
+    CAPTURE(seed);
+    std::mt19937 random{seed};
+    echo_engine engine{20 + static_cast<int>(seed), static_cast<int>(random() % 12), 1 + static_cast<int>(seed % 8)};
+    std::map<sequence_id, std::vector<token_id>> expected;
+    const auto disturb = [&] {
+      const sequence_id id = 1 + random() % 60;
+      if (random() % 4 != 0) {
+        engine.core.grant(id, static_cast<int>(random() % 50));
+      } else if (expected.erase(id) > 0) {
+        engine.core.remove(id);
+      }
+      engine.core.admit();
+    };
+    for (sequence_id id = 1; id <= 60; ++id) {
+      expected[id] = random_prompt(random, 40);
+      engine.add(make_sequence(id, expected[id]), 1 + static_cast<int>(random() % 50));
+      for (auto steps = random() % 8; steps > 0; --steps)
+        engine.step(disturb);
+    }
+    for (const auto& [id, prompt] : expected)
+      engine.core.grant(id, unlimited);
+    engine.run();
+    for (const auto& [id, prompt] : expected)
+      REQUIRE(engine.outcomes[id].tokens == prompt);
+    REQUIRE(engine.core.pool().used() == 0);
+    preemptions += engine.core.preemptions();
+  }
+  CHECK(preemptions > 100);
+}
+
+TEST_CASE("penalties, biases and min_tokens become edits that follow from the tokens alone") {
+  auto sequence = make_sequence(1, {10, 11}, 5);
+  auto& sampling = *sequence.mutable_sampling();
+  sampling.set_repetition_penalty(2);
+  sampling.set_frequency_penalty(0.5F);
+  sampling.set_presence_penalty(0.25F);
+  (*sampling.mutable_logit_bias())[12] = 3;
+  sequence.mutable_stop()->set_min_tokens(4);
+  sequence.mutable_stop()->add_stop_tokens(2);
+  using edits = std::map<token_id, std::pair<float, float>>;
+  const auto edits_of = [](const token_rules& rules) {
+    batch_plan plan;
+    rules.request_sample(0, plan);
+    edits result;
+    for (const auto& edit : plan.edits)
+      result[edit.token] = {edit.penalty, edit.bias};
+    return result;
+  };
+
+  token_rules rules{sequence};
+  for (const token_id token : {11, 12, 12}) {
+    CHECK(rules.accept(token) == pb::UNFINISHED);
+    sequence.add_output(token);
+  }
+  CHECK((edits_of(rules) == edits{{2, {1, -INFINITY}}, {10, {2, 0}}, {11, {2, -0.75F}}, {12, {2, 1.75F}}}));
+  CHECK((edits_of(token_rules{sequence}) == edits_of(rules)));
+  CHECK(rules.accept(13) == pb::UNFINISHED);
+  CHECK(edits_of(rules)[2].second == 0);
+  CHECK(token_rules{rules}.accept(2) == pb::STOP_TOKEN);
+  CHECK(rules.accept(13) == pb::LENGTH);
+}
+
+}  // namespace dynamo::test
