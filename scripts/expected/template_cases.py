@@ -47,7 +47,7 @@ QUESTION = say("user", "Will it rain?")
 TURNS = [QUESTION, say("assistant", " Where? \n"), say("user", "\tIn Oslo. ")]
 OSLO = {"city": "Oslo", "days": 2, "hourly": True, "near": [59.9, 10.0, None], "how": {"b": "é", "a": {}}}
 THOUGHTS = [QUESTION, say("assistant", "<think>\nHm.\n</think>\n\nNo."), say("user", "Sure?")]
-PARTS = [{"type": "text", "text": " Look: "}, {"type": "image"}, {"type": "text", "text": "it's \"grey\""}]
+PARTS = [{"type": "text", "text": " Look: "}, {"type": "image"}, {"type": "text", "text": 'it\'s "grey"'}]
 
 CONVERSATIONS: dict[str, dict[str, Any]] = {
     "question": {"messages": [QUESTION]},
@@ -104,7 +104,7 @@ SNIPPET_INPUT: dict[str, Any] = {
     },
 }
 
-# One template a line.
+# One template a line, however long.
 LINES = r"""
 {{ messages }} {{ tools }} {{ documents }} {{ add_generation_prompt }} {{ bos_token }}{{ eos_token }}{{ pad_token }}
 {{ 1_000 }} {{ 0x1F }} {{ 0b11 }} {{ 0o17 }} {{ 1e3 }} {{ 2.5E-3 }} {{ 'a' "b" }} {{ True }} {{ none }} {{ 1, 2 }}
@@ -195,7 +195,7 @@ LINES = r"""
 {{ d.keys()|tojson }}
 {{ nothing|default('a') }} {{ none|default('a') }} {{ ''|d('a', true) }} {{ 0|default(1, boolean=true) }}
 [{{ s|trim }}] {{ 'éaé'|trim('é') }} {{ none|trim }} {{ s|upper }} {{ s|lower }} {{ 'éA b'|capitalize }} {{ xs|string }}
-{{ "it's a-b_c (d"|title }} {{ "it's a-b_c".title() }} {{ 'straße ﬁn ǆ'|upper }} {{ 'ΟΔΟΣ İ'|lower }} {{ s|wordcount }}
+{{ "it's a-b_c (d"|title }} {{ "it's a-b_c".title() }} {{ 'straße ﬁn ǆᾈ'|upper }} {{ 'ΟΔΟΣ İ'|lower }} {{ s|wordcount }}
 {{ 'a\n\nb\n'|indent }}|{{ 'a\n\nb'|indent(2, true) }}|{{ 'a\r\n\nb'|indent('>', blank=true) }}|{{ 'é'|center(4) }}|
 {{ 'aaa'|replace('a', 1, 2) }} {{ 'éb'|replace('', '-') }} {{ 'one two three four'|truncate(12, leeway=0) }}
 {{ '%s %r %5d|%-5s|%05.1f %x %+e %%'|format(xs, 'a', 4.7, 'é', -2.25, 255, 1234.5) }} {{ '%(a)s'|format(a=1) }}
@@ -231,7 +231,7 @@ LINES = r"""
 {{ 'a'.split('') }}
 {{ ','.join(xs) }}
 {{ d.get('b') }} {{ d.get('z') }} {{ d.get('z', 0) }} {{ d.values()|list }} {{ xs.index(2) }} {{ xs.count(1) }}
-"""
+"""  # noqa: E501
 
 WHITE_SPACE = [
     "a\n",

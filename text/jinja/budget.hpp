@@ -59,7 +59,10 @@ public:
   ~budget();
 
   static void spend(std::uint64_t steps = 1) {
-    if (current_ && (current_->used_steps_ += steps) > current_->limits_.steps)
+    if (!current_)
+      return;
+    current_->used_steps_ += steps;
+    if (current_->used_steps_ > current_->limits_.steps)
       current_->fail_on_steps();
   }
   static void spend_on_bytes(std::size_t bytes) { spend(1 + bytes / bytes_per_step); }

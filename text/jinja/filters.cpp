@@ -210,6 +210,7 @@ value round(const value& subject, const arguments& given) {
     const value rounded = std::nearbyint(number / unit) * unit;
     return subject.is_integral() ? truncate(rounded) : rounded;
   }
+  budget::spend(digits);
   // Printing rounds the exact decimal expansion, as Python does; scaling would round twice.
   return subject.is_integral() ? truncate(subject) : real_of(fmt::format("{:.{}f}", number, digits)).value_or(number);
 }

@@ -114,7 +114,8 @@ field_format parse_brace_format(std::string_view text) {
   field_format format;
   if (auto rest = text; !rest.empty()) {
     const auto fill = pop_character(rest);
-    if ((format.align = take_one_of(rest, "<>^="))) {
+    format.align = take_one_of(rest, "<>^=");
+    if (format.align) {
       format.fill = fill;
       text = rest;
     } else {

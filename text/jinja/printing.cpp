@@ -37,7 +37,7 @@ std::string number_text(const value& number) {
 
 void write_string_repr(text_builder& out, std::string_view text) {
   const std::string_view quote = text.find('\'') != text.npos && text.find('"') == text.npos ? "\"" : "'";
-  const auto suspect = [&](unsigned char c) { return c < ' ' || c > '~' || c == '\\' || c == quote[0]; };
+  const auto suspect = [&](char c) { return c < ' ' || c > '~' || c == '\\' || c == quote[0]; };
   out << quote;
   write_escaped(out, text, suspect, [](std::uint32_t c) -> std::string {
     if (const auto found = std::u32string_view{U"\n\r\t\\'\""}.find(c); found != std::u32string_view::npos)

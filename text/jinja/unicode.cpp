@@ -6,6 +6,7 @@
 #include <cstring>
 
 #include "text/jinja/budget.hpp"
+#include "text/utf8.hpp"
 
 namespace dynamo::jinja {
 namespace {
@@ -38,7 +39,7 @@ void write_lower(text_builder& out, char32_t code_point, bool ends_word) {
 void write_capital(text_builder& out, char32_t code_point, bool as_title) {
   std::array<utf8proc_int32_t, 4> letters{static_cast<utf8proc_int32_t>(code_point)};
   utf8proc_ssize_t count = 1;
-  if (category(code_point) == UTF8PROC_CATEGORY_LL) {
+  if (category(code_point) == UTF8PROC_CATEGORY_LL || (category(code_point) == UTF8PROC_CATEGORY_LT && !as_title)) {
     auto folded = letters;
     count = utf8proc_decompose_char(letters[0], folded.data(), folded.size(), UTF8PROC_CASEFOLD, nullptr);
     if (count > 1)
@@ -53,14 +54,14 @@ void write_capital(text_builder& out, char32_t code_point, bool as_title) {
 
 std::string_view first_character(std::string_view text) {
   std::size_t size = 1;
-  while (size < text.size() && is_continuation(text[size]))
+  while (size < text.size() && is_utf8_continuation(text[size]))
     ++size;
   return text.substr(0, size);
 }
 
 std::string_view last_character(std::string_view text) {
   auto start = text.size() - 1;
-  while (start > 0 && is_continuation(text[start]))
+  while (start > 0 && is_utf8_continuation(text[start]))
     --start;
   return text.substr(start);
 }
@@ -80,9 +81,9 @@ char32_t decode(std::string_view character) {
 }
 
 std::string encode(char32_t code_point) {
-  std::array<utf8proc_uint8_t, 4> bytes{};
-  const auto size = utf8proc_encode_char(static_cast<utf8proc_int32_t>(code_point), bytes.data());
-  return {bytes.begin(), bytes.begin() + size};
+  std::string bytes;
+  append_utf8(code_point, bytes);
+  return bytes;
 }
 
 bool is_space(char32_t code_point) {

@@ -10,11 +10,7 @@
 /// are not UTF-8 pass through unharmed.
 namespace dynamo::jinja {
 
-inline bool is_continuation(char byte) {
-  return (static_cast<unsigned char>(byte) & 0xC0) == 0x80;
-}
-
-/// These two need a text that is not empty.
+/// Unlike their namesakes in text/utf8.hpp, these two take any bytes. The text must not be empty.
 std::string_view first_character(std::string_view text);
 std::string_view last_character(std::string_view text);
 /// Removes the first character and returns it.

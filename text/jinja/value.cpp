@@ -9,6 +9,7 @@
 #include <mutex>
 
 #include "text/jinja/unicode.hpp"
+#include "text/utf8.hpp"
 
 namespace dynamo::jinja {
 namespace {
@@ -46,11 +47,11 @@ private:
 
   void build_index() const {
     length_ = text_.size();
-    if (std::none_of(text_.begin(), text_.end(), is_continuation))
+    if (std::none_of(text_.begin(), text_.end(), is_utf8_continuation))
       return;
     length_ = 0;
     for (std::size_t offset = 0; offset < text_.size(); ++offset)
-      if ((offset == 0 || !is_continuation(text_[offset])) && length_++ % stride == 0)
+      if ((offset == 0 || !is_utf8_continuation(text_[offset])) && length_++ % stride == 0)
         offsets_.push_back(static_cast<std::uint32_t>(offset));
   }
 
