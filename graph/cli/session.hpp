@@ -21,6 +21,8 @@ enum class on_interrupt : std::uint8_t { stop, cancel_answer };
 /// the next ends the process. There is one session at a time, and until it has started, signals keep their defaults.
 class session {
 public:
+  using text_observer = std::function<bool(std::string_view)>;
+
   /// Throws as `server` does.
   session(const graph& description, on_interrupt policy);
   session(const session&) = delete;
@@ -32,7 +34,7 @@ public:
   std::string url() const { return server_.url(); }
 
   /// Runs a request to its end, or until `on_text` returns false. Thread-safe.
-  answer ask(const request& what, const std::function<bool(std::string_view)>& on_text = {});
+  answer ask(const request& what, const text_observer& on_text = {});
 
   bool stopping() const { return stopping_; }
   void wait_for_stop() const { stopping_.wait(false); }
@@ -43,6 +45,7 @@ public:
 private:
   class cancellable;
 
+  void read_answer(const request& what, const text_observer& on_text, answer& result);
   void watch_signals();
   void handle(int signal);
 
