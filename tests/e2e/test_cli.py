@@ -145,6 +145,15 @@ def test_a_second_signal_cuts_the_drain_short() -> None:
             assert process.wait(PATIENCE_S) == 1
 
 
+def test_a_signal_ends_a_download(tmp_path: Path) -> None:
+    with socket.create_server(("127.0.0.1", 0)) as silent_hub:
+        silent_hub.settimeout(PATIENCE_S)
+        env = {"HF_ENDPOINT": f"http://127.0.0.1:{silent_hub.getsockname()[1]}", "HF_HOME": str(tmp_path)}
+        with started("in=text", "org/name", env=env) as process, silent_hub.accept()[0]:
+            process.terminate()
+            assert process.wait(PATIENCE_S) == -signal.SIGTERM
+
+
 def test_stdin_is_one_message() -> None:
     assert run("in=stdin", "out=echo", stdin="\ufeffé\n\nb\r\n".encode())[:2] == (0, "é\n\nb\n")
     assert run("--max-tokens", "3", ECHO, "in=stdin", stdin=b"abcdef")[:2] == (0, "abc\n")
