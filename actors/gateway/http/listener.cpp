@@ -25,10 +25,10 @@ void set_option(const unique_fd& socket, int level, int name, int value) {
 }
 
 /// A name such as localhost has both kinds of address, and more clients try IPv4 first.
-const addrinfo& prefer_ipv4(const addrinfo& first) {
-  for (const auto* entry = &first; entry != nullptr; entry = entry->ai_next)
+const addrinfo* prefer_ipv4(const addrinfo* first) {
+  for (const auto* entry = first; entry != nullptr; entry = entry->ai_next)
     if (entry->ai_family == AF_INET)
-      return *entry;
+      return entry;
   return first;
 }
 
@@ -58,7 +58,7 @@ absl::StatusOr<listener> listen_on(std::string host, std::uint32_t port) {
   if (const int error = ::getaddrinfo(host.c_str(), std::to_string(port).c_str(), &hints, &found); error != 0)
     return make_error(absl::StatusCode::kFailedPrecondition, "{}: {}", failure, ::gai_strerror(error));
   const std::unique_ptr<addrinfo, decltype(&::freeaddrinfo)> addresses{found, &::freeaddrinfo};
-  const auto& address = prefer_ipv4(*addresses);
+  const auto& address = *prefer_ipv4(addresses.get());
 
   unique_fd socket{::socket(address.ai_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0)};
   if (!socket)

@@ -147,9 +147,8 @@ void request_reader::choose_framing() {
 }
 
 void request_reader::expect_data(std::string_view size, int base, part next) {
-  const auto* const last = size.data() + size.size();
-  const auto [end, error] = std::from_chars(size.data(), last, missing_bytes_, base);
-  if (error == std::errc::invalid_argument || end != last)
+  const auto [end, error] = std::from_chars(size.data(), size.data() + size.size(), missing_bytes_, base);
+  if (error == std::errc::invalid_argument || end != size.data() + size.size())
     refused_ = {400, next == part::body ? "Content-Length is not a number" : "the size of a chunk is not a number"};
   else if (error != std::errc{} || missing_bytes_ > max_body_bytes_ - request_.body.size())
     refused_ = too_large(max_body_bytes_);

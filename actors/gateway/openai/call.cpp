@@ -174,7 +174,7 @@ public:
     if (value == nullptr)
       return false;
     if (auto converted = field_type<T>::from(*value))
-      target = *std::move(converted);
+      target = *std::move(converted);  // NOLINT(bugprone-optional-value-conversion): only some targets are optional.
     else
       fail(key, fmt::format("must be {}", field_type<T>::expected));
     return true;

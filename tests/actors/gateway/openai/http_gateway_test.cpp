@@ -67,9 +67,9 @@ struct served {
 
   /// Every sequence says this, a token at a time.
   void say(std::string_view bytes) {
-    std::vector<pb::SequenceUpdate> updates;
+    std::vector<pb::SequenceUpdate> updates(bytes.size());
     for (std::size_t i = 0; i < bytes.size(); ++i)
-      updates.push_back(tokens_of(bytes.substr(i, 1), i + 1 == bytes.size() ? pb::LENGTH : pb::UNFINISHED));
+      updates[i] = tokens_of(bytes.substr(i, 1), i + 1 == bytes.size() ? pb::LENGTH : pb::UNFINISHED);
     graph.answer_with(updates);
   }
 
