@@ -44,7 +44,7 @@ public:
         sizes_{task.kv.shape},
         head_size_{task.kv.shape.head_size},
         query_count_{tile.tokens * sizes_.group},
-        keys_{task.thread_scratch[thread], segment_positions},
+        keys_{task.thread_scratch[thread], attention_sizes::key_stride},
         values_{keys_.data + sizes_.segment(), sizes_.padded_head},
         queries_{values_.data + sizes_.segment(), sizes_.part},
         merged_{queries_.data + sizes_.tile(), sizes_.part},
@@ -84,6 +84,15 @@ public:
   }
 
 private:
+  static constexpr int prefetch_positions = 32;
+
+  /// Consecutive positions of one block.
+  template <class T>
+  struct kv_piece {
+    const T* keys;
+    const T* values;
+  };
+
   float& highest_score(float* part) const { return part[sizes_.padded_head]; }
   float& total_weight(float* part) const { return part[sizes_.padded_head + 1]; }
 
@@ -118,34 +127,45 @@ private:
 
   template <class T>
   void load_segment_as(int segment) {
-    const kv_view kv = task_.kv;
+    const int block_size = task_.kv.block_size;
     const int size = head_size_;
-    const int piece = std::min(kv.block_size, segment_positions);
+    const int piece = std::min(block_size, segment_positions);
+    const int last_piece = (tile_.first_position + tile_.tokens - 1) / piece * piece;
     const auto seen = seen_in(segment, 0, query_count_);
     for (int offset = seen.first / piece * piece; offset < seen.end; offset += piece) {
+      // The CPU cannot guess where the next blocks lie, so a later piece is prefetched while this one is read.
       const int position = segment * segment_positions + offset;
-      const block_id block = tile_.blocks[position / kv.block_size];
-      const std::ptrdiff_t slot = position % kv.block_size;
-      const T* keys = kv.keys<T>(block, kv_head_) + slot;
-      if (piece >= lanes)
-        widen(floats, keys, kv.block_size, size, piece, {keys_.data + offset, keys_.stride});
-      else
-        widen(hn::CappedTag<float, 4>{}, keys, kv.block_size, size, piece, {keys_.data + offset, keys_.stride});
-      const T* values = kv.values<T>(block, kv_head_) + slot * size;
-      const int used = std::min(piece, seen.end - offset);
-      if (size % lanes == 0)
-        widen(floats, values, size, used, size, {values_[offset], values_.stride});
-      else
-        widen(hn::CappedTag<float, 2>{}, values, size, used, size, {values_[offset], values_.stride});
+      const auto now = piece_at<T>(position);
+      const auto later = piece_at<T>(std::min(position + std::max(piece, prefetch_positions), last_piece));
+      widen<4>(now.keys, later.keys, block_size, size, {keys_.data + offset, keys_.stride, piece});
+      widen<2>(now.values, later.values, size, std::min(piece, seen.end - offset),
+               {values_[offset], values_.stride, size});
     }
   }
 
-  /// `columns` is a multiple of the tag's lanes.
-  template <class Tag, class T>
-  static HWY_INLINE void widen(Tag tag, const T* from, std::ptrdiff_t stride, int rows, int columns, float_rows to) {
-    for (int row = 0; row < rows; ++row, from += stride)
-      for (std::ptrdiff_t i = 0; i < columns; i += hn::MaxLanes(tag))
-        hn::StoreU(load_as_floats(tag, from + i), tag, to[row] + i);
+  template <class T>
+  kv_piece<T> piece_at(int position) const {
+    const auto& kv = task_.kv;
+    const block_id block = tile_.blocks[position / kv.block_size];
+    const int slot = position % kv.block_size;
+    return {kv.keys<T>(block, kv_head_) + slot, kv.values<T>(block, kv_head_) + slot * head_size_};
+  }
+
+  /// `to.columns` is a multiple of `Unit`.
+  template <int Unit, class T>
+  static HWY_INLINE void widen(const T* from, const T* later, std::ptrdiff_t stride, int rows, float_rows to) {
+    const auto copy = [=](auto tag) HWY_ATTR {
+      for (int row = 0; row < rows; ++row) {
+        for (std::ptrdiff_t i = 0; i < to.columns; i += hn::MaxLanes(tag)) {
+          hwy::Prefetch(later + row * stride + i);
+          hn::StoreU(load_as_floats(tag, from + row * stride + i), tag, to[row] + i);
+        }
+      }
+    };
+    if (to.columns % lanes == 0)
+      copy(floats);
+    else
+      copy(hn::CappedTag<float, Unit>{});
   }
 
   /// False, with nothing computed, if none of the queries sees any of the segment.

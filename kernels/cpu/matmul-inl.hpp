@@ -43,7 +43,7 @@ HWY_INLINE void load_panel(const T* from, vec& first, vec& second) {
 template <class T, int Rows, int Panels>
 HWY_NOINLINE void multiply_tile(const float_rows& left, const panels<T>& right, int inputs, const float_rows& out) {
   constexpr int vectors = 2 * Panels;
-  constexpr std::ptrdiff_t prefetch_elements = 2048 / sizeof(T);
+  constexpr std::ptrdiff_t prefetch_elements = 4096 / sizeof(T);
   std::array<std::array<vec, vectors>, Rows> sums;
   HWY_UNROLL(24)
   for (int i = 0; i < Rows * vectors; ++i)
@@ -70,7 +70,7 @@ HWY_NOINLINE void multiply_tile(const float_rows& left, const panels<T>& right, 
   const float_rows target = out;  // A copy, which the stores cannot alias.
   HWY_UNROLL(24)
   for (int i = 0; i < Rows * vectors; ++i)
-    hn::StoreU(sums[i / vectors][i % vectors], floats, target[i / vectors] + std::ptrdiff_t{i % vectors} * lanes);
+    hn::StoreU(sums[i / vectors][i % vectors], floats, target[i / vectors] + i % vectors * lanes);
 }
 
 /// out = left · right, for up to `register_rows` rows.
@@ -85,7 +85,7 @@ HWY_INLINE void multiply(int rows, const float_rows& left, panels<T> right, int 
   for (; panel_count >= most_panels; panel_count -= most_panels) {
     multiply_tile<T, Rows, most_panels>(left, right, inputs, out);
     right.data += most_panels * right.panel_stride;
-    out.data += std::ptrdiff_t{most_panels} * panel_width;
+    out.data += most_panels * panel_width;
   }
   if (panel_count > 0)
     multiply_tile<T, Rows, 1>(left, right, inputs, out);
@@ -119,7 +119,9 @@ template <class T>
 void linear_as(thread_pool& pool, int rows, float_rows in, const packed_matrix& weights, const float* bias,
                float_rows out) {
   // A task is a block of rows, which stays in the second-level cache from task to task, times a strip of panels.
-  constexpr int strip_panels = 2;
+  // For a single row, one wide panel keeps up with memory, and more tasks divide more evenly among the threads.
+  constexpr int most_strip_panels = 2;
+  const int strip_panels = rows == 1 && lanes >= 16 ? 1 : most_strip_panels;
   constexpr int most_block_rows = 16 * register_rows;
   const int blocks = divide_up(rows, most_block_rows);
   const int block_rows = round_up(divide_up(rows, blocks), register_rows);
@@ -130,8 +132,8 @@ void linear_as(thread_pool& pool, int rows, float_rows in, const packed_matrix& 
     const int panel_count = std::min(strip_panels, weights.panels() - first_panel);
     const panels<T> strip{reinterpret_cast<const T*>(weights.data) + first_panel * weights.panel_elements(),
                           panel_width, weights.panel_elements()};
-    HWY_ALIGN std::array<float, std::size_t{register_rows} * strip_panels * panel_width> storage;
-    const float_rows sums{storage.data(), std::ptrdiff_t{strip_panels} * panel_width};
+    HWY_ALIGN std::array<float, register_rows * most_strip_panels * panel_width> storage;
+    const float_rows sums{storage.data(), most_strip_panels * panel_width};
 
     const int first_row = task / strips * block_rows;
     const int end_row = std::min(rows, first_row + block_rows);
@@ -140,7 +142,7 @@ void linear_as(thread_pool& pool, int rows, float_rows in, const packed_matrix& 
       multiply(count, {in[row], in.stride}, strip, panel_count, weights.inputs, sums);
       for (int i = 0; i < count; ++i)
         for (int p = 0; p < panel_count; ++p)
-          finish_panel(sums[i] + std::ptrdiff_t{p} * panel_width, weights, first_panel + p, bias, out[row + i]);
+          finish_panel(sums[i] + p * panel_width, weights, first_panel + p, bias, out[row + i]);
     }
   });
 }

@@ -105,13 +105,16 @@ inline constexpr int register_rows = 6;
 
 /// Sizes of attention's scratch memory, in floats.
 struct attention_sizes {
+  /// No power of two, which would put a column of keys in a few cache sets.
+  static constexpr int key_stride = segment_positions + padding / 2;
+
   explicit attention_sizes(const attention_shape& shape)
       : group{shape.heads / shape.kv_heads},
         tile_tokens{std::clamp(192 / group, 1, 48)},
         padded_head{round_up(shape.head_size, padding)},
         part{padded_head + padding / 2} {}
 
-  std::ptrdiff_t segment() const { return std::ptrdiff_t{segment_positions} * padded_head; }
+  std::ptrdiff_t segment() const { return std::ptrdiff_t{key_stride} * padded_head; }
   std::ptrdiff_t tile() const { return std::ptrdiff_t{tile_tokens} * group * part; }
   std::ptrdiff_t per_thread() const {
     return 2 * segment() + 2 * tile() + std::ptrdiff_t{register_rows} * (segment_positions + part);

@@ -20,7 +20,7 @@ constexpr int min_block_size = 4;
 constexpr int max_block_size = 256;
 
 absl::StatusOr<memory_block> map_pages(std::size_t bytes) {
-  std::size_t space = bytes + huge_page_bytes;
+  std::size_t space = std::max(bytes, bytes + huge_page_bytes);  // Room to align, unless that overflows.
   void* const mapping = ::mmap(nullptr, space, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (mapping == MAP_FAILED)
     return make_error(absl::StatusCode::kResourceExhausted, "this host cannot provide {} of memory",

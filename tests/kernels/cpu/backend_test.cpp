@@ -120,9 +120,8 @@ public:
   static constexpr int sequences = 2;
   static constexpr int length = 270;
 
-  /// Advances each sequence by that many tokens, or to its end. Returns the output for the step's last row when it is
-  /// computed as a sampled one.
-  floats advance(const std::array<int, sequences>& tokens, int window) {
+  /// Advances each sequence by that many tokens, or to its end. The step's last row is also attended as a sampled one.
+  void advance(const std::array<int, sequences>& tokens, int window) {
     step_builder step;
     floats qkv;
     std::array<int, sequences> rows{};
@@ -136,7 +135,7 @@ public:
     }
     const int total = static_cast<int>(step.tokens.size());
     if (total == 0)
-      return {};
+      return;
     step.samples.push_back({.row = total - 1});
     const auto in = put(device_, qkv, qkv_columns_);
     const auto out = must(device_.make_activations(total, out_columns_));
@@ -148,23 +147,21 @@ public:
     for (int s = 0; s < sequences; next += rows[s++] * out_columns_)
       outputs[s].insert(outputs[s].end(), next, next + rows[s] * out_columns_);
     device_.attend(row_set::sampled, *in, *pool_, 1, window, *out);
-    return get(device_, *out, out_columns_);
+    append(sampled_outputs, get(device_, *out, out_columns_));
   }
 
   /// Runs to the end in steps of random sizes, and returns all outputs.
   floats run(dice& random, int window) {
-    floats sampled;
     while (std::ssize(outputs[0]) + std::ssize(outputs[1]) < sequences * length * out_columns_)
-      append(sampled, advance({random.one_of({0, 1, 1, 1, 7, 110}), random.one_of({0, 1, 1, 2, 61})}, window));
+      advance({random.one_of({0, 1, 1, 1, 7, 110}), random.one_of({0, 1, 1, 2, 61})}, window);
     auto all = outputs[0];
     append(all, outputs[1]);
-    last_sampled = sampled;
     return all;
   }
 
   std::vector<floats> inputs;
   std::vector<floats> outputs;
-  floats last_sampled;
+  floats sampled_outputs;
 
 private:
   backend& device_;
@@ -191,7 +188,7 @@ floats attention_scenario(backend& device, dice& random, dtype type) {
   const auto shape = random_shape(random);
   attention_rig rig{device, random, shape, type, 4 << random.between(0, 6)};
   auto all = rig.run(random, random_window(random));
-  append(all, rig.last_sampled);
+  append(all, rig.sampled_outputs);
   return all;
 }
 
