@@ -169,8 +169,9 @@ void reply_writer::fail(const absl::Status& error) {
 void reply_writer::stream(const text_event& event, time_point now) {
   std::string frames;
   auto& choice = choices_[event.choice];
-  const bool owes_role = options_.route == endpoint::chat && !choice.announced;
-  if (owes_role || !choice.text.empty() || !choice.tokens.empty())
+  if (options_.route == endpoint::chat)
+    announce_through(frames, event.choice);
+  if (!choice.text.empty() || !choice.tokens.empty())
     append_frame(frames, event.choice, now);
   // In a chunk of its own, because some clients read no text from a chunk that has a finish reason.
   if (event.finish) {
@@ -208,17 +209,30 @@ void reply_writer::send_whole(const request_usage& usage, time_point now) {
   client_->reply({.headers = headers("application/json"), .body = std::move(body)});
 }
 
+/// The stream helper of OpenAI's Python package fails unless the choices first appear in order.
+void reply_writer::announce_through(std::string& out, std::uint32_t index) {
+  for (; announced_choices_ <= index; ++announced_choices_) {
+    append(out, R"({}{{"index":{},"delta":{{"role":"assistant","content":""}},"logprobs":null,"finish_reason":null}})",
+           opening_, announced_choices_);
+    close_choices(out);
+    out += "}\n\n";
+  }
+}
+
+void reply_writer::close_choices(std::string& out) const {
+  out += options_.include_usage ? R"(],"usage":null)" : "]";
+}
+
 void reply_writer::append_frame(std::string& out, std::uint32_t index, time_point now) {
   auto& choice = choices_[index];
   out += opening_;
   append_choice(out, index);
-  out += options_.include_usage ? R"(],"usage":null)" : "]";
+  close_choices(out);
   if (choice.finish)
     append_nvext(out, choice, now);
   out += "}\n\n";
   choice.text.clear();
   choice.tokens.clear();
-  choice.announced = true;
 }
 
 void reply_writer::append_choice(std::string& out, std::uint32_t index) const {
@@ -230,8 +244,7 @@ void reply_writer::append_choice(std::string& out, std::uint32_t index) const {
   } else if (options_.stream && choice.finish) {
     out += R"("delta":{})";
   } else {
-    out += options_.stream ? R"("delta":{)" : R"("message":{)";
-    out += choice.announced ? R"("content":)" : R"("role":"assistant","content":)";
+    out += options_.stream ? R"("delta":{"content":)" : R"("message":{"role":"assistant","content":)";
     append_quoted(out, choice.text);
     out += options_.stream ? "}" : R"(,"refusal":null})";
   }

@@ -35,13 +35,14 @@ private:
     std::vector<generated_token> tokens;  // Only with logprobs.
     std::optional<finish_cause> finish;
     std::optional<pb::Prefill> prefill;
-    bool announced = false;
   };
 
   void fail(const absl::Status& error);
   void stream(const text_event& event, time_point now);
   void send_whole(const request_usage& usage, time_point now);
+  void announce_through(std::string& out, std::uint32_t index);
   void append_frame(std::string& out, std::uint32_t index, time_point now);
+  void close_choices(std::string& out) const;
   void append_choice(std::string& out, std::uint32_t index) const;
   void append_nvext(std::string& out, const choice_state& choice, time_point now) const;
   http::header_list headers(std::string content_type) const;
@@ -53,6 +54,7 @@ private:
   arrival received_;
   std::optional<time_point> first_token_;
   bool stream_open_ = false;
+  std::uint32_t announced_choices_ = 0;
   std::vector<choice_state> choices_;
 };
 

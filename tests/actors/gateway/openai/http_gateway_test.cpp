@@ -189,6 +189,10 @@ TEST_CASE("several choices each have their own text and finish reason") {
   const auto frames = frames_of(client.read_reply().body);
   CHECK(std::vector{joined_content(frames, 0), joined_content(frames, 1), joined_content(frames, 2)} ==
         std::vector<std::string>{"a", "b", "é"});
+  for (std::size_t index = 0; index < 3; ++index) {
+    CHECK(frames[index].at("choices")[0].at("index") == index);
+    CHECK(frames[index].at("choices")[0].at("delta").at("role") == "assistant");
+  }
   std::vector<json> finishes(3);
   for (const auto& frame : frames)
     for (const auto& choice : frame.at("choices"))
@@ -207,7 +211,7 @@ TEST_CASE("every logprob has its token, its bytes and a short finite number") {
   CHECK(logprobs.at("content")[0] == json::parse(R"({"token":"a","logprob":-0.1,"bytes":[97],"top_logprobs":[
       {"token":"a","logprob":-0.1,"bytes":[97]}, {"token":"\ufffd","logprob":-2.5,"bytes":[255]},
       {"token":"\"","logprob":-9999,"bytes":[34]}]})"));
-  CHECK(api.stream(fields)[0].at("choices")[0].at("logprobs") == logprobs);
+  CHECK(api.stream(fields)[1].at("choices")[0].at("logprobs") == logprobs);
 
   const auto legacy = api.reply(R"("logprobs":3)", completions_path).at("choices")[0].at("logprobs");
   CHECK(legacy.at("tokens").dump() == R"(["a","bytes:\\xc3","bytes:\\xa9"])");
