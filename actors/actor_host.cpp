@@ -200,10 +200,11 @@ private:
 };
 
 struct system_config : caf::actor_system_config {
-  explicit system_config(bool networked) {
+  system_config(bool networked, std::size_t blocking_replicas) {
     // The default policy polls for work, which takes a quarter of a core from the forward pass.
     set("scheduler.policy", caf::atom("sharing"));
-    set("scheduler.max-threads", std::size_t{2});
+    // Not detached actors: CAF waits for ever at shutdown if a message in flight still names one.
+    set("scheduler.max-threads", 2 + blocking_replicas);
     add_message_type<pb::ToGateway>("dynamo.ToGateway");
     add_message_type<pb::ToRouter>("dynamo.ToRouter");
     add_message_type<pb::ToWorker>("dynamo.ToWorker");
@@ -229,14 +230,15 @@ struct actor_host::state {
     bool listed = false;  // A topology has named it.
   };
 
-  explicit state(bool is_networked) : networked{is_networked}, config{is_networked}, system{config} {}
+  state(bool is_networked, std::size_t blocking_replicas)
+      : networked{is_networked}, config{is_networked, blocking_replicas}, system{config} {}
 
   template <class Message>
-  absl::StatusOr<std::uint16_t> spawn(replica& added, node<Message>& logic, bool may_block) {
+  absl::StatusOr<std::uint16_t> spawn(replica& added, node<Message>& logic) {
     const auto body = [context = added.context, &logic](typename local_actor<Message>::pointer self) {
       return context->behavior(self, logic);
     };
-    const peer_actor<Message> actor = may_block ? system.spawn<caf::detached>(body) : system.spawn(body);
+    const peer_actor<Message> actor = system.spawn(body);
     added.actor = caf::actor_cast<caf::strong_actor_ptr>(actor);
     added.context->bind(added.actor);
     if (!networked)
@@ -297,20 +299,20 @@ struct actor_host::state {
   absl::flat_hash_map<replica_id, replica> replicas;
 };
 
-actor_host::actor_host(bool networked) : state_{std::make_unique<state>(networked)} {}
+actor_host::actor_host(bool networked, std::size_t blocking_replicas)
+    : state_{std::make_unique<state>(networked, blocking_replicas)} {}
 
 actor_host::~actor_host() {
   for (auto& [id, replica] : state_->replicas)
     state_->stop(replica);
 }
 
-absl::StatusOr<std::uint16_t> actor_host::start(replica_id id, bool may_block, const node_factory& make,
-                                                event_sink events) {
+absl::StatusOr<std::uint16_t> actor_host::start(replica_id id, const node_factory& make, event_sink events) {
   auto context = std::make_shared<shell>(id, std::move(events));
   DYNAMO_ASSIGN_OR_RETURN(auto logic, make(context));
   const std::lock_guard lock{state_->mutex};
   auto& added = state_->replicas[id] = {.context = std::move(context), .logic = std::move(logic)};
-  return std::visit([&](const auto& typed) { return state_->spawn(added, *typed, may_block); }, added.logic);
+  return std::visit([&](const auto& typed) { return state_->spawn(added, *typed); }, added.logic);
 }
 
 void actor_host::update(const pb::Topology& members) {

@@ -26,7 +26,6 @@ void gateway_node::on_topology() {
     changed_.notify_all();
   }
   tracker_.on_topology();
-  count_sequences();
   context_->report_ready();
 }
 
@@ -48,12 +47,11 @@ void gateway_node::receive(pb::ToGateway& message) {
     case pb::ToGateway::BODY_NOT_SET:
       break;
   }
-  count_sequences();
 }
 
 void gateway_node::submit(pb::Sequence sequence, observer on_update) {
   std::unique_lock lock{mutex_};
-  if (draining_ || arriving_ + tracked_ >= max_sequences_) {
+  if (draining_ || in_flight_ >= max_sequences_) {
     const auto refusal =
         draining_ ? shutting_down()
                   : make_error(absl::StatusCode::kResourceExhausted,
@@ -62,23 +60,28 @@ void gateway_node::submit(pb::Sequence sequence, observer on_update) {
     on_update(failed_update(sequence.id(), refusal));
     return;
   }
+  // The place is free before the client has its last token, so that its next request finds it.
+  auto counted = [this, on_update = std::move(on_update)](const pb::SequenceUpdate& update) {
+    if (update.finish() != pb::UNFINISHED)
+      count_departure();
+    on_update(update);
+  };
   // Posted under the lock, so that it reaches the actor before the end of a drain does.
-  ++arriving_;
-  context_->post([this, sequence = std::move(sequence), on_update = std::move(on_update)]() mutable {
-    tracker_.submit(std::move(sequence), std::move(on_update));
-    const std::lock_guard counting{mutex_};
-    --arriving_;
-    tracked_ = tracker_.size();
-    changed_.notify_all();
+  ++in_flight_;
+  context_->post([this, sequence = std::move(sequence), counted = std::move(counted)]() mutable {
+    tracker_.submit(std::move(sequence), std::move(counted));
   });
 }
 
 void gateway_node::cancel(sequence_id id) {
-  post([this, id] { tracker_.cancel(id); });
+  context_->post([this, id] {
+    if (tracker_.cancel(id))
+      count_departure();
+  });
 }
 
 void gateway_node::set_paused(sequence_id id, bool paused) {
-  post([this, id, paused] { tracker_.set_paused(id, paused); });
+  context_->post([this, id, paused] { tracker_.set_paused(id, paused); });
 }
 
 bool gateway_node::can_serve() const {
@@ -93,7 +96,7 @@ pb::Topology gateway_node::topology() const {
     if (const auto load = loads_.find(replica.id()); load != loads_.end())
       *replica.mutable_load() = load->second;
     if (replica.id() == context_->id())
-      replica.mutable_load()->set_active_requests(arriving_ + tracked_);
+      replica.mutable_load()->set_active_requests(in_flight_);
     if (draining_)
       replica.set_state(pb::Replica::DRAINING);
   }
@@ -106,25 +109,22 @@ void gateway_node::await_topology(std::uint64_t version) const {
 }
 
 void gateway_node::drain(std::chrono::milliseconds timeout) {
-  const auto is_idle = [this] { return arriving_ + tracked_ == 0; };
   std::unique_lock lock{mutex_};
   draining_ = true;
-  if (changed_.wait_for(lock, timeout, is_idle))
-    return;
-  post([this] { tracker_.fail_all(shutting_down()); });
-  changed_.wait_for(lock, std::chrono::seconds{5}, is_idle);
-}
-
-void gateway_node::post(std::function<void()> task) {
-  context_->post([this, task = std::move(task)] {
-    task();
-    count_sequences();
+  changed_.wait_for(lock, timeout, [this] { return in_flight_ == 0; });
+  // Also when none is left, since the actor may still be delivering a last token.
+  context_->post([this] {
+    tracker_.fail_all(shutting_down());
+    const std::lock_guard finished{mutex_};
+    drained_ = true;
+    changed_.notify_all();
   });
+  changed_.wait(lock, [this] { return drained_; });
 }
 
-void gateway_node::count_sequences() {
+void gateway_node::count_departure() {
   const std::lock_guard lock{mutex_};
-  if (std::exchange(tracked_, tracker_.size()) != 0 && tracked_ == 0)
+  if (--in_flight_ == 0)
     changed_.notify_all();
 }
 

@@ -35,9 +35,7 @@ public:
   void drain(std::chrono::milliseconds timeout);
 
 private:
-  /// Runs `task` on the actor.
-  void post(std::function<void()> task);
-  void count_sequences();
+  void count_departure();
 
   std::shared_ptr<node_context> context_;
   std::size_t max_sequences_;
@@ -45,9 +43,9 @@ private:
 
   mutable std::mutex mutex_;
   mutable std::condition_variable changed_;
-  std::size_t arriving_ = 0;  // Admitted, and still in the mailbox.
-  std::size_t tracked_ = 0;
+  std::size_t in_flight_ = 0;
   bool draining_ = false;
+  bool drained_ = false;
   bool has_path_ = false;
   pb::Topology members_;
   absl::flat_hash_map<replica_id, pb::Load> loads_;

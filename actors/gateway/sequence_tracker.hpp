@@ -20,10 +20,9 @@ public:
 
   explicit sequence_tracker(node_context& context) : context_{context} {}
 
-  std::size_t size() const { return sequences_.size(); }
-
   void submit(pb::Sequence sequence, dispatcher::observer on_update);
-  void cancel(sequence_id id);
+  /// False if it had ended already.
+  bool cancel(sequence_id id);
   void set_paused(sequence_id id, bool paused);
   void fail_all(const absl::Status& cause);
 

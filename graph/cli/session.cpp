@@ -18,9 +18,6 @@ std::array<int, 2> signal_pipe{-1, -1};
 
 constexpr int end_of_signals = 0;
 
-/// A session is its server's only client, so an overload is brief: an answer's slot may outlast its last token.
-constexpr int max_attempts = 50;
-
 void forward_signal(int signal) {
   const int saved = errno;
   [[maybe_unused]] const auto written = ::write(signal_pipe[1], &signal, sizeof signal);
@@ -76,19 +73,13 @@ session::~session() {
 answer session::ask(const request& what, const text_observer& on_text) {
   const auto start = std::chrono::steady_clock::now();
   answer result;
-  for (int attempt = 1;; ++attempt) {
-    try {
-      read_answer(what, on_text, result);
-    } catch (const error& failure) {
-      if (failure.kind() == error_kind::overloaded && result.text.empty() && attempt < max_attempts) {
-        std::this_thread::sleep_for(std::chrono::milliseconds{attempt});
-        continue;
-      }
-      result.error = failure.what();
-    }
-    result.elapsed = std::chrono::round<std::chrono::milliseconds>(std::chrono::steady_clock::now() - start);
-    return result;
+  try {
+    read_answer(what, on_text, result);
+  } catch (const error& failure) {
+    result.error = failure.what();
   }
+  result.elapsed = std::chrono::round<std::chrono::milliseconds>(std::chrono::steady_clock::now() - start);
+  return result;
 }
 
 void session::read_answer(const request& what, const text_observer& on_text, answer& result) {

@@ -105,8 +105,7 @@ void start_replica(actor_host& host, const pb::Launch& launch, const actor_host:
         return make_worker(launch, std::move(context), record);
     }
   };
-  const auto port =
-      guarded(launch.node().name(), [&] { return host.start(launch.id(), role == pb::STAGE, make, events); });
+  const auto port = guarded(launch.node().name(), [&] { return host.start(launch.id(), make, events); });
   if (port.ok()) {
     record.set_id(launch.id());
     record.set_node(launch.node().name());
@@ -132,7 +131,7 @@ void run_child() {
   }
   {
     std::mutex writing;
-    actor_host host{true};
+    actor_host host{/*networked=*/true, /*blocking_replicas=*/0};  // Alone, it can hold up no other.
     start_replica(host, order.launch(), [&writing](const pb::ToSupervisor& event) {
       const std::lock_guard lock{writing};
       write_frame(child_channel, event);

@@ -27,6 +27,14 @@ bool moves_kv(const pb::GraphSpec& graph, const pb::NodeSpec& node) {
   return false;
 }
 
+std::size_t count_local_stages(const pb::GraphSpec& graph) {
+  std::size_t count = 0;
+  for (const auto& node : graph.nodes())
+    if (node.role() == pb::STAGE && node.placement() == pb::THREAD)
+      count += node.replicas();
+  return count;
+}
+
 std::vector<pb::Launch> plan_launches(const pb::GraphSpec& graph, const std::string& model_folder) {
   std::vector<pb::Launch> launches;
   std::vector<int> wanted_threads;
@@ -62,7 +70,9 @@ bool has_child_processes(const pb::GraphSpec& graph) {
 }
 
 supervisor::supervisor(pb::GraphSpec graph, const std::string& model_folder, actor_host::node_factory make_gateway)
-    : graph_{std::move(graph)}, make_gateway_{std::move(make_gateway)}, host_{has_child_processes(graph_)} {
+    : graph_{std::move(graph)},
+      make_gateway_{std::move(make_gateway)},
+      host_{has_child_processes(graph_), count_local_stages(graph_)} {
   for (auto& planned : plan_launches(graph_, model_folder))
     replicas_.push_back({.launch = std::move(planned)});
   thread_ = std::thread{[this] { run(); }};

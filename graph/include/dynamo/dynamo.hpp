@@ -163,7 +163,7 @@ struct stage_request {
 };
 
 /// The code of a node kind of your own, placed between the gateway and the router. Each replica has one stage and calls
-/// it on a thread of its own, so it may block. It returns nothing to pass the request on, or the reason to refuse it.
+/// it for one request at a time; it may block. It returns nothing to pass the request on, or the reason to refuse it.
 using stage = std::function<std::optional<std::string>(stage_request&)>;
 
 /// Lets graphs name `kind`. Its nodes take `keys` beside `replicas` and `placement`, and `make` gets their values once

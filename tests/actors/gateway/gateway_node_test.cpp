@@ -32,6 +32,20 @@ TEST_CASE("sequences past the limit are refused at once") {
   CHECK(later.tokens == counting(5));
 }
 
+TEST_CASE("a sequence's place is free by the time of its last update") {
+  virtual_graph graph{1, 1};
+  graph.add_worker(pb::DECODE, virtual_graph::pool_of(64));
+  graph.start();
+  const outcome* next = nullptr;
+  graph.gateway().submit(make_sequence(1, counting(5)), [&](const pb::SequenceUpdate& update) {
+    if (update.finish() != pb::UNFINISHED)
+      next = &graph.submit(2, counting(5));
+  });
+  graph.run_for(0ms);
+  REQUIRE(next != nullptr);
+  CHECK(next->tokens == counting(5));
+}
+
 TEST_CASE("a stream outlives its worker while there is another, up to a limit") {
   for (const int workers : {1, 2, 5}) {
     virtual_graph graph{1};
