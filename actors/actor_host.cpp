@@ -76,6 +76,7 @@ public:
 
   replica_id id() const override { return id_; }
   time_point now() const override { return std::chrono::steady_clock::now(); }
+  sequence_id fresh_id() override { return random_id(); }
   const topology& members() const override { return members_; }
 
   void send(replica_id to, pb::ToGateway message) override { send_envelope(to, std::move(message)); }

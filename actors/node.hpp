@@ -19,6 +19,7 @@ public:
 
   virtual replica_id id() const = 0;
   virtual time_point now() const = 0;
+  virtual sequence_id fresh_id() = 0;
 
   /// The live replicas, this one included.
   virtual const topology& members() const = 0;
@@ -38,7 +39,8 @@ public:
   virtual void report_failure(const absl::Status& cause) = 0;
 };
 
-/// A replica's logic. It is never called from two threads at once.
+/// A replica's logic. It is never called from two threads at once. What it sends must not depend on the order of a hash
+/// map, so that a seed repeats a simulated run.
 template <class Message>
 class node {
 public:

@@ -97,10 +97,10 @@ void sequence_tracker::start_attempt(tracked& entry) {
     return;
   }
   ++entry.attempts;
-  entry.attempt = random_id();
+  entry.attempt = context_.fresh_id();
   entry.worker = 0;
   entry.credit = entry.sequence.output_size() + credit_window;
-  by_attempt_[entry.attempt] = entry.sequence.id();
+  by_attempt_[entry.attempt] = &entry;
 
   pb::ToRouter message;
   message.mutable_path()->Assign(entry.path.begin(), entry.path.end());
@@ -155,7 +155,7 @@ void sequence_tracker::forget(const tracked& entry) {
 
 sequence_tracker::tracked* sequence_tracker::find_attempt(sequence_id attempt) {
   const auto found = by_attempt_.find(attempt);
-  return found == by_attempt_.end() ? nullptr : &sequences_.at(found->second);
+  return found == by_attempt_.end() ? nullptr : found->second;
 }
 
 }  // namespace dynamo

@@ -2,6 +2,7 @@
 
 #include <absl/container/flat_hash_map.h>
 
+#include <map>
 #include <vector>
 
 #include "actors/gateway/dispatcher.hpp"
@@ -53,8 +54,8 @@ private:
   tracked* find_attempt(sequence_id attempt);
 
   node_context& context_;
-  absl::flat_hash_map<sequence_id, tracked> sequences_;
-  absl::flat_hash_map<sequence_id, sequence_id> by_attempt_;
+  std::map<sequence_id, tracked> sequences_;
+  absl::flat_hash_map<sequence_id, tracked*> by_attempt_;
   std::size_t paths_chosen_ = 0;  // Replicas of a stage or a router take turns.
 };
 

@@ -25,7 +25,7 @@ void router::on_topology() {
       routes_.push_back({first->id(), second->id(), std::min(capacity_tokens(*first), capacity_tokens(*second))});
   }
 
-  absl::erase_if(bookings_, [&](const auto& entry) {
+  std::erase_if(bookings_, [&](const auto& entry) {
     const auto& [id, held] = entry;
     if (members.has(held.gateway) && members.has(held.decode) && (held.prefill == 0 || members.has(held.prefill)))
       return false;
@@ -34,7 +34,7 @@ void router::on_topology() {
     tell<pb::ToGateway>(*context_, held.gateway, [&](auto& message) { message.set_lost(entry.first); });
     return true;
   });
-  absl::erase_if(loads_, [&](const auto& entry) { return !members.has(entry.first); });
+  std::erase_if(loads_, [&](const auto& entry) { return !members.has(entry.first); });
   report_load();
   context_->report_ready();
 }

@@ -1,7 +1,6 @@
 #pragma once
 
-#include <absl/container/flat_hash_map.h>
-
+#include <map>
 #include <memory>
 #include <vector>
 
@@ -43,8 +42,8 @@ private:
   std::shared_ptr<node_context> context_;
   std::unique_ptr<routing_policy> policy_;
   std::vector<possible_route> routes_;
-  absl::flat_hash_map<sequence_id, booking> bookings_;
-  absl::flat_hash_map<replica_id, booked_load> loads_;
+  std::map<sequence_id, booking> bookings_;
+  std::map<replica_id, booked_load> loads_;
   std::uint64_t serial_ = 0;
   std::size_t reported_bookings_ = 0;
 };

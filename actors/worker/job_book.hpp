@@ -1,6 +1,8 @@
 #pragma once
 
-#include <absl/container/flat_hash_map.h>
+#include <map>
+#include <string>
+#include <vector>
 
 #include "actors/node.hpp"
 
@@ -39,9 +41,9 @@ private:
   };
 
   node_context& context_;
-  absl::flat_hash_map<sequence_id, owners> jobs_;
-  absl::flat_hash_map<replica_id, pb::Report> reports_;
-  absl::flat_hash_map<replica_id, pb::Released> releases_;
+  std::map<sequence_id, owners> jobs_;
+  std::map<replica_id, pb::Report> reports_;
+  std::map<replica_id, pb::Released> releases_;
   std::string reported_load_;
 };
 

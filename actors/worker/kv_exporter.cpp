@@ -13,7 +13,7 @@ void kv_exporter::on_topology() {
   for (const auto* peer : members.after(*members.find(parts_.context.id())))
     if (greeted_.try_emplace(peer->id()).second)
       tell<pb::ToWorker>(parts_.context, peer->id(), [&](auto& message) { *message.mutable_kv_hello() = parts_.pool; });
-  absl::erase_if(greeted_, [&](const auto& entry) { return !members.has(entry.first); });
+  std::erase_if(greeted_, [&](const auto& entry) { return !members.has(entry.first); });
   for (auto next = exports_.begin(); next != exports_.end();)
     if (const auto& [id, open] = *next++; !members.has(open.peer))
       close(id, pb::KvClosed::CANCELLED);

@@ -1,7 +1,6 @@
 #pragma once
 
-#include <absl/container/flat_hash_map.h>
-
+#include <map>
 #include <optional>
 
 #include "actors/worker/worker_parts.hpp"
@@ -49,8 +48,8 @@ private:
   void close(sequence_id id, pb::KvClosed::Outcome outcome);
 
   worker_parts& parts_;
-  absl::flat_hash_map<replica_id, std::optional<absl::Status>> greeted_;
-  absl::flat_hash_map<sequence_id, transfer> exports_;
+  std::map<replica_id, std::optional<absl::Status>> greeted_;
+  std::map<sequence_id, transfer> exports_;
 };
 
 }  // namespace dynamo

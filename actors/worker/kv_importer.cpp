@@ -40,7 +40,7 @@ void kv_importer::on_topology() {
   for (auto next = imports_.begin(); next != imports_.end();)
     if (const auto& [id, open] = *next++; !members.has(open.peer))
       compute_here(id, "it has left the graph");
-  absl::erase_if(sources_, [&](const auto& entry) {
+  std::erase_if(sources_, [&](const auto& entry) {
     if (members.has(entry.first))
       return false;
     parts_.transport->remove_peer(entry.first);

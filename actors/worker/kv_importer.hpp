@@ -1,7 +1,6 @@
 #pragma once
 
-#include <absl/container/flat_hash_map.h>
-
+#include <map>
 #include <optional>
 #include <string_view>
 #include <vector>
@@ -60,8 +59,8 @@ private:
   void send_done(replica_id peer, sequence_id id);
 
   worker_parts& parts_;
-  absl::flat_hash_map<replica_id, source> sources_;
-  absl::flat_hash_map<sequence_id, transfer> imports_;
+  std::map<replica_id, source> sources_;
+  std::map<sequence_id, transfer> imports_;
 };
 
 }  // namespace dynamo

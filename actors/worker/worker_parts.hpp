@@ -1,9 +1,8 @@
 #pragma once
 
-#include <absl/container/flat_hash_map.h>
-
 #include <chrono>
 #include <functional>
+#include <map>
 
 #include "actors/node.hpp"
 #include "actors/worker/job_book.hpp"
@@ -27,7 +26,7 @@ struct worker_parts {
 /// Tells each peer which of `transfers`, a map from sequence to something with a `peer`, are still wanted.
 template <class Transfers>
 void send_renewals(node_context& context, const Transfers& transfers) {
-  absl::flat_hash_map<replica_id, pb::KvRenew> renewals;
+  std::map<replica_id, pb::KvRenew> renewals;
   for (const auto& [id, transfer] : transfers)
     renewals[transfer.peer].add_ids(id);
   for (auto& entry : renewals)

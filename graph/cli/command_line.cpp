@@ -1,3 +1,5 @@
+#include <sys/resource.h>
+
 #include <algorithm>
 #include <vector>
 
@@ -14,6 +16,15 @@ namespace {
 constexpr int exit_failure = 1;
 constexpr int exit_usage = 2;
 
+/// Each stream takes a descriptor, and the usual soft limit is 1,024.
+void raise_descriptor_limit() {
+  rlimit limit{};
+  if (::getrlimit(RLIMIT_NOFILE, &limit) != 0)
+    return;
+  limit.rlim_cur = limit.rlim_max;
+  ::setrlimit(RLIMIT_NOFILE, &limit);
+}
+
 absl::Status print_report(const graph_file::resolved_graph& graph, report_format format) {
   if (format == report_format::dot)
     return print(graph_as_dot(graph));
@@ -28,6 +39,7 @@ absl::Status run(const invocation& call) {
   DYNAMO_ASSIGN_OR_RETURN(const auto graph, graph_file::validate(call.graph));
   switch (call.what) {
     case command::http:
+      raise_descriptor_limit();
       return serve_http(call, graph);
     case command::text:
       return chat(call, graph);

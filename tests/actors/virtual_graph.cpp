@@ -27,6 +27,7 @@ public:
 
   replica_id id() const override { return self_.record.id(); }
   time_point now() const override { return graph_.now_; }
+  sequence_id fresh_id() override { return ++graph_.last_id_; }
   const topology& members() const override { return self_.members; }
   void send(replica_id to, pb::ToGateway message) override { enqueue(to, std::move(message)); }
   void send(replica_id to, pb::ToRouter message) override { enqueue(to, std::move(message)); }

@@ -67,6 +67,7 @@ private:
   std::shared_ptr<gateway_node> gateway_;
   pb::Topology members_;
   time_point now_;
+  sequence_id last_id_ = 1000000;
   /// By receiver, then sender. A replica's own tasks come from itself, and topologies from 0.
   std::map<std::pair<replica_id, replica_id>, std::deque<std::pair<std::uint64_t, std::function<void()>>>> queues_;
   std::multimap<time_point, std::function<void()>> timers_;

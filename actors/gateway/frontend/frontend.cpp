@@ -275,10 +275,6 @@ absl::StatusOr<request_handle> frontend::submit(const text_request& what, event_
   return request_handle{running};
 }
 
-absl::StatusOr<std::vector<token_id>> frontend::encode(const pb::PromptText& text) const {
-  return encode_prompt(*model_, "prompt", text.prompt(), text.add_special_tokens());
-}
-
 std::uint32_t frontend::context_tokens() const {
   return model_->context_tokens;
 }

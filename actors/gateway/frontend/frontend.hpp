@@ -57,9 +57,6 @@ public:
   /// (kOutOfRange) is refused here and has no events; the graph's refusals come as events.
   absl::StatusOr<request_handle> submit(const text_request& what, event_sink sink) const;
 
-  /// Tokenizes a prompt that a stage has rewritten. Refuses one that is empty or leaves no room in the context.
-  absl::StatusOr<std::vector<token_id>> encode(const pb::PromptText& text) const;
-
   std::uint32_t context_tokens() const;
   bool can_serve() const { return graph_.can_serve(); }
   pb::Topology topology() const { return graph_.topology(); }

@@ -100,10 +100,10 @@ TEST_CASE("a prompt gets one BOS, from the template or from the tokenizer") {
   const std::vector<std::pair<std::string, std::string>> turns{{"user", "hi"}};
   const auto& chatted = front.accept({.input = chat_prompt::of(turns)});
   CHECK(ids_of(chatted.prompt()) == ids{bos, 'h', 'i'});
-  CHECK(must(front.text_side->encode(chatted.text())) == ids{bos, 'h', 'i'});
+  CHECK_FALSE(chatted.text().add_special_tokens());
   const auto& completed = front.accept(completion("hi"));
   CHECK(ids_of(completed.prompt()) == ids{bos, 'h', 'i'});
-  CHECK(must(front.text_side->encode(completed.text())) == ids{bos, 'h', 'i'});
+  CHECK(completed.text().add_special_tokens());
   CHECK(ids_of(front.accept(completion(std::vector<std::int64_t>{'h', 263})).prompt()) == ids{'h', 263});
 }
 
