@@ -7,7 +7,6 @@
 #endif
 
 #include <array>
-#include <utility>
 
 #include "kernels/cpu/vectors-inl.hpp"
 
@@ -44,14 +43,14 @@ template <class T, int Rows, int Panels>
 HWY_NOINLINE void multiply_tile(const float_rows& left, const panels<T>& right, int inputs, const float_rows& out) {
   constexpr int vectors = 2 * Panels;
   constexpr std::ptrdiff_t prefetch_elements = 4096 / sizeof(T);
-  std::array<std::array<vec, vectors>, Rows> sums;
+  vec sums[Rows][vectors];  // Not std::array, whose constructor is compiled for another instruction set.
   HWY_UNROLL(24)
   for (int i = 0; i < Rows * vectors; ++i)
     sums[i / vectors][i % vectors] = hn::Zero(floats);
 
   const T* next = right.data;
   for (std::ptrdiff_t input = 0; input < inputs; ++input, next += right.step) {
-    std::array<vec, vectors> weights;
+    vec weights[vectors];
     HWY_UNROLL(2)
     for (int v = 0; v < vectors; v += 2) {
       const T* panel = next + v / 2 * right.panel_stride;

@@ -8,6 +8,7 @@
 
 #include <array>
 #include <cmath>
+#include <cstring>
 #include <limits>
 
 #include "kernels/cpu/vectors-inl.hpp"
@@ -76,8 +77,9 @@ void store_token(const float* keys, const float* values, const kv_view& kv, bloc
       store_finite(hn::LoadU(tag, values + i), tag, value_row + i);
       std::array<T, hn::MaxLanes(decltype(tag){})> narrowed;
       store_finite(hn::LoadU(tag, keys + i), tag, narrowed.data());
-      for (const T& element : narrowed)
-        key_column[i++ * block_size] = element;
+      // As bytes: on Arm, Highway has stored f16 as integers.
+      for (std::size_t lane = 0; lane < narrowed.size(); ++lane)
+        std::memcpy(key_column + (i + lane) * block_size, &narrowed[lane], sizeof(T));
     });
   }
 }

@@ -106,6 +106,12 @@ TEST_CASE("the real model matches transformers, on a long prompt too") {
     return;
   const auto expected = must(read_json_object(source_path("tests/data/logits/real_model.json")));
   for (const auto& entry : expected["cases"]) {
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+    if (entry["tokens"].size() > 100) {
+      MESSAGE("the long prompt is left out: it takes minutes under a sanitizer");
+      continue;
+    }
+#endif
     for (const auto kv : {dtype::f32, dtype::f16}) {
       INFO(entry["name"].get<std::string>() << " with KV in " << name_of(kv));
       const auto device = must(make_cpu_backend({.threads = 2, .may_spin = false}));
