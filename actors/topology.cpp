@@ -47,6 +47,20 @@ std::vector<const pb::Replica*> topology::next_hops(const pb::Replica& from) con
   return select(members_, [&](const pb::Replica& to) { return is_next_hop(from, to); });
 }
 
+std::vector<worker_route> topology::routes_from(const pb::Replica& router) const {
+  const auto capacity = [](const pb::Replica* worker) {
+    return std::int64_t{worker->load().total_blocks()} * worker->kv_format().block_size();
+  };
+  std::vector<worker_route> routes;
+  for (const auto* first : next_hops(router)) {
+    if (first->role() == pb::DECODE)
+      routes.push_back({0, first->id(), capacity(first), capacity(first)});
+    for (const auto* second : next_hops(*first))
+      routes.push_back({first->id(), second->id(), std::min(capacity(first), capacity(second)), capacity(second)});
+  }
+  return routes;
+}
+
 bool topology::is_next_hop(const pb::Replica& from, const pb::Replica& to) const {
   if (to.state() != pb::Replica::READY || !has_edge(from, to))
     return false;

@@ -9,6 +9,14 @@
 
 namespace dynamo {
 
+/// One way from a router through the workers.
+struct worker_route {
+  replica_id prefill = 0;  ///< 0 if the decode worker computes the prompt itself.
+  replica_id decode = 0;
+  std::int64_t max_prompt_tokens = 0;  ///< What the smaller KV pool holds.
+  std::int64_t max_total_tokens = 0;   ///< What the decode worker's holds.
+};
+
 /// Answers questions about the live replicas. Pointers last as long as this object is not assigned to.
 class topology {
 public:
@@ -29,6 +37,8 @@ public:
   /// Those of them that can take a request now: they are ready, they can exchange KV with `from` if it is a prefill
   /// worker, and they have such a successor themselves unless they decode.
   std::vector<const pb::Replica*> next_hops(const pb::Replica& from) const;
+
+  std::vector<worker_route> routes_from(const pb::Replica& router) const;
 
 private:
   bool is_next_hop(const pb::Replica& from, const pb::Replica& to) const;

@@ -1,7 +1,9 @@
 #pragma once
 
 #include <functional>
+#include <vector>
 
+#include "base/status.hpp"
 #include "base/types.hpp"
 #include "transport/proto/graph.pb.h"
 #include "transport/proto/sequence.pb.h"
@@ -12,16 +14,21 @@ namespace dynamo {
 /// Every method is thread-safe, returns at once, and may be called from an observer.
 class dispatcher {
 public:
-  /// Runs on the gateway actor, so it must not block; a refusal at the door comes from within `submit` instead. Its
-  /// last call has `finish` set, unless the sequence is cancelled. Error codes: kInvalidArgument and kOutOfRange (too
+  /// Runs on the gateway actor, so it must not block. Its last call has `finish` set, unless the sequence is
+  /// cancelled. Error codes: kInvalidArgument and kOutOfRange (too
   /// long) blame the request, kPermissionDenied is a stage's refusal, kResourceExhausted is overload, kUnavailable
   /// means that no worker can serve it.
   using observer = std::function<void(const pb::SequenceUpdate&)>;
 
   virtual ~dispatcher() = default;
 
-  /// The caller picks `sequence.id`, which names it in the other calls.
-  virtual void submit(pb::Sequence sequence, observer on_update) = 0;
+  struct submission {
+    pb::Sequence sequence;  ///< The caller picks its id, which names it in the other calls.
+    observer on_update;
+  };
+
+  /// Admits all the choices of a request, or none and says why.
+  virtual absl::Status submit(std::vector<submission> choices) = 0;
 
   /// Frees the sequence's work everywhere. Updates already under way may still arrive. Harmless once it has finished.
   virtual void cancel(sequence_id id) = 0;

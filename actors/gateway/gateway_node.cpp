@@ -1,8 +1,9 @@
 #include "actors/gateway/gateway_node.hpp"
 
+#include <algorithm>
 #include <utility>
 
-#include "transport/error.hpp"
+#include "engine/kv/block_pool.hpp"
 
 namespace dynamo {
 namespace {
@@ -22,6 +23,10 @@ void gateway_node::on_topology() {
     const std::lock_guard lock{mutex_};
     members_ = members.proto();
     has_path_ = !members.next_hops(*members.find(context_->id())).empty();
+    max_prompt_tokens_ = 0;
+    for (const auto* router : members.with_role(pb::ROUTER))
+      for (const auto& way : members.routes_from(*router))
+        max_prompt_tokens_ = std::max(max_prompt_tokens_, way.max_prompt_tokens);
     absl::erase_if(loads_, [&](const auto& entry) { return !members.has(entry.first); });
     changed_.notify_all();
   }
@@ -49,35 +54,36 @@ void gateway_node::receive(pb::ToGateway& message) {
   }
 }
 
-void gateway_node::submit(pb::Sequence sequence, observer on_update) {
-  std::unique_lock lock{mutex_};
-  if (draining_ || in_flight_ >= max_sequences_) {
-    const auto refusal =
-        draining_ ? shutting_down()
-                  : make_error(absl::StatusCode::kResourceExhausted,
-                               "the server is at its limit of {} sequences in flight (max_sequences)", max_sequences_);
-    lock.unlock();
-    on_update(failed_update(sequence.id(), refusal));
-    return;
-  }
-  // The place is free before the client has its last token, so that its next request finds it.
-  auto counted = [this, on_update = std::move(on_update)](const pb::SequenceUpdate& update) {
-    if (update.finish() != pb::UNFINISHED)
-      count_departure();
-    on_update(update);
-  };
+absl::Status gateway_node::submit(std::vector<submission> choices) {
+  const std::lock_guard lock{mutex_};
+  if (draining_)
+    return shutting_down();
+  if (!has_path_)
+    return absl::UnavailableError("no worker is ready to serve the request");
+  for (const auto& choice : choices)
+    DYNAMO_RETURN_IF_ERROR(check_fits_pool(choice.sequence.prompt_size(), max_prompt_tokens_));
+  if (in_flight_.size() + choices.size() > max_sequences_)
+    return make_error(
+        choices.size() > max_sequences_ ? absl::StatusCode::kInvalidArgument : absl::StatusCode::kResourceExhausted,
+        "the request would pass the limit of {} sequences in flight (the gateway's max_sequences)", max_sequences_);
+  for (const auto& choice : choices)
+    in_flight_.insert(choice.sequence.id());
   // Posted under the lock, so that it reaches the actor before the end of a drain does.
-  ++in_flight_;
-  context_->post([this, sequence = std::move(sequence), counted = std::move(counted)]() mutable {
-    tracker_.submit(std::move(sequence), std::move(counted));
+  context_->post([this, choices = std::move(choices)]() mutable {
+    for (auto& choice : choices)
+      tracker_.submit(std::move(choice.sequence), [this, on_update = std::move(choice.on_update)](const auto& update) {
+        // First, so that a client who has its last token finds the place free.
+        if (update.finish() != pb::UNFINISHED)
+          free_place(update.id());
+        on_update(update);
+      });
   });
+  return absl::OkStatus();
 }
 
 void gateway_node::cancel(sequence_id id) {
-  context_->post([this, id] {
-    if (tracker_.cancel(id))
-      count_departure();
-  });
+  free_place(id);
+  context_->post([this, id] { tracker_.cancel(id); });
 }
 
 void gateway_node::set_paused(sequence_id id, bool paused) {
@@ -96,7 +102,7 @@ pb::Topology gateway_node::topology() const {
     if (const auto load = loads_.find(replica.id()); load != loads_.end())
       *replica.mutable_load() = load->second;
     if (replica.id() == context_->id())
-      replica.mutable_load()->set_active_requests(in_flight_);
+      replica.mutable_load()->set_active_requests(in_flight_.size());
     if (draining_)
       replica.set_state(pb::Replica::DRAINING);
   }
@@ -111,7 +117,7 @@ void gateway_node::await_topology(std::uint64_t version) const {
 void gateway_node::drain(std::chrono::milliseconds timeout) {
   std::unique_lock lock{mutex_};
   draining_ = true;
-  changed_.wait_for(lock, timeout, [this] { return in_flight_ == 0; });
+  changed_.wait_for(lock, timeout, [this] { return in_flight_.empty(); });
   // Also when none is left, since the actor may still be delivering a last token.
   context_->post([this] {
     tracker_.fail_all(shutting_down());
@@ -122,9 +128,9 @@ void gateway_node::drain(std::chrono::milliseconds timeout) {
   changed_.wait(lock, [this] { return drained_; });
 }
 
-void gateway_node::count_departure() {
+void gateway_node::free_place(sequence_id id) {
   const std::lock_guard lock{mutex_};
-  if (--in_flight_ == 0)
+  if (in_flight_.erase(id) > 0 && in_flight_.empty())
     changed_.notify_all();
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <absl/container/flat_hash_map.h>
+#include <absl/container/flat_hash_set.h>
 
 #include <chrono>
 #include <condition_variable>
@@ -21,7 +22,7 @@ public:
   void on_topology() override;
   void receive(pb::ToGateway& message) override;
 
-  void submit(pb::Sequence sequence, observer on_update) override;
+  absl::Status submit(std::vector<submission> choices) override;
   void cancel(sequence_id id) override;
   void set_paused(sequence_id id, bool paused) override;
   bool can_serve() const override;
@@ -35,7 +36,7 @@ public:
   void drain(std::chrono::milliseconds timeout);
 
 private:
-  void count_departure();
+  void free_place(sequence_id id);
 
   std::shared_ptr<node_context> context_;
   std::size_t max_sequences_;
@@ -43,10 +44,11 @@ private:
 
   mutable std::mutex mutex_;
   mutable std::condition_variable changed_;
-  std::size_t in_flight_ = 0;
+  absl::flat_hash_set<sequence_id> in_flight_;
   bool draining_ = false;
   bool drained_ = false;
   bool has_path_ = false;
+  std::int64_t max_prompt_tokens_ = 0;  // Of the route with the largest pools.
   pb::Topology members_;
   absl::flat_hash_map<replica_id, pb::Load> loads_;
 };

@@ -14,13 +14,11 @@ void sequence_tracker::submit(pb::Sequence sequence, dispatcher::observer on_upd
   start_attempt(entry->second);
 }
 
-bool sequence_tracker::cancel(sequence_id id) {
-  const auto found = sequences_.find(id);
-  if (found == sequences_.end())
-    return false;
-  cancel_attempt(found->second);
-  forget(found->second);
-  return true;
+void sequence_tracker::cancel(sequence_id id) {
+  if (const auto found = sequences_.find(id); found != sequences_.end()) {
+    cancel_attempt(found->second);
+    forget(found->second);
+  }
 }
 
 void sequence_tracker::set_paused(sequence_id id, bool paused) {

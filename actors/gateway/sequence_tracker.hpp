@@ -22,8 +22,7 @@ public:
   explicit sequence_tracker(node_context& context) : context_{context} {}
 
   void submit(pb::Sequence sequence, dispatcher::observer on_update);
-  /// False if it had ended already.
-  bool cancel(sequence_id id);
+  void cancel(sequence_id id);
   void set_paused(sequence_id id, bool paused);
   void fail_all(const absl::Status& cause);
 

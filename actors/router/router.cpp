@@ -6,8 +6,10 @@
 namespace dynamo {
 namespace {
 
-std::int64_t capacity_tokens(const pb::Replica& worker) {
-  return std::int64_t{worker.load().total_blocks()} * worker.kv_format().block_size();
+/// Keeps the routes whose `capacity` is at least `tokens`, or else the largest.
+void keep_large_enough(std::vector<worker_route>& routes, std::int64_t worker_route::* capacity, std::int64_t tokens) {
+  const auto least = std::min(tokens, std::ranges::max(routes, {}, capacity).*capacity);
+  std::erase_if(routes, [&](const worker_route& way) { return way.*capacity < least; });
 }
 
 }  // namespace
@@ -17,23 +19,20 @@ router::router(std::shared_ptr<node_context> context, std::unique_ptr<routing_po
 
 void router::on_topology() {
   const auto& members = context_->members();
-  routes_.clear();
-  for (const auto* first : members.next_hops(*members.find(context_->id()))) {
-    if (first->role() == pb::DECODE)
-      routes_.push_back({0, first->id(), capacity_tokens(*first)});
-    for (const auto* second : members.next_hops(*first))
-      routes_.push_back({first->id(), second->id(), std::min(capacity_tokens(*first), capacity_tokens(*second))});
+  routes_ = members.routes_from(*members.find(context_->id()));
+  for (auto next = bookings_.begin(); next != bookings_.end();) {
+    const auto id = next->first;
+    auto& held = next++->second;
+    if (!members.has(held.gateway) || !members.has(held.decode)) {
+      cancel(id, held);
+      close(id, /*lost=*/true);
+    } else if (held.prefill != 0 && !members.has(held.prefill)) {
+      // If the sequence has reached its decode worker, that one carries on alone.
+      unbook_prefill(held);
+      held.prefill = 0;
+      tell<pb::ToWorker>(*context_, held.decode, [id](auto& message) { message.set_inquire(id); });
+    }
   }
-
-  std::erase_if(bookings_, [&](const auto& entry) {
-    const auto& [id, held] = entry;
-    if (members.has(held.gateway) && members.has(held.decode) && (held.prefill == 0 || members.has(held.prefill)))
-      return false;
-    cancel(id, held);
-    unbook(held);
-    tell<pb::ToGateway>(*context_, held.gateway, [&](auto& message) { message.set_lost(entry.first); });
-    return true;
-  });
   std::erase_if(loads_, [&](const auto& entry) { return !members.has(entry.first); });
   report_load();
   context_->report_ready();
@@ -63,20 +62,26 @@ void router::assign(pb::Job& job) {
     return;
   }
   const auto& sequence = job.sequence();
-  const int length = sequence.prompt_size() + sequence.output_size();
-  // If no pool is large enough, the largest gets the sequence and says so.
-  const auto largest = std::ranges::max(routes_, {}, &possible_route::capacity_tokens).capacity_tokens;
+  auto fitting = routes_;
+  keep_large_enough(fitting, &worker_route::max_prompt_tokens, sequence.prompt_size());
+  keep_large_enough(fitting, &worker_route::max_total_tokens,
+                    std::int64_t{sequence.prompt_size()} + sequence.stop().max_tokens());
   std::vector<route> candidates;
-  for (const auto& way : routes_)
-    if (way.capacity_tokens >= std::min<std::int64_t>(length, largest))
-      candidates.push_back({view_of(way.prefill), view_of(way.decode)});
+  candidates.reserve(fitting.size());
+  for (const auto& way : fitting)
+    candidates.push_back({view_of(way.prefill), view_of(way.decode)});
   const auto& chosen = policy_->choose(sequence, candidates, context_->now());
 
-  const booking held{job.gateway(), chosen.prefill.id, chosen.decode.id, length};
+  const booking held{.gateway = job.gateway(),
+                     .prefill = chosen.prefill.id,
+                     .decode = chosen.decode.id,
+                     .prompt_tokens = sequence.prompt_size() + sequence.output_size(),
+                     .prefilling = chosen.prefill.id != 0};
   if (!bookings_.try_emplace(sequence.id(), held).second)
     return;
   charge(held.decode, held, +1);
-  charge(held.prefill, held, +1);
+  if (held.prefilling)
+    charge(held.prefill, held, +1);
   job.set_router(context_->id());
   job.set_decode_worker(held.decode);
   job.mutable_sequence()->clear_text();
@@ -92,15 +97,14 @@ void router::cancel(sequence_id id, const booking& held) {
 void router::release(const pb::Released& released) {
   for (const auto id : released.prefilled())
     if (const auto found = bookings_.find(id); found != bookings_.end())
-      charge(std::exchange(found->second.prefill, 0), found->second, -1);
+      unbook_prefill(found->second);
   for (const auto id : released.ended())
-    if (const auto entry = bookings_.extract(id))
-      unbook(entry.mapped());
+    close(id, /*lost=*/false);
+  for (const auto id : released.missing())
+    close(id, /*lost=*/true);
 }
 
 void router::charge(replica_id worker, const booking& held, int sign) {
-  if (worker == 0)
-    return;
   auto& load = loads_[worker];
   load.sequences += sign;
   load.prompt_tokens += sign * held.prompt_tokens;
@@ -108,9 +112,20 @@ void router::charge(replica_id worker, const booking& held, int sign) {
     load.last_booking = ++serial_;
 }
 
-void router::unbook(const booking& held) {
-  charge(held.prefill, held, -1);
+void router::unbook_prefill(booking& held) {
+  if (std::exchange(held.prefilling, false))
+    charge(held.prefill, held, -1);
+}
+
+void router::close(sequence_id id, bool lost) {
+  const auto entry = bookings_.extract(id);
+  if (!entry)
+    return;
+  auto& held = entry.mapped();
+  unbook_prefill(held);
   charge(held.decode, held, -1);
+  if (lost)
+    tell<pb::ToGateway>(*context_, held.gateway, [id](auto& message) { message.set_lost(id); });
 }
 
 worker_view router::view_of(replica_id worker) const {

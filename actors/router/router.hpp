@@ -18,30 +18,27 @@ public:
   void receive(pb::ToRouter& message) override;
 
 private:
-  struct possible_route {
-    replica_id prefill = 0;
-    replica_id decode = 0;
-    std::int64_t capacity_tokens = 0;  // Of the smaller KV pool.
-  };
-
   struct booking {
     replica_id gateway = 0;
-    replica_id prefill = 0;  // 0 if there is none, or once it has released the sequence.
+    replica_id prefill = 0;  // 0 if there is none.
     replica_id decode = 0;
     int prompt_tokens = 0;
+    bool prefilling = false;  // Its load is still booked on `prefill`.
   };
 
   void assign(pb::Job& job);
   void cancel(sequence_id id, const booking& held);
   void release(const pb::Released& released);
   void charge(replica_id worker, const booking& held, int sign);
-  void unbook(const booking& held);
+  void unbook_prefill(booking& held);
+  /// `lost` tells the gateway to send the sequence again.
+  void close(sequence_id id, bool lost);
   worker_view view_of(replica_id worker) const;
   void report_load();
 
   std::shared_ptr<node_context> context_;
   std::unique_ptr<routing_policy> policy_;
-  std::vector<possible_route> routes_;
+  std::vector<worker_route> routes_;
   std::map<sequence_id, booking> bookings_;
   std::map<replica_id, booked_load> loads_;
   std::uint64_t serial_ = 0;

@@ -31,6 +31,11 @@ void job_book::hand_over(sequence_id id) {
     releases_[job.mapped().router].add_prefilled(id);
 }
 
+void job_book::answer_inquiry(replica_id router, sequence_id id) {
+  if (!jobs_.contains(id))
+    releases_[router].add_missing(id);
+}
+
 std::vector<sequence_id> job_book::orphans() const {
   std::vector<sequence_id> result;
   for (const auto& [id, job] : jobs_)

@@ -28,6 +28,9 @@ public:
   /// The sequence lives on at its decode worker.
   void hand_over(sequence_id id);
 
+  /// Tells `router` if the sequence is not here.
+  void answer_inquiry(replica_id router, sequence_id id);
+
   /// The sequences whose gateway has left the graph.
   std::vector<sequence_id> orphans() const;
 

@@ -40,7 +40,13 @@ void kv_exporter::offer(pb::Job& job) {
   const auto id = job.sequence().id();
   const auto peer = job.decode_worker();
   if (const auto status = parts_.engine.check(job.sequence()); !status.ok()) {
-    parts_.jobs.fail(id, status);
+    if (job.sequence().output().empty()) {
+      parts_.jobs.fail(id, status);
+      return;
+    }
+    // A resumed sequence that has outgrown this pool may still fit the decode worker's.
+    tell<pb::ToWorker>(parts_.context, peer, [&](auto& message) { *message.mutable_job() = std::move(job); });
+    parts_.jobs.hand_over(id);
     return;
   }
   if (!parts_.context.members().has(peer)) {
@@ -54,10 +60,10 @@ void kv_exporter::offer(pb::Job& job) {
 
 void kv_exporter::on_want(const pb::KvWant& want) {
   const auto found = exports_.find(want.id());
-  if (found == exports_.end() || found->second.next_block)
+  if (found == exports_.end())
     return;
   auto& open = found->second;
-  open.next_block = static_cast<int>(want.first_block());
+  computing_[want.id()] = static_cast<int>(want.first_block());
   const auto added = parts_.engine.add(std::exchange(open.sequence, {}), duty::export_kv, 0, open.offered);
   DYNAMO_ASSERT(added.ok());  // It was checked before it was offered.
 }
@@ -80,21 +86,26 @@ void kv_exporter::cancel(sequence_id id) {
 
 void kv_exporter::announce_blocks() {
   const int size = parts_.engine.limits().block_size;
-  for (auto& [id, open] : exports_) {
-    const auto* table = open.next_block && !open.all_announced ? parts_.engine.table(id) : nullptr;
+  for (auto next = computing_.begin(); next != computing_.end();) {
+    auto& [id, next_block] = *next++;
+    const auto* table = parts_.engine.table(id);
     if (table == nullptr)
       continue;
-    open.all_announced = table->computed() == table->length() - 1;
-    const int finished = (table->computed() + (open.all_announced ? size - 1 : 0)) / size;
-    if (finished <= *open.next_block && !open.all_announced)
+    const bool complete = table->computed() == table->length() - 1;
+    const int finished = (table->computed() + (complete ? size - 1 : 0)) / size;
+    if (finished <= next_block && !complete)
       continue;
+    auto& open = exports_.at(id);
     pb::ToWorker message;
     auto& chunk = *message.mutable_kv_blocks();
     chunk.set_id(id);
-    for (int& index = *open.next_block; index < finished; ++index)
-      chunk.add_blocks(table->blocks()[index]);
-    if (open.all_announced)
+    for (; next_block < finished; ++next_block)
+      chunk.add_blocks(table->blocks()[next_block]);
+    if (complete) {
       *chunk.mutable_prefill() = parts_.engine.prefill_record(id, parts_.context.now());
+      open.all_announced = true;
+      computing_.erase(chunk.id());
+    }
     parts_.context.send(open.peer, std::move(message));
   }
 }
@@ -116,6 +127,7 @@ void kv_exporter::close(sequence_id id, pb::KvClosed::Outcome outcome) {
   });
   parts_.engine.remove(id);
   parts_.jobs.hand_over(id);
+  computing_.erase(id);
   exports_.erase(id);
 }
 

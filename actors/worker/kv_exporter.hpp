@@ -41,7 +41,6 @@ private:
     pb::Sequence sequence;  // Until the scheduler has it.
     time_point offered;
     time_point expires;
-    std::optional<int> next_block;  // The first not yet announced; known once the peer has said what it wants.
     bool all_announced = false;
   };
 
@@ -50,6 +49,8 @@ private:
   worker_parts& parts_;
   std::map<replica_id, std::optional<absl::Status>> greeted_;
   std::map<sequence_id, transfer> exports_;
+  /// Those that are wanted and not yet all announced, with the first block that is not.
+  std::map<sequence_id, int> computing_;
 };
 
 }  // namespace dynamo

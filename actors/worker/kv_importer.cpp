@@ -79,19 +79,15 @@ void kv_importer::on_offer(replica_id from, const pb::Job& job) {
 }
 
 void kv_importer::request_reserved() {
-  for (auto next = imports_.begin(); next != imports_.end();) {
-    const auto entry = next++;
-    const auto id = entry->first;
-    auto& open = entry->second;
-    const auto* table = open.next_block ? nullptr : parts_.engine.table(id);
-    if (table == nullptr)
-      continue;
+  for (const auto id : parts_.engine.take_reserved()) {
+    auto& open = imports_.at(id);
+    const auto* table = parts_.engine.table(id);
     if (table->computed() == table->length() - 1) {
       auto record = parts_.engine.prefill_record(id, parts_.context.now());
       record.set_prefill_worker(open.peer);
       parts_.engine.finish_import(id, record);
       send_done(open.peer, id);
-      imports_.erase(entry);
+      imports_.erase(id);
       continue;
     }
     open.next_block = table->computed() / parts_.engine.limits().block_size;

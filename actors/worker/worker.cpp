@@ -1,5 +1,7 @@
 #include "actors/worker/worker.hpp"
 
+#include <spdlog/spdlog.h>
+
 #include <algorithm>
 #include <iterator>
 #include <utility>
@@ -7,8 +9,8 @@
 namespace dynamo {
 namespace {
 
-/// How often leases are renewed and checked, while there are any.
-constexpr std::chrono::milliseconds longest_tick{100};
+/// How often leases are renewed and checked, while there are any: well within the shortest `kv_lease`.
+constexpr std::chrono::milliseconds tick_period{100};
 
 scheduler_limits limits_for(const pb::WorkerSettings& settings, const executor_info& device) {
   return {.model_revision = device.weights_fingerprint,
@@ -101,7 +103,7 @@ void worker::receive(pb::ToWorker& message) {
   const auto from = message.header().from();
   switch (message.body_case()) {
     case pb::ToWorker::kJob:
-      if (accept(*message.mutable_job()))
+      if (accept(from, *message.mutable_job()))
         start(*message.mutable_job());
       break;
     case pb::ToWorker::kCancel:
@@ -118,7 +120,7 @@ void worker::receive(pb::ToWorker& message) {
       finish_handshake();
       break;
     case pb::ToWorker::kKvOffer:
-      if (accept(*message.mutable_kv_offer()))
+      if (accept(from, *message.mutable_kv_offer()))
         importer_.on_offer(from, message.kv_offer());
       break;
     case pb::ToWorker::kKvWant:
@@ -137,16 +139,20 @@ void worker::receive(pb::ToWorker& message) {
       exporter_.on_renew(message.kv_renew());
       importer_.on_renew(message.kv_renew());
       break;
+    case pb::ToWorker::kInquire:
+      jobs_.answer_inquiry(from, message.inquire());
+      break;
     case pb::ToWorker::BODY_NOT_SET:
       break;
   }
   advance();
 }
 
-bool worker::accept(pb::Job& job) {
+bool worker::accept(replica_id from, pb::Job& job) {
   if (device_->info().echoes)
     job.mutable_sequence()->mutable_stop()->clear_stop_tokens();
-  return context_->members().has(job.gateway()) && jobs_.open(job);
+  // What a replica sent just before it left is sent again by its gateway.
+  return context_->members().has(from) && context_->members().has(job.gateway()) && jobs_.open(job);
 }
 
 void worker::start(pb::Job& job) {
@@ -198,16 +204,20 @@ void worker::tick() {
 }
 
 void worker::advance() {
+  const auto preemptions = engine_.preemptions();
   engine_.admit();
   importer_.request_reserved();
   if (const auto* plan = engine_.plan_step(context_->now()))
     device_->launch(*plan, [this, post = parts_.post](absl::StatusOr<std::vector<sample_result>> results) {
       post([this, results = std::move(results)] { finish_step(results); });
     });
+  importer_.request_reserved();  // Planning may have preempted a sequence, and so made room.
+  if (engine_.preemptions() != preemptions)
+    spdlog::debug("worker {} is out of KV blocks and has preempted a sequence", context_->id());
   exporter_.announce_blocks();
   jobs_.flush(load());
   if ((exporter_.busy() || importer_.busy()) && !std::exchange(tick_due_, true))
-    context_->post_after(std::min(longest_tick, parts_.lease / 4), [this] { tick(); });
+    context_->post_after(tick_period, [this] { tick(); });
 }
 
 }  // namespace dynamo

@@ -31,7 +31,7 @@ public:
 
 private:
   /// Opens the job's account and adapts it to this engine. False if it is not to be run.
-  bool accept(pb::Job& job);
+  bool accept(replica_id from, pb::Job& job);
   void start(pb::Job& job);
   void cancel(sequence_id id);
   void finish_handshake();

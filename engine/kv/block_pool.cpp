@@ -2,8 +2,6 @@
 
 #include <iterator>
 
-#include "base/status.hpp"
-
 namespace dynamo {
 
 block_id block_pool::allocate() {
@@ -75,6 +73,14 @@ void block_pool::unlink(block_id id) {
   (cached.older == none ? oldest_ : blocks_[cached.older].newer) = cached.newer;
   (cached.newer == none ? newest_ : blocks_[cached.newer].older) = cached.older;
   --cached_;
+}
+
+absl::Status check_fits_pool(std::int64_t prompt_tokens, std::int64_t pool_tokens) {
+  if (prompt_tokens <= pool_tokens)
+    return absl::OkStatus();
+  return make_error(absl::StatusCode::kOutOfRange,
+                    "the prompt has {} tokens, but the worker's KV pool holds only {}; shorten it or raise kv_cache",
+                    prompt_tokens, pool_tokens);
 }
 
 }  // namespace dynamo

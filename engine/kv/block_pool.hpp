@@ -5,6 +5,7 @@
 #include <optional>
 #include <vector>
 
+#include "base/status.hpp"
 #include "base/types.hpp"
 #include "transport/block_hash.hpp"
 
@@ -57,5 +58,8 @@ private:
   block_id newest_ = none;
   absl::flat_hash_map<block_hash, block_id> by_hash_;
 };
+
+/// Refuses a prompt that is longer than a whole pool.
+absl::Status check_fits_pool(std::int64_t prompt_tokens, std::int64_t pool_tokens);
 
 }  // namespace dynamo

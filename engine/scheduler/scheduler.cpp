@@ -59,6 +59,9 @@ struct scheduler::sequence {
   time_point arrived;
   std::optional<time_point> first_planned;
   std::optional<pb::Prefill> imported;
+  // Imports with a common prefix fetch it once: the later ones leave the queue until the first has it.
+  sequence* leader = nullptr;
+  std::vector<sequence*> followers;
 };
 
 scheduler::scheduler(scheduler_limits limits) : limits_{std::move(limits)}, pool_{limits_.total_blocks} {}
@@ -72,10 +75,7 @@ absl::Status scheduler::check(const pb::Sequence& request) const {
   if (length >= limits_.context_length)
     return make_error(absl::StatusCode::kOutOfRange, "the prompt has {} tokens, and the model's context holds {}",
                       length, limits_.context_length);
-  if (length > capacity_tokens())
-    return make_error(absl::StatusCode::kOutOfRange,
-                      "the prompt has {} tokens, but the worker's KV pool holds only {}; shorten it or raise kv_cache",
-                      length, capacity_tokens());
+  DYNAMO_RETURN_IF_ERROR(check_fits_pool(length, capacity_tokens()));
   for (const auto* tokens : {&request.prompt(), &request.output()})
     for (const auto token : *tokens)
       if (token < 0 || token >= limits_.vocab_size)
@@ -103,8 +103,12 @@ void scheduler::remove(sequence_id id) {
     return;
   auto* who = found->second.get();
   who->removed = true;
+  release_followers(*who);
+  std::erase(reserved_, id);
   if (who->admitted)
     std::erase(admitted_, who);
+  else if (who->leader != nullptr)
+    std::erase(who->leader->followers, who);
   else
     std::erase(waiting_, who);
   sequences_.erase(found);
@@ -145,14 +149,36 @@ void scheduler::finish_import(sequence_id id, const pb::Prefill& record) {
   who.kv.advance(who.kv.length() - 1 - who.kv.computed());
   who.what = duty::generate;
   who.imported = record;
+  release_followers(who);
 }
 
 void scheduler::abandon_import(sequence_id id) {
   auto& who = at(id);
   DYNAMO_ASSERT(who.what == duty::import_kv);
   who.what = duty::generate;
+  release_followers(who);
+  std::erase(reserved_, id);
   if (who.admitted)
     preempt(who);
+}
+
+std::vector<sequence_id> scheduler::take_reserved() {
+  return std::exchange(reserved_, {});
+}
+
+scheduler::sequence* scheduler::importer_of(const block_hash* hash) const {
+  const auto found = std::ranges::find_if(admitted_, [hash](const sequence* who) {
+    const auto* first = who->what == duty::import_kv ? who->kv.next_reusable() : nullptr;
+    return hash != nullptr && first != nullptr && *first == *hash;
+  });
+  return found == admitted_.end() ? nullptr : *found;
+}
+
+void scheduler::release_followers(sequence& leader) {
+  for (auto* follower : leader.followers)
+    follower->leader = nullptr;
+  waiting_.insert(waiting_.begin(), leader.followers.begin(), leader.followers.end());
+  leader.followers.clear();
 }
 
 void scheduler::admit() {
@@ -166,16 +192,23 @@ void scheduler::admit() {
     auto* next = *found;
     if (try_admit(*next, running)) {
       waiting_.erase(found);
-      running += next->running() ? 1 : 0;
+      running += next->admitted && next->running() ? 1 : 0;
     } else if (!preempt_paused()) {
       return;
     }
   }
 }
 
-/// Takes all the blocks or none, so that two prompts never starve each other half admitted.
+/// Takes all the blocks or none, so that two prompts never starve each other half admitted. False if it must stay
+/// in the queue.
 bool scheduler::try_admit(sequence& next, int running) {
   const int cached = next.kv.reuse_cached();
+  next.leader = next.what == duty::import_kv ? importer_of(next.kv.next_reusable()) : nullptr;
+  if (next.leader != nullptr) {
+    next.kv.release();
+    next.leader->followers.push_back(&next);
+    return true;
+  }
   // A spare block for each running stream keeps the newcomer from being preempted at once.
   const int spare = next.what == duty::export_kv ? 0 : running;
   if (next.kv.missing_blocks() + spare > pool_.available()) {
@@ -187,6 +220,8 @@ bool scheduler::try_admit(sequence& next, int running) {
     next.cached_tokens = cached;
   next.admitted = true;
   admitted_.push_back(&next);
+  if (next.what == duty::import_kv)
+    reserved_.push_back(next.id);
   return true;
 }
 

@@ -64,6 +64,9 @@ public:
   /// Gives blocks to waiting sequences. At any time.
   void admit();
 
+  /// The imports that have been given their blocks since the last call.
+  std::vector<sequence_id> take_reserved();
+
   /// Null while the sequence waits for blocks.
   const block_table* table(sequence_id id) const;
 
@@ -91,8 +94,10 @@ private:
   };
 
   sequence& at(sequence_id id) const;
-  int capacity_tokens() const { return limits_.total_blocks * limits_.block_size; }
+  std::int64_t capacity_tokens() const { return std::int64_t{limits_.total_blocks} * limits_.block_size; }
   bool try_admit(sequence& next, int running);
+  sequence* importer_of(const block_hash* hash) const;
+  void release_followers(sequence& leader);
   bool preempt_paused();
   void preempt(sequence& victim);
   void grow_running();
@@ -104,6 +109,7 @@ private:
   absl::flat_hash_map<sequence_id, std::shared_ptr<sequence>> sequences_;
   std::deque<sequence*> waiting_;
   std::vector<sequence*> admitted_;  // Oldest first.
+  std::vector<sequence_id> reserved_;
   batch_plan plan_;
   std::vector<planned> in_flight_;
   std::uint64_t preemptions_ = 0;

@@ -94,8 +94,11 @@ std::string server::status() const {
 
 void server::stop() {
   std::call_once(state_->stopped, [this] {
-    state_->gateway->drain(std::chrono::milliseconds{state_->keys.drain_timeout_ms()});
-    state_->http.reset();
+    const std::chrono::milliseconds timeout{state_->keys.drain_timeout_ms()};
+    const auto deadline = std::chrono::steady_clock::now() + timeout;
+    state_->gateway->drain(timeout);
+    if (state_->http)
+      state_->http->stop(std::chrono::ceil<std::chrono::milliseconds>(deadline - std::chrono::steady_clock::now()));
     state_->replicas.reset();
   });
 }

@@ -98,7 +98,7 @@ const std::vector<key_row>& key_table() {
      DYNAMO_STORE(mutable_worker()->set_max_batch(v.count()))},
     {"threads", workers, "auto", count_or_auto(1, 1024),
      DYNAMO_STORE(mutable_worker()->set_threads(v.count()))},
-    {"kv_lease", workers, "10s", duration("10ms", "24h"),
+    {"kv_lease", workers, "10s", duration("500ms", "24h"),
      DYNAMO_STORE(mutable_worker()->set_kv_lease_ms(v.number))},
   };
   // clang-format on

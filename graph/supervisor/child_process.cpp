@@ -117,6 +117,7 @@ child_process::child_process(pid_t pid, unique_fd channel, std::function<void(pb
         pb::ToSupervisor event;
         while (read_frame(channel_.get(), event))
           report(event);
+        ::kill(pid_, SIGKILL);  // In case it is not gone but only talks nonsense.
         *event.mutable_failed() = to_proto(describe_exit(pid_));
         report(event);
       }} {}

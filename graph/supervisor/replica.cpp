@@ -1,6 +1,7 @@
 #include "graph/supervisor/replica.hpp"
 
 #include <fcntl.h>
+#include <semaphore.h>
 #include <spdlog/sinks/stdout_color_sinks.h>
 #include <spdlog/spdlog.h>
 #include <sys/prctl.h>
@@ -9,6 +10,7 @@
 #include <csignal>
 #include <cstdlib>
 #include <mutex>
+#include <thread>
 #include <utility>
 
 #include "actors/router/router.hpp"
@@ -86,6 +88,28 @@ absl::StatusOr<any_node> make_worker(const pb::Launch& launch, context_ptr conte
   return result;
 }
 
+void tell_supervisor(const pb::ToSupervisor& event) {
+  static std::mutex writing;
+  const std::lock_guard lock{writing};
+  write_frame(child_channel, event);
+}
+
+/// systemd and pkill signal every process at once, which must not cut short the streams that the gateway is draining.
+/// A handler, because the threads that libraries have started already cannot be made to block the signals.
+void forward_termination() {
+  static sem_t signalled;
+  ::sem_init(&signalled, 0, 0);
+  for (const int number : {SIGTERM, SIGINT})
+    std::signal(number, [](int) { ::sem_post(&signalled); });
+  std::thread{[] {
+    while (::sem_wait(&signalled) != 0) {
+    }
+    pb::ToSupervisor event;
+    event.set_terminated(true);
+    tell_supervisor(event);
+  }}.detach();
+}
+
 }  // namespace
 
 void start_replica(actor_host& host, const pb::Launch& launch, const actor_host::event_sink& events,
@@ -124,18 +148,15 @@ void run_child() {
   ::prctl(PR_SET_NAME, program_invocation_short_name);
   ::fcntl(child_channel, F_SETFD, FD_CLOEXEC);
   prepare_process();
+  forward_termination();
   pb::ToChild order;
   if (!read_frame(child_channel, order) || !order.has_launch()) {
     fmt::print(stderr, "{} is for processes that a supervisor starts\n", child_flag);
     std::_Exit(2);
   }
   {
-    std::mutex writing;
     actor_host host{/*networked=*/true, /*blocking_replicas=*/0};  // Alone, it can hold up no other.
-    start_replica(host, order.launch(), [&writing](const pb::ToSupervisor& event) {
-      const std::lock_guard lock{writing};
-      write_frame(child_channel, event);
-    });
+    start_replica(host, order.launch(), tell_supervisor);
     while (read_frame(child_channel, order))
       host.update(order.topology());
   }

@@ -120,7 +120,12 @@ void supervisor::launch(replica& added) {
 
 std::optional<supervisor::event> supervisor::next_event() {
   std::unique_lock lock{mutex_};
-  wake_.wait(lock, [this] { return stopping_ || !events_.empty(); });
+  const auto first_due = std::ranges::min_element(replicas_, {}, &replica::drained);
+  if (!wake_.wait_until(lock, first_due->drained, [this] { return stopping_ || !events_.empty(); })) {
+    event due{.from = first_due->launch.id()};
+    *due.message.mutable_failed() = to_proto(absl::CancelledError("it was told to terminate, and has drained"));
+    return due;
+  }
   if (stopping_)
     return std::nullopt;
   auto news = std::move(events_.front());
@@ -153,9 +158,25 @@ void supervisor::handle(const event& news) {
     case pb::ToSupervisor::kFailed:
       lose(sender, from_proto(news.message.failed()));
       break;
+    case pb::ToSupervisor::kTerminated:
+      drain(sender);
+      break;
     case pb::ToSupervisor::BODY_NOT_SET:
       break;
   }
+}
+
+void supervisor::drain(std::vector<replica>::iterator leaving) {
+  if (phase_ == phase::starting) {
+    lose(leaving, absl::CancelledError("it was told to terminate"));
+    return;
+  }
+  const auto gateway =
+      std::ranges::find(replicas_, pb::GATEWAY, [](const replica& each) { return each.record->role(); });
+  leaving->drained =
+      std::chrono::steady_clock::now() + std::chrono::milliseconds{gateway->launch.node().gateway().drain_timeout_ms()};
+  leaving->record->set_state(pb::Replica::DRAINING);
+  publish();
 }
 
 void supervisor::lose(std::vector<replica>::iterator lost, const absl::Status& cause) {

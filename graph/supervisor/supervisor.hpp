@@ -34,7 +34,8 @@ private:
     pb::Launch launch;
     std::optional<pb::Replica> record;  // Once it has started.
     std::unique_ptr<child_process> process;
-    std::jthread loader;  // Builds a replica that runs in this process.
+    time_point drained = time_point::max();  // When it is ended, once it drains.
+    std::jthread loader;                     // Builds a replica that runs in this process.
   };
 
   struct event {
@@ -48,6 +49,7 @@ private:
   void launch(replica& added);
   std::optional<event> next_event();
   void handle(const event& news);
+  void drain(std::vector<replica>::iterator leaving);
   void lose(std::vector<replica>::iterator lost, const absl::Status& cause);
   void publish();
   void end_replicas();

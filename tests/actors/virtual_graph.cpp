@@ -6,6 +6,7 @@
 #include "actors/router/router.hpp"
 #include "engine/echo_executor.hpp"
 #include "support/environment.hpp"
+#include "transport/error.hpp"
 
 namespace dynamo::test {
 
@@ -149,10 +150,13 @@ void virtual_graph::publish() {
 
 const outcome& virtual_graph::submit(sequence_id id, const std::vector<token_id>& prompt) {
   auto& result = outcomes_[id];
-  gateway_->submit(make_sequence(id, prompt), [&result](const pb::SequenceUpdate& update) {
+  const auto observe = [&result](const pb::SequenceUpdate& update) {
     CHECK(result.finish == pb::UNFINISHED);
     result.add(update);
-  });
+  };
+  if (const auto status = gateway_->submit({{make_sequence(id, prompt, static_cast<int>(prompt.size()) + 1), observe}});
+      !status.ok())
+    observe(failed_update(id, status));
   return result;
 }
 

@@ -57,7 +57,8 @@ def user(content):
 class Server:
     """`dynamo-run ARGUMENTS` on a free port, ready to serve inside a `with` block."""
 
-    def __init__(self, *arguments, env=None, program=DYNAMO_RUN):
+    def __init__(self, *arguments, env=None, program=DYNAMO_RUN, deaths_expected=False):
+        self.deaths_expected = deaths_expected
         self.command = [str(program), *map(str, arguments), "--http-port", "0"]
         self.env = {**os.environ, **(env or {})}
 
@@ -65,7 +66,9 @@ class Server:
         self.folder = tempfile.TemporaryDirectory()
         self.stdout, self.stderr = (Path(self.folder.name) / name for name in ("stdout", "stderr"))
         with self.stdout.open("w") as out, self.stderr.open("w") as err:
-            self.process = subprocess.Popen(self.command, stdin=subprocess.DEVNULL, stdout=out, stderr=err, env=self.env)
+            self.process = subprocess.Popen(
+                self.command, stdin=subprocess.DEVNULL, stdout=out, stderr=err, env=self.env
+            )
         try:
             self.url = eventually(self._announced_url, "the server starts")
         except BaseException:
@@ -76,7 +79,6 @@ class Server:
         return self
 
     def __exit__(self, kind, *_):
-        was_running = self.process.poll() is None
         self.client.close()
         self.process.send_signal(signal.SIGTERM)
         try:
@@ -87,7 +89,7 @@ class Server:
             print(log)
             self.folder.cleanup()
         if kind is None:
-            assert status == 0 or not was_running
+            assert self.deaths_expected or (status == 0 and " is lost" not in log)
             assert not re.search("Sanitizer|runtime error|assertion failed", log)
 
     def _announced_url(self):

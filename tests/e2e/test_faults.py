@@ -26,6 +26,7 @@ from harness import (
     user,
 )
 
+ECHO = settings("prefill.engine=echo", "decode.engine=echo")
 ENDLESS = {"temperature": 0, "max_tokens": 4000, "extra_body": {"ignore_eos": True}}
 
 
@@ -78,7 +79,7 @@ def test_a_client_that_disconnects_frees_its_work(disaggregated, stream, kind, w
 
 
 def test_a_stream_whose_only_worker_dies_ends_with_an_error_and_done(real_model):
-    with Server(AGGREGATED, *settings("decode.placement=process")) as server:
+    with Server(AGGREGATED, *settings("decode.placement=process"), deaths_expected=True) as server:
         create = server.client.chat.completions.with_streaming_response.create
         with create(model=server.model, messages=user("Tell a story."), stream=True, **ENDLESS) as response:
             frames = (line.removeprefix("data: ") for line in response.iter_lines() if line)
@@ -95,7 +96,7 @@ def test_a_stream_whose_only_worker_dies_ends_with_an_error_and_done(real_model)
 
 def test_a_stream_moves_to_another_worker_with_the_same_tokens(real_model):
     fields = {"seed": 1, "max_tokens": 150, "frequency_penalty": 0.5, "extra_body": {"ignore_eos": True}}
-    with Server(DISAGGREGATED) as server:
+    with Server(DISAGGREGATED, deaths_expected=True) as server:
         expected = server.complete("Once upon a time", **fields).choices[0].text
         stream = iter(server.complete("Once upon a time", stream=True, **fields))
         chunks = [next(stream) for _ in range(5)]
@@ -122,7 +123,7 @@ def test_decode_computes_the_prompt_when_prefill_freezes(aggregated):
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP])
 def test_no_child_outlives_its_supervisor_even_if_frozen(real_model, number):
-    with Server(DISAGGREGATED, *settings("router.placement=process", "prefill.engine=echo", "decode.engine=echo")) as s:
+    with Server(DISAGGREGATED, *ECHO, *settings("router.placement=process"), deaths_expected=True) as s:
         assert "Hello" in s.chat("Hello").choices[0].message.content
         children = [replica["pid"] for replica in s.replicas("router", "prefill", "decode")]
         assert len(set(children)) == 4
@@ -134,16 +135,44 @@ def test_no_child_outlives_its_supervisor_even_if_frozen(real_model, number):
 
 @pytest.mark.parametrize(("drain_timeout", "max_tokens"), [("100s", 60), ("100ms", 4000)])
 def test_sigterm_lets_streams_finish_within_the_drain_timeout(real_model, drain_timeout, max_tokens):
-    with Server(DISAGGREGATED, *settings(f"gateway.drain_timeout={drain_timeout}")) as server:
+    with Server(
+        DISAGGREGATED, *settings(f"gateway.drain_timeout={drain_timeout}"), deaths_expected=max_tokens > 60
+    ) as server:
         stream = iter(server.chat("Tell a story.", stream=True, **{**ENDLESS, "max_tokens": max_tokens}))
         next(stream)
-        server.process.send_signal(signal.SIGTERM)
+        # As systemd does it.
+        for pid in {replica["pid"] for replica in server.replicas()}:
+            os.kill(pid, signal.SIGTERM)
         if max_tokens == 60:
             assert list(stream)[-1].choices[0].finish_reason == "length"
         else:
-            with pytest.raises(openai.APIError, match="shutting down"):
+            with pytest.raises(openai.APIError, match="shutting down|died"):
                 list(stream)
         assert server.process.wait(PATIENCE_S) == 0
+
+
+def test_sigterm_waits_for_a_slow_reader_of_a_finished_reply(real_model):
+    with Server(DISAGGREGATED, *ECHO, *settings("gateway.drain_timeout=100s")) as server:
+        with send_raw(server, "/v1/completions", prompt="word " * 4000, n=64, logprobs=1) as connection:
+            reply = connection.recv(1)
+            server.process.send_signal(signal.SIGTERM)
+            time.sleep(1.5)  # Longer than replies are given once the drain is over.
+            reply += connection.makefile("rb").read()
+        assert len(json.loads(reply.partition(b"\r\n\r\n")[2])["choices"]) == 64
+
+
+def test_a_worker_that_gets_sigterm_takes_no_new_work_and_then_ends(real_model):
+    with Server(DISAGGREGATED, *ECHO, *settings("gateway.drain_timeout=1s"), deaths_expected=True) as server:
+        leaving, staying = server.replicas("decode")
+        os.kill(leaving["pid"], signal.SIGTERM)
+        eventually(
+            lambda: [r["id"] for r in server.replicas("decode") if r["state"] == "ready"] == [staying["id"]],
+            "it drains",
+        )
+        for _ in range(2):
+            reply = server.chat("Hi", extra_body={"nvext": {"extra_fields": ["worker_id"]}})
+            assert reply.nvext["worker_id"]["decode_worker_id"] == staying["id"]
+        eventually(lambda: not is_running(leaving["pid"]), "it ends")
 
 
 def test_nothing_listens_beyond_loopback(disaggregated):
@@ -161,7 +190,7 @@ def test_nothing_listens_beyond_loopback(disaggregated):
 def test_a_prompt_too_large_for_a_pool_is_refused_in_one_sentence(real_model, node):
     with Server(DISAGGREGATED, *settings(f"{node}.kv_cache=2MiB")) as server:
         with pytest.raises(openai.BadRequestError, match=r"KV pool holds only 80; .* kv_cache"):
-            server.chat("word " * 100, stream=True)
+            server.complete(["Hello", "word " * 100], stream=True)
         reply = server.complete("Once upon a time", max_tokens=200, extra_body={"ignore_eos": True})
         assert reply.usage.total_tokens == (81 if node == "decode" else 204)
 

@@ -38,6 +38,16 @@ def test_batched_cold_and_cached(shipped, expected):
     assert all(cached)
 
 
+def test_preempted(aggregated):
+    def choices(server):
+        reply = server.chat("Hi", n=3, seed=2, max_tokens=48, logprobs=True, extra_body={"ignore_eos": True})
+        return [choice.logprobs for choice in reply.choices]
+
+    with Server(AGGREGATED, *settings("decode.kv_cache=3MiB"), env={"DYNAMO_LOG": "debug"}) as server:
+        assert choices(server) == choices(aggregated)
+        assert "preempted" in server.log()
+
+
 @pytest.mark.parametrize(
     ("graph", "keys", "env"),
     [

@@ -271,7 +271,7 @@ absl::StatusOr<request_handle> frontend::submit(const text_request& what, event_
       running->add_choice(pattern, decoder, i == 0);
     }
   }
-  running->start();
+  DYNAMO_RETURN_IF_ERROR(running->start());
   return request_handle{running};
 }
 

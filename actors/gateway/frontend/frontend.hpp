@@ -54,7 +54,7 @@ public:
            dispatcher& graph);
 
   /// Checks, renders and tokenizes on the calling thread. A request that is wrong (kInvalidArgument) or too long
-  /// (kOutOfRange) is refused here and has no events; the graph's refusals come as events.
+  /// (kOutOfRange) is refused here and has no events, like one that the dispatcher does not admit.
   absl::StatusOr<request_handle> submit(const text_request& what, event_sink sink) const;
 
   std::uint32_t context_tokens() const;

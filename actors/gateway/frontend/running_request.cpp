@@ -3,17 +3,14 @@
 #include <algorithm>
 #include <utility>
 
+#include "transport/error.hpp"
+
 namespace dynamo {
 namespace {
 
 std::size_t count_characters(std::string_view text) {
   const auto starts_character = [](unsigned char byte) { return (byte & 0xC0U) != 0x80U; };
   return static_cast<std::size_t>(std::ranges::count_if(text, starts_character));
-}
-
-absl::Status status_of(const pb::Error& error) {
-  const auto code = static_cast<absl::StatusCode>(error.code());
-  return {code == absl::StatusCode::kOk ? absl::StatusCode::kInternal : code, error.message()};
 }
 
 }  // namespace
@@ -81,28 +78,25 @@ void running_request::add_choice(pb::Sequence sequence, choice_decoder decoder, 
   choices_.emplace_back(std::move(sequence), std::move(decoder), counts_prompt);
 }
 
-void running_request::start() {
-  for (std::uint32_t index = 0; index < choices_.size(); ++index) {
-    auto& next = choices_[index];
-    if (auto expected = progress::unsent; !next.state.compare_exchange_strong(expected, progress::running))
-      return;  // An earlier choice has failed already.
-    graph_.submit(std::move(next.sequence),
-                  [self = shared_from_this(), index](const auto& update) { self->on_update(index, update); });
-    if (cancelled_)
-      graph_.cancel(next.id);  // The first cancellation may have overtaken the submission.
-  }
+absl::Status running_request::start() {
+  std::vector<dispatcher::submission> all;
+  all.reserve(choices_.size());
+  for (std::uint32_t index = 0; index < choices_.size(); ++index)
+    all.push_back({std::move(choices_[index].sequence),
+                   [self = shared_from_this(), index](const auto& update) { self->on_update(index, update); }});
+  return graph_.submit(std::move(all));
 }
 
 void running_request::cancel() {
   cancelled_ = true;
   for (auto& each : choices_)
-    if (each.state.exchange(progress::over) == progress::running)
+    if (each.running.exchange(false))
       graph_.cancel(each.id);
 }
 
 void running_request::set_paused(bool paused) {
   for (const auto& each : choices_)
-    if (each.state == progress::running)
+    if (each.running)
       graph_.set_paused(each.id, paused);
 }
 
@@ -110,10 +104,10 @@ void running_request::on_update(std::uint32_t index, const pb::SequenceUpdate& u
   const auto self = shared_from_this();  // A cancellation may destroy the observer that is calling.
   const std::scoped_lock lock{events_mutex_};
   auto& current = choices_[index];
-  if (cancelled_ || current.state == progress::over)
+  if (cancelled_ || !current.running)
     return;
   if (update.finish() != pb::UNFINISHED)
-    current.state = progress::over;
+    current.running = false;
 
   if (update.has_prefill() && !current.prefill) {
     current.prefill = update.prefill();
@@ -132,12 +126,12 @@ void running_request::on_update(std::uint32_t index, const pb::SequenceUpdate& u
     sink_(std::move(event));
   if (failed && !cancelled_) {
     cancel();
-    sink_({.error = status_of(update.error())});
+    sink_({.error = from_proto(update.error())});
   }
 }
 
 void running_request::finish(choice& ended, text_event& event) {
-  if (ended.state.exchange(progress::over) == progress::running)
+  if (ended.running.exchange(false))
     graph_.cancel(ended.id);  // It ended on a stop string, of which the worker knows nothing.
   event.prefill = ended.prefill;
   if (ended.counts_prompt) {

@@ -47,13 +47,11 @@ public:
   /// Before `start`. `counts_prompt` is true for one choice of each prompt.
   void add_choice(pb::Sequence sequence, choice_decoder decoder, bool counts_prompt);
 
-  void start();
+  absl::Status start();
   void cancel();
   void set_paused(bool paused);
 
 private:
-  enum class progress : std::uint8_t { unsent, running, over };
-
   struct choice {
     choice(pb::Sequence unsent, choice_decoder text, bool first_of_prompt);
 
@@ -63,7 +61,7 @@ private:
     pb::Sequence sequence;  // Until it is sent.
     choice_decoder decoder;
     std::optional<pb::Prefill> prefill;
-    std::atomic<progress> state = progress::unsent;
+    std::atomic<bool> running = true;
   };
 
   void on_update(std::uint32_t index, const pb::SequenceUpdate& update);

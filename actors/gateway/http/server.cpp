@@ -19,7 +19,7 @@ namespace {
 using namespace std::chrono_literals;
 using std::chrono::steady_clock;
 
-constexpr auto flush_time = 1s;
+constexpr std::chrono::milliseconds least_flush_time = 1s;
 constexpr auto tick_period = 100ms;
 constexpr int accepts_per_turn = 64;
 constexpr std::size_t small_body_threads = 4;
@@ -82,14 +82,15 @@ public:
     watch(EPOLL_CTL_DEL, listening_.get(), listener_key, 0);
     listening_.reset();
     for_each_connection([](connection& client) { client.wind_down(); });
-    for (const auto deadline = steady_clock::now() + flush_time; !clients_.empty() && now_ < deadline;)
+    for (const auto deadline = steady_clock::now() + flush_time_; !clients_.empty() && now_ < deadline;)
       turn();
     clients_.clear();
     small_bodies_.shutdown();
     large_bodies_.shutdown();
   }
 
-  void request_stop() {
+  void request_stop(std::chrono::milliseconds flush_time) {
+    flush_time_ = std::max(flush_time, least_flush_time);
     stop_requested_ = true;
     doorbell_->ring(doorbell_key);
   }
@@ -221,6 +222,7 @@ private:
   absl::flat_hash_map<socket_key, watched_connection> clients_;
   socket_key next_key_ = doorbell_key + 1;
   bool accepting_ = true;
+  std::chrono::milliseconds flush_time_{};  // Set before `stop_requested_`.
   std::atomic<bool> stop_requested_ = false;
   time_point now_;
   time_point next_tick_;
@@ -245,9 +247,9 @@ server::~server() {
   stop();
 }
 
-void server::stop() {
-  std::call_once(stopped_, [this] {
-    loop_->request_stop();
+void server::stop(std::chrono::milliseconds flush_time) {
+  std::call_once(stopped_, [&] {
+    loop_->request_stop(flush_time);
     thread_.join();
   });
 }

@@ -22,8 +22,9 @@ public:
   server& operator=(const server&) = delete;
   ~server();
 
-  /// Gives the replies that are owed a second, then closes every connection and joins the threads. Thread-safe.
-  void stop();
+  /// Gives the replies that are owed `flush_time` or a second, then closes every connection and joins the threads.
+  /// Thread-safe.
+  void stop(std::chrono::milliseconds flush_time = {});
 
 private:
   class event_loop;

@@ -81,8 +81,8 @@ std::string http_gateway::url() const {
   return state_->url;
 }
 
-void http_gateway::stop() {
-  state_->transport->stop();
+void http_gateway::stop(std::chrono::milliseconds flush_time) {
+  state_->transport->stop(flush_time);
 }
 
 }  // namespace dynamo

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <memory>
 #include <string>
 
@@ -27,9 +28,9 @@ public:
   /// "http://127.0.0.1:8000", with the port that was bound.
   std::string url() const;
 
-  /// Sends what is queued for at most a second, cancels what still runs, closes every connection and joins the threads.
-  /// After it, nothing here calls the dispatcher. The destructor calls it too.
-  void stop();
+  /// Sends what is queued for at most `flush_time` or a second, cancels what still runs, closes every connection and
+  /// joins the threads. After it, nothing here calls the dispatcher. The destructor calls it too.
+  void stop(std::chrono::milliseconds flush_time = {});
 
 private:
   struct state;

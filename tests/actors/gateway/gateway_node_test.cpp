@@ -37,13 +37,32 @@ TEST_CASE("a sequence's place is free by the time of its last update") {
   graph.add_worker(pb::DECODE, virtual_graph::pool_of(64));
   graph.start();
   const outcome* next = nullptr;
-  graph.gateway().submit(make_sequence(1, counting(5)), [&](const pb::SequenceUpdate& update) {
+  const auto on_update = [&](const pb::SequenceUpdate& update) {
     if (update.finish() != pb::UNFINISHED)
       next = &graph.submit(2, counting(5));
-  });
+  };
+  REQUIRE(graph.gateway().submit({{make_sequence(1, counting(5)), on_update}}).ok());
   graph.run_for(0ms);
   REQUIRE(next != nullptr);
   CHECK(next->tokens == counting(5));
+
+  graph.submit(3, counting(5));
+  graph.gateway().cancel(3);
+  CHECK(graph.submit(4, counting(5)).finish == pb::UNFINISHED);
+}
+
+TEST_CASE("a request is admitted with all its choices or none") {
+  virtual_graph graph{1, 2};
+  graph.add_worker(pb::DECODE, virtual_graph::pool_of(4));
+  graph.start();
+  const auto choice = [](sequence_id id, int length) {
+    return dispatcher::submission{make_sequence(id, counting(length)), [](const auto&) { FAIL("it has started"); }};
+  };
+  CHECK(fails_with(graph.gateway().submit({choice(1, 5), choice(2, 17)}), "KV pool holds only 16"));
+  graph.submit(3, counting(5));
+  CHECK(absl::IsResourceExhausted(graph.gateway().submit({choice(4, 5), choice(5, 5)})));
+  graph.run_for(0ms);
+  CHECK(graph.is_idle());
 }
 
 TEST_CASE("a stream outlives its worker while there is another, up to a limit") {

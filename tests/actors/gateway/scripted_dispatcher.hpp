@@ -67,14 +67,16 @@ public:
     return eventually([&, id = sequence(number).id()] { return !paused_.contains(id); });
   }
 
-  void submit(pb::Sequence submitted_sequence, observer on_update) override {
+  absl::Status submit(std::vector<submission> choices) override {
     std::vector<pb::SequenceUpdate> updates;
     change([&] {
-      entries_.push_back({std::move(submitted_sequence), on_update});
+      entries_.insert(entries_.end(), choices.begin(), choices.end());
       updates = script_;
     });
-    for (const auto& update : updates)
-      on_update(update);
+    for (const auto& choice : choices)
+      for (const auto& update : updates)
+        choice.on_update(update);
+    return absl::OkStatus();
   }
   void cancel(sequence_id id) override {
     change([&] { cancelled_.insert(id); });
@@ -89,11 +91,6 @@ public:
   pb::Topology replicas;
 
 private:
-  struct entry {
-    pb::Sequence sequence;
-    observer on_update;
-  };
-
   void change(const std::function<void()>& action) {
     const std::scoped_lock lock{mutex_};
     action();
@@ -110,7 +107,7 @@ private:
     return ids.contains(id);
   }
 
-  const entry& await(std::size_t number) {
+  const submission& await(std::size_t number) {
     REQUIRE(eventually([&] { return number < entries_.size(); }));
     const std::scoped_lock lock{mutex_};
     return entries_[number];
@@ -119,7 +116,7 @@ private:
   std::mutex mutex_;
   std::condition_variable changed_;
   std::vector<pb::SequenceUpdate> script_;
-  std::deque<entry> entries_;
+  std::deque<submission> entries_;
   std::set<sequence_id> cancelled_;
   std::set<sequence_id> paused_;
 };

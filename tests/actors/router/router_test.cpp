@@ -44,4 +44,16 @@ TEST_CASE("new work avoids a busy worker, and a pool that is too small for it") 
   }
 }
 
+TEST_CASE("a pool that would cut the output short is passed over") {
+  virtual_graph graph{1};
+  graph.add_worker(pb::DECODE, virtual_graph::pool_of(8));
+  graph.add_worker(pb::DECODE, virtual_graph::pool_of(200));
+  graph.start();
+  for (const sequence_id id : {1, 2}) {
+    const auto& result = graph.submit(id, counting(30));
+    graph.run_for(0ms);
+    CHECK(result.tokens == counting(30));
+  }
+}
+
 }  // namespace dynamo::test

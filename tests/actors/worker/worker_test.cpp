@@ -54,6 +54,44 @@ TEST_CASE("decode reads only the blocks that it lacks") {
   CHECK(graph.is_idle());
 }
 
+TEST_CASE("prompts that arrive together fetch and hold their common prefix once") {
+  disaggregated graph;
+  std::vector<const outcome*> results;
+  for (const sequence_id id : {1, 2, 3, 4})
+    results.push_back(&graph.submit(id, counting(42)));
+  graph.run_for(0ms);
+  for (const auto* result : results)
+    CHECK(result->tokens == counting(42));
+  CHECK(graph.bytes_read == (10 + 4) * block_bytes);
+}
+
+TEST_CASE("a sequence that has reached decode outlives the only prefill worker") {
+  disaggregated graph;
+  const auto& reached = graph.submit_and_stall(1, counting(20));
+  graph.set_frozen(graph.prefill, true);
+  const auto& stranded = graph.submit(2, counting(20, 100));
+  graph.run_for(0ms);
+  graph.kill(graph.prefill);
+  graph.run_for(0ms);
+  CHECK(reached.tokens == counting(20));
+  CHECK(stranded.error.message().find("no other can take over") != std::string::npos);
+  CHECK(graph.is_idle());
+}
+
+TEST_CASE("a sequence that has outgrown the prefill pool resumes on a decode worker alone") {
+  virtual_graph graph{1};
+  graph.add_worker(pb::PREFILL, virtual_graph::pool_of(8));
+  graph.add_worker(pb::DECODE, virtual_graph::pool_of(64));
+  graph.add_worker(pb::DECODE, virtual_graph::pool_of(64));
+  graph.start();
+  const auto& result = graph.submit(1, counting(30));
+  graph.run_until([&] { return result.tokens.size() >= 10; });
+  graph.kill(result.prefill.decode_worker());
+  graph.run_for(0ms);
+  CHECK(result.tokens == counting(30));
+  CHECK(graph.is_idle());
+}
+
 TEST_CASE("chunks cross while prefill computes the next") {
   disaggregated graph;
   graph.submit(1, counting(120));

@@ -91,7 +91,7 @@ TEST_CASE("every default is filled in") {
 TEST_CASE("values are read in their units") {
   const auto spec = must(spec_of(with_keys(
       "gateway", "host: '[::1]', port: '0', http: False, max_body: 2 MB, idle_timeout: 1.5m, drain_timeout: 0s",
-      with_keys("decode", "kv_cache: 1.5GiB, kv_lease: 250ms, threads: 3, prefill_chunk: 32, placement: process"))));
+      with_keys("decode", "kv_cache: 1.5GiB, kv_lease: 750ms, threads: 3, prefill_chunk: 32, placement: process"))));
   const auto& gateway = spec.nodes(0).gateway();
   CHECK(gateway.host() == "::1");
   CHECK(gateway.port() == 0);
@@ -102,7 +102,7 @@ TEST_CASE("values are read in their units") {
   CHECK(spec.nodes(3).placement() == pb::PROCESS);
   const auto& worker = spec.nodes(3).worker();
   CHECK(worker.kv_cache_bytes() == 3U << 29U);
-  CHECK(worker.kv_lease_ms() == 250);
+  CHECK(worker.kv_lease_ms() == 750);
   CHECK(worker.threads() == 3);
   CHECK(worker.prefill_chunk() == 32);
 }

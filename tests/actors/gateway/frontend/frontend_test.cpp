@@ -353,7 +353,7 @@ TEST_CASE("each prompt is counted once, even if a choice is resumed elsewhere") 
   CHECK(last.prefill->decode_worker() == 2);
 }
 
-TEST_CASE("when a choice fails the others are cancelled, or never sent") {
+TEST_CASE("when a choice fails the others are cancelled") {
   rig front;
   auto request = completion();
   request.n = 3;
@@ -366,7 +366,8 @@ TEST_CASE("when a choice fails the others are cancelled, or never sent") {
 
   front.graph.answer_with({failure_of(absl::StatusCode::kResourceExhausted, "full")});
   front.accept(request);
-  CHECK(front.graph.submitted() == 4);
+  CHECK(front.graph.is_cancelled(4));
+  CHECK(front.graph.is_cancelled(5));
   CHECK(front.events.size() == 1);
 }
 
