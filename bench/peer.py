@@ -140,7 +140,7 @@ class LlamaCpp:
         extras = ["-lm mmap", "-lm none"] if work.generates else ["-ub 128", "-ub 256", "-ub 512"]
         candidates = [
             Settings(weights, tuple(f"-fa {flash} -ctk {kv} -ctv {kv} {extra}".split()))
-            for weights, flash, kv, extra in itertools.product(self._files, ("on", "off"), ("f16", "f32"), extras)
+            for weights, flash, kv, extra in itertools.product(self._files, ("on", "off"), ("f16", "bf16"), extras)
         ]
         say(f"Trying {len(candidates)} settings of llama.cpp for {work.name}")
         finalists = sorted(candidates, key=lambda settings: self.rates(work, settings, 1))[-5:]
