@@ -61,6 +61,17 @@ std::vector<worker_route> topology::routes_from(const pb::Replica& router) const
   return routes;
 }
 
+absl::Status topology::no_path() const {
+  for (const auto& edge : members_.edges()) {
+    const auto serves = [&](const pb::Replica& each) {
+      return each.node() == edge.to() && each.state() == pb::Replica::READY;
+    };
+    if (std::none_of(members_.replicas().begin(), members_.replicas().end(), serves))
+      return make_error(absl::StatusCode::kUnavailable, "the node '{}' has no replica that is ready", edge.to());
+  }
+  return absl::UnavailableError("no worker is ready to serve the request");
+}
+
 bool topology::is_next_hop(const pb::Replica& from, const pb::Replica& to) const {
   if (to.state() != pb::Replica::READY || !has_edge(from, to))
     return false;

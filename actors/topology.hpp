@@ -40,6 +40,9 @@ public:
 
   std::vector<worker_route> routes_from(const pb::Replica& router) const;
 
+  /// Why a request has no way through the graph.
+  absl::Status no_path() const;
+
 private:
   bool is_next_hop(const pb::Replica& from, const pb::Replica& to) const;
 

@@ -47,8 +47,12 @@ public:
 
   bool end_array() override { return add(close().values); }
 
-  bool parse_error(std::size_t position, const std::string& /*token*/, const json::exception& /*error*/) override {
-    result_ = invalid("not valid JSON (at byte {})", position);
+  bool parse_error(std::size_t position, const std::string& /*token*/, const json::exception& error) override {
+    // The library's message is "<place> - <cause>; <the text itself>".
+    const std::string_view message = error.what();
+    const auto dash = message.find(" - ");
+    const auto cause = dash == std::string_view::npos ? "a number is out of range" : message.substr(dash + 3);
+    result_ = invalid("not valid JSON (at byte {}: {})", position, cause.substr(0, cause.find(';')));
     return false;
   }
 

@@ -43,6 +43,8 @@ absl::StatusOr<std::optional<template_source>> read_template_file(const path& fi
   if (absl::IsNotFound(text.status()))
     return std::nullopt;
   DYNAMO_RETURN_IF_ERROR(text.status());
+  if (text->find_first_not_of(" \t\r\n") == std::string::npos)
+    return invalid("{} is empty; delete it or put a chat template in it", file.string());
   return template_source{file.string(), *std::move(text)};
 }
 

@@ -1,5 +1,7 @@
 #include "actors/gateway/gateway_node.hpp"
 
+#include <spdlog/spdlog.h>
+
 #include <algorithm>
 #include <utility>
 
@@ -59,7 +61,7 @@ absl::Status gateway_node::submit(std::vector<submission> choices) {
   if (draining_)
     return shutting_down();
   if (!has_path_)
-    return absl::UnavailableError("no worker is ready to serve the request");
+    return dynamo::topology{members_}.no_path();
   for (const auto& choice : choices)
     DYNAMO_RETURN_IF_ERROR(check_fits_pool(choice.sequence.prompt_size(), max_prompt_tokens_));
   if (in_flight_.size() + choices.size() > max_sequences_)
@@ -117,6 +119,8 @@ void gateway_node::await_topology(std::uint64_t version) const {
 void gateway_node::drain(std::chrono::milliseconds timeout) {
   std::unique_lock lock{mutex_};
   draining_ = true;
+  if (!in_flight_.empty())
+    spdlog::info("stopping: {} running sequences have {}ms to finish", in_flight_.size(), timeout.count());
   changed_.wait_for(lock, timeout, [this] { return in_flight_.empty(); });
   // Also when none is left, since the actor may still be delivering a last token.
   context_->post([this] {

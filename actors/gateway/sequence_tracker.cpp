@@ -89,9 +89,11 @@ void sequence_tracker::start_attempt(tracked& entry) {
   ++paths_chosen_;
   entry.path = choose_path();
   if (entry.path.empty()) {
-    fail(entry,
-         absl::UnavailableError(entry.attempts == 0 ? "no worker is ready to serve the request"
-                                                    : "the request's worker has died, and no other can take over"));
+    auto cause = context_.members().no_path();
+    if (entry.attempts > 0)
+      cause = make_error(cause.code(), "a replica has died while serving the request, and no other can take over: {}",
+                         message_of(cause));
+    fail(entry, cause);
     return;
   }
   ++entry.attempts;

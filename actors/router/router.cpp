@@ -58,7 +58,7 @@ void router::receive(pb::ToRouter& message) {
 
 void router::assign(pb::Job& job) {
   if (routes_.empty()) {
-    fail_job(*context_, job, absl::UnavailableError("no worker is ready to serve the request"));
+    fail_job(*context_, job, context_->members().no_path());
     return;
   }
   const auto& sequence = job.sequence();

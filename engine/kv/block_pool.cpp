@@ -78,9 +78,10 @@ void block_pool::unlink(block_id id) {
 absl::Status check_fits_pool(std::int64_t prompt_tokens, std::int64_t pool_tokens) {
   if (prompt_tokens <= pool_tokens)
     return absl::OkStatus();
-  return make_error(absl::StatusCode::kOutOfRange,
-                    "the prompt has {} tokens, but the worker's KV pool holds only {}; shorten it or raise kv_cache",
-                    prompt_tokens, pool_tokens);
+  return make_error(
+      absl::StatusCode::kOutOfRange,
+      "the prompt has {} tokens, but a worker's KV pool holds only {}; shorten it or raise the smallest kv_cache",
+      prompt_tokens, pool_tokens);
 }
 
 }  // namespace dynamo

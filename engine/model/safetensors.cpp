@@ -153,7 +153,7 @@ absl::Status stored_tensor::read(std::uint64_t offset, std::span<std::byte> to) 
 
 absl::StatusOr<checkpoint> open_checkpoint(const fs::path& folder) {
   std::set<std::string> files{"model.safetensors"};
-  if (std::error_code ignored; !fs::exists(folder / *files.begin(), ignored)) {
+  if (std::error_code ignored; !fs::exists(fs::symlink_status(folder / *files.begin(), ignored))) {
     const auto index = folder / "model.safetensors.index.json";
     if (!fs::exists(index, ignored))
       return make_error(absl::StatusCode::kNotFound,

@@ -17,6 +17,8 @@ struct api_access {
 
   static graph make_graph(graph_file::description written);
 
+  static absl::Status can_chat(const server& running);
+
   /// `graph` is the dispatcher behind `text_side`; the generation keeps it alive.
   static generation generate(const frontend& text_side, std::shared_ptr<dispatcher> graph, const request& what);
 };

@@ -103,6 +103,10 @@ void server::stop() {
   });
 }
 
+absl::Status api_access::can_chat(const server& running) {
+  return running.state_->text_side->can_chat();
+}
+
 void init(int argc, char** argv) {
   if (argc > 1 && argv[1] == child_flag)
     run_child();

@@ -43,6 +43,30 @@ absl::StatusOr<batch_entry> parse_entry(std::string_view line) {
   return batch_entry{text->get<std::string>(), std::string{line}};
 }
 
+/// The members of a valid JSON object, as they are written. Parsing them would round a number that a double cannot
+/// hold.
+std::vector<std::string_view> members_of(std::string_view object) {
+  std::vector<std::string_view> members;
+  std::size_t start = object.find('{') + 1;
+  bool quoted = false;
+  for (std::size_t at = start, depth = 1; depth > 0; ++at) {
+    const char c = object[at];
+    if (c == '\\')
+      ++at;
+    else if (c == '"')
+      quoted = !quoted;
+    else if (!quoted && (c == '{' || c == '['))
+      ++depth;
+    else if (!quoted && (c == '}' || c == ']'))
+      --depth;
+    if (depth == 0 || (depth == 1 && !quoted && c == ',')) {
+      members.push_back(object.substr(start, at - start));
+      start = at + 1;
+    }
+  }
+  return members;
+}
+
 /// "output.1.jsonl", or the next number that is free.
 fs::path free_name_beside(const fs::path& path) {
   std::error_code ignored;
@@ -75,10 +99,14 @@ absl::StatusOr<std::vector<batch_entry>> read_batch(const fs::path& file) {
 }
 
 std::string result_line(const batch_entry& entry, const answer& result) {
-  auto line = parse_json(entry.source).value();
-  // An earlier output may be run again, and must not keep half of its old result.
-  for (const auto* key : {"response", "tokens_in", "tokens_out", "elapsed_ms", "finish_reason", "error"})
-    line.erase(key);
+  std::string kept = "{";
+  for (const auto member : members_of(entry.source)) {
+    // An earlier output may be run again, and must not keep half of its old result.
+    const auto key = parse_json(fmt::format("{{{}}}", member)).value().begin().key();
+    if (!graph_file::is_among(key, {"response", "tokens_in", "tokens_out", "elapsed_ms", "finish_reason", "error"}))
+      kept.append(member).append(",");
+  }
+  json line;
   if (result.finish) {
     line["response"] = result.text;
     line["tokens_in"] = result.usage.prompt_tokens;
@@ -88,7 +116,7 @@ std::string result_line(const batch_entry& entry, const answer& result) {
   } else {
     line["error"] = result.error.value_or("interrupted");
   }
-  return dump_json(line) + "\n";
+  return kept + dump_json(line).substr(1) + "\n";
 }
 
 absl::StatusOr<fs::path> choose_output(const fs::path& input, const std::optional<fs::path>& wanted) {

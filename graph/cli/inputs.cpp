@@ -97,7 +97,7 @@ absl::Status serve_http(const invocation& call, const graph_file::resolved_graph
   const session running{api_access::make_graph(call.graph), on_interrupt::stop};
   // Clients are served even if nobody reads this.
   print(fmt::format("{}Listening on {}\nTry it:\n  {}\n", graph_as_text(graph), running.url(),
-                    curl_line(running.url(), graph.gateway().served_name())))
+                    curl_line(running.url(), graph.gateway().served_name(), running.can_chat().ok())))
       .IgnoreError();
   running.wait_for_stop();
   return absl::OkStatus();
@@ -105,6 +105,7 @@ absl::Status serve_http(const invocation& call, const graph_file::resolved_graph
 
 absl::Status chat(const invocation& call, const graph_file::resolved_graph& graph) {
   session running{api_access::make_graph(call.graph), on_interrupt::cancel_answer};
+  DYNAMO_RETURN_IF_ERROR(running.can_chat());
   const auto prompt = [is_terminal = ::isatty(STDIN_FILENO) != 0](std::string_view text) {
     if (is_terminal)
       write_all(STDERR_FILENO, text, "").IgnoreError();
@@ -150,6 +151,7 @@ absl::Status run_batch(const invocation& call, const graph_file::resolved_graph&
     return invalid("{}", message_of(entries.status()));
   DYNAMO_ASSIGN_OR_RETURN(const auto path, choose_output(call.batch_input, call.batch_output));
   session running{api_access::make_graph(call.graph), on_interrupt::stop};
+  DYNAMO_RETURN_IF_ERROR(running.can_chat());
   DYNAMO_ASSIGN_OR_RETURN(auto output, batch_output::create(path));
   if (const auto& earlier = output.earlier())
     tell(fmt::format("the earlier {} is now {}", path.string(), earlier->string()));
@@ -157,7 +159,8 @@ absl::Status run_batch(const invocation& call, const graph_file::resolved_graph&
                           batch_run(running, call.sampling, *entries, output).run(concurrency_of(graph)));
   const auto summary = fmt::format("answered {} of {} entries in {}", answered, entries->size(), path.string());
   if (answered < entries->size())
-    return absl::UnknownError(summary + "; the others have an 'error' there");
+    return make_error(absl::StatusCode::kUnknown, "{}{}; the others have an 'error' there",
+                      running.stopping() ? "interrupted: " : "", summary);
   tell(summary);
   return absl::OkStatus();
 }

@@ -176,8 +176,10 @@ absl::StatusOr<description> choose_graph(const arguments& given) {
   const auto* operand = given.operands.empty() ? nullptr : &given.operands.front();
   if (operand != nullptr && names_graph_file(*operand)) {
     if (engine != nullptr)
-      return invalid("out= makes its own graph, so it cannot go with {}; use --set NODE.engine=ENGINE",
-                     quote(*operand));
+      return invalid(
+          "out= makes its own graph, so it cannot go with the file {}; name a model by its folder, or use --set "
+          "NODE.engine=ENGINE with a graph",
+          quote(*operand));
     return graph_file::load_description(*operand);
   }
   if (engine == nullptr && given.find("in") == nullptr) {

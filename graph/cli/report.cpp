@@ -89,11 +89,16 @@ std::string graph_as_json(const resolved_graph& graph) {
   return dump_json({{"model", model}, {"nodes", std::move(nodes)}, {"edges", std::move(edges)}}) + "\n";
 }
 
-std::string curl_line(std::string_view url, std::string_view served_name) {
-  const json message{{"role", "user"}, {"content", "Hello"}};
-  const json body{{"model", served_name}, {"messages", json::array({message})}, {"max_tokens", 64}};
+std::string curl_line(std::string_view url, std::string_view served_name, bool chat) {
+  json body{{"model", served_name}};
+  if (chat)
+    body["messages"].push_back({{"role", "user"}, {"content", "Hello"}});
+  else
+    body["prompt"] = "Once upon a time";
+  body["max_tokens"] = 64;
   return fmt::format("curl {} -H 'Content-Type: application/json' -d {}",
-                     shell_word(fmt::format("{}/v1/chat/completions", url)), shell_word(dump_json(body)));
+                     shell_word(fmt::format("{}/v1/{}completions", url, chat ? "chat/" : "")),
+                     shell_word(dump_json(body)));
 }
 
 }  // namespace dynamo::cli

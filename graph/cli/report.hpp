@@ -16,7 +16,7 @@ std::string graph_as_dot(const graph_file::resolved_graph& graph);
 /// One line, with every key of every node.
 std::string graph_as_json(const graph_file::resolved_graph& graph);
 
-/// A chat request for a POSIX shell.
-std::string curl_line(std::string_view url, std::string_view served_name);
+/// A chat request, or else a completion, for a POSIX shell.
+std::string curl_line(std::string_view url, std::string_view served_name, bool chat);
 
 }  // namespace dynamo::cli

@@ -8,7 +8,7 @@
 #include <csignal>
 #include <cstdlib>
 
-#include "base/status.hpp"
+#include "graph/api/access.hpp"
 
 namespace dynamo::cli {
 namespace {
@@ -68,6 +68,10 @@ session::~session() {
   set_handler(SIG_DFL);
   forward_signal(end_of_signals);
   watcher_.join();
+}
+
+absl::Status session::can_chat() const {
+  return api_access::can_chat(server_);
 }
 
 answer session::ask(const request& what, const text_observer& on_text) {

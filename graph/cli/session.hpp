@@ -8,6 +8,7 @@
 #include <string_view>
 #include <thread>
 
+#include "base/status.hpp"
 #include "base/unique_fd.hpp"
 #include "dynamo/dynamo.hpp"
 #include "graph/cli/answer.hpp"
@@ -32,6 +33,7 @@ public:
   ~session();
 
   std::string url() const { return server_.url(); }
+  absl::Status can_chat() const;
 
   /// Runs a request to its end, or until `on_text` returns false. Thread-safe.
   answer ask(const request& what, const text_observer& on_text = {});

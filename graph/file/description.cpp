@@ -169,8 +169,9 @@ std::optional<fs::path> find_path(const setting& path) {
   const auto written = expand_home(path.text);
   for (const auto& candidate : {path.folder / written, written}) {
     std::error_code missing;
+    // A file keeps the name that the user knows it by, which in a hub cache is a link's.
     if (auto found = fs::canonical(candidate, missing); !missing)
-      return found;
+      return fs::is_directory(found, missing) ? found : fs::absolute(candidate, missing).lexically_normal();
   }
   return std::nullopt;
 }

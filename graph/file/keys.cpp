@@ -114,6 +114,8 @@ const key_row* find_row(std::string_view key) {
 
 absl::Status unknown_key(std::string_view key, std::string_view kind, const names& known) {
   DYNAMO_RETURN_IF_ERROR(refuse_reserved_key(key));
+  if (const auto colon = key.find(':'); colon != std::string_view::npos && is_among(key.substr(0, colon), known))
+    return invalid("{} needs a space after its colon", quote(key));
   const auto* row = find_row(key);
   if (row == nullptr)
     return invalid("unknown key {} for a {} node{}", quote(key), kind, suggest(key, known));

@@ -186,7 +186,8 @@ void supervisor::lose(std::vector<replica>::iterator lost, const absl::Status& c
     ready_.set_value(make_error(cause.code(), "{} cannot start: {}", node.name(), message_of(cause)));
     return;
   }
-  spdlog::error("{} {} is lost: {}", node.name(), lost->launch.id(), message_of(cause));
+  spdlog::log(absl::IsCancelled(cause) ? spdlog::level::info : spdlog::level::err, "{} {} is lost: {}", node.name(),
+              lost->launch.id(), message_of(cause));
   // The gateway's actor fails only through a bug, and without it requests would hang rather than fail.
   DYNAMO_ASSERT(node.role() != pb::GATEWAY);
   replicas_.erase(lost);

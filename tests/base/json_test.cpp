@@ -13,11 +13,12 @@ TEST_CASE("parsed JSON equals the library's, with its keys in order") {
 }
 
 TEST_CASE("bad JSON is refused without being quoted") {
-  for (const auto* text : {"", "{\"secret\":", "[1] 2", "\"\xff\"", "1e999"}) {
+  for (const auto* text : {"", "{\"secret\":", "[1] 2", "\"\xff\"", "1e999", "\"secret\\q\"", "secret"}) {
     const auto status = parse_json(text).status();
     CHECK(fails_with(status, "not valid JSON"));
     CHECK(message_of(status).find("secret") == std::string::npos);
   }
+  CHECK(fails_with(parse_json(R"("\ud83d")").status(), "surrogate"));
   CHECK(parse_json("[[[]]]", 3).ok());
   CHECK(fails_with(parse_json("[[[[]]]]", 3).status(), "limit of 3"));
 }

@@ -1,8 +1,16 @@
 import os
+import signal
 from pathlib import Path
 
 import pytest
 from harness import AGGREGATED, DISAGGREGATED, MODEL, Server, skip
+
+
+def pytest_configure():
+    # Under nohup or in a background job these are ignored, which programs inherit. A handler is not inherited.
+    for number in (signal.SIGHUP, signal.SIGINT):
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
 
 
 @pytest.fixture(scope="session")

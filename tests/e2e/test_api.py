@@ -146,6 +146,15 @@ def test_a_bad_request_does_not_disturb_a_running_one(disaggregated):
     assert joined(stream) == expected
 
 
+@pytest.mark.parametrize(
+    "field",
+    [{"bad_words": ["a"]}, {"allowed_token_ids": [5]}, {"add_generation_prompt": False}, {"chat_template": "a"}],
+)
+def test_a_field_that_cannot_be_honoured_is_refused_by_name(aggregated, field):
+    with pytest.raises(openai.BadRequestError, match=next(iter(field))):
+        aggregated.chat("Hi", extra_body=field)
+
+
 def test_a_reply_names_the_processes_that_served_it(disaggregated):
     nvext = {"extra_fields": ["worker_id", "timing"], "unknown": 1}
     reply = disaggregated.chat("Where did this run? " * 10, max_tokens=2, extra_body={"nvext": nvext})

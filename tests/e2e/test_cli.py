@@ -256,3 +256,17 @@ def test_the_real_model_gives_one_answer_through_each_input(tmp_path: Path) -> N
     assert run("in=text", "out=native", MODEL, *sampling, stdin=question.encode())[:2] == (0, out)
     assert run(DISAGGREGATED, write_batch(tmp_path / "in.jsonl", [question]), *sampling)[0] == 0
     assert read_results(tmp_path / "output.jsonl")[0]["response"] + "\n" == out
+
+
+def test_a_model_with_no_chat_template_serves_completions_and_refuses_to_chat(real_model: Path, tmp_path: Path) -> None:
+    for name in ("config.json", "tokenizer.json"):
+        (tmp_path / name).symlink_to(real_model / name)
+    with started("out=echo", tmp_path, "--http-port", "0") as process:
+        words = shlex.split(read_line(process, "  curl"))
+        assert json.load(fetch(words[1], words[-1]))["choices"][0]["text"] == "Once upon a time"
+    code, _, errors = run("in=text", "out=echo", tmp_path, stdin=b"hi\n")
+    assert (code, "no chat template" in errors) == (1, True)
+
+    (tmp_path / "chat_template.jinja").write_text("\r\n")
+    code, _, errors = run("in=text", "out=echo", tmp_path, stdin=b"hi\n")
+    assert (code, "chat_template.jinja is empty" in errors) == (1, True)

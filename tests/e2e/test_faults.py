@@ -90,7 +90,7 @@ def test_a_stream_whose_only_worker_dies_ends_with_an_error_and_done(real_model)
         assert "died" in json.loads(error)["error"]["message"]
         assert done == "[DONE]"
         assert (server.request("/live")[0], server.request("/health")[0]) == (200, 503)
-        with pytest.raises(openai.InternalServerError, match="no worker"):
+        with pytest.raises(openai.InternalServerError, match="'decode' has no replica"):
             server.chat("Hi", stream=True)
 
 

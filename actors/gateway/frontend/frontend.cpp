@@ -275,6 +275,10 @@ absl::StatusOr<request_handle> frontend::submit(const text_request& what, event_
   return request_handle{running};
 }
 
+absl::Status frontend::can_chat() const {
+  return model_->chat.status();
+}
+
 std::uint32_t frontend::context_tokens() const {
   return model_->context_tokens;
 }

@@ -58,6 +58,8 @@ public:
   absl::StatusOr<request_handle> submit(const text_request& what, event_sink sink) const;
 
   std::uint32_t context_tokens() const;
+  /// Why not, if the model has no chat template.
+  absl::Status can_chat() const;
   bool can_serve() const { return graph_.can_serve(); }
   pb::Topology topology() const { return graph_.topology(); }
 

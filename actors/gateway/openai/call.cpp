@@ -232,7 +232,9 @@ void read_sampling(const field_reader& body, text_request& request) {
     body.fail("best_of", "greater than `n` is not supported");
   if (body.nested("response_format").get<std::string>("type", "text") != "text")
     body.fail("response_format", "of a type other than text is not supported");
-  body.refuse_if_used({"guided_json", "guided_regex", "guided_choice", "guided_grammar", "structured_outputs"});
+  body.refuse_if_used({"guided_json", "guided_regex", "guided_choice", "guided_grammar", "structured_outputs",
+                       "bad_words", "allowed_token_ids", "use_beam_search", "prompt_logprobs",
+                       "truncate_prompt_tokens"});
 }
 
 void read_stopping(const field_reader& body, call& parsed) {
@@ -285,7 +287,9 @@ void read_chat(const field_reader& body, const std::shared_ptr<const json>& docu
 
   refuse_tools(body, "tools", "tool_choice");
   refuse_tools(body, "functions", "function_call");
-  body.refuse_if_used({"audio", "echo", "continue_final_message"});
+  body.refuse_if_used({"audio", "echo", "continue_final_message", "chat_template"});
+  if (!body.get<bool>("add_generation_prompt", true))
+    body.fail("add_generation_prompt", "must be true");
   if (std::ranges::any_of(body.get<std::vector<std::string>>("modalities"), [](auto& kind) { return kind != "text"; }))
     body.fail("modalities", "other than text are not supported");
 }

@@ -74,7 +74,7 @@ TEST_CASE("a sequence that has reached decode outlives the only prefill worker")
   graph.kill(graph.prefill);
   graph.run_for(0ms);
   CHECK(reached.tokens == counting(20));
-  CHECK(stranded.error.message().find("no other can take over") != std::string::npos);
+  CHECK(stranded.error.message().find("no other can take over: the node 'PREFILL'") != std::string::npos);
   CHECK(graph.is_idle());
 }
 

@@ -40,6 +40,11 @@ TEST_CASE("a result keeps the entry's own fields and replaces an older result") 
   CHECK(cli::result_line(entry, {.error = "no"}) == "{\"id\":9007199254740993,\"text\":\"a\",\"error\":\"no\"}\n");
 }
 
+TEST_CASE("an entry's own fields are copied digit for digit") {
+  const std::string fields = R"({"id": 12345678901234567890123, "x": [0.10, {"error": "},\"\\"}], "text": "a")";
+  CHECK(cli::result_line({"a", " " + fields + "} "}, {.error = "no"}) == fields + ",\"error\":\"no\"}\n");
+}
+
 TEST_CASE("the output is never the input") {
   const scratch_folder folder;
   const auto input = folder.write("in.jsonl", "x");

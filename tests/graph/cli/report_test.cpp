@@ -23,7 +23,8 @@ Edges:
 }
 
 TEST_CASE("a shell passes the curl line's arguments on unchanged") {
-  const auto script = R"(curl() { printf '%s\n' "$1" "$5"; }; )" + cli::curl_line("http://[::1]:80", R"(it's "$HOME")");
+  const auto script =
+      R"(curl() { printf '%s\n' "$1" "$5"; }; )" + cli::curl_line("http://[::1]:80", R"(it's "$HOME")", true);
   auto* shell = ::popen(script.c_str(), "r");
   REQUIRE(shell != nullptr);
   std::array<char, 256> buffer{};
