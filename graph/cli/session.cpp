@@ -71,7 +71,9 @@ session::~session() {
 }
 
 absl::Status session::can_chat() const {
-  return api_access::can_chat(server_);
+  // The fault is the model's, not the command line's.
+  const auto status = api_access::can_chat(server_);
+  return status.ok() ? status : absl::FailedPreconditionError(status.message());
 }
 
 answer session::ask(const request& what, const text_observer& on_text) {

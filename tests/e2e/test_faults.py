@@ -146,7 +146,7 @@ def test_sigterm_lets_streams_finish_within_the_drain_timeout(real_model, drain_
         if max_tokens == 60:
             assert list(stream)[-1].choices[0].finish_reason == "length"
         else:
-            with pytest.raises(openai.APIError, match="shutting down|died"):
+            with pytest.raises(openai.APIError, match=r"shutting down|died"):
                 list(stream)
         assert server.process.wait(PATIENCE_S) == 0
 
@@ -178,7 +178,7 @@ def test_a_worker_that_gets_sigterm_takes_no_new_work_and_then_ends(real_model):
 def test_nothing_listens_beyond_loopback(disaggregated):
     pids = {replica["pid"] for replica in disaggregated.replicas()}
     disaggregated.chat("Move some blocks. " * 10, max_tokens=1)
-    sockets = {os.readlink(fd) for pid in pids for fd in Path(f"/proc/{pid}/fd").iterdir() if fd.is_socket()}
+    sockets = {str(fd.readlink()) for pid in pids for fd in Path(f"/proc/{pid}/fd").iterdir() if fd.is_socket()}
     tables = [path for path in (Path("/proc/net/tcp"), Path("/proc/net/tcp6")) if path.exists()]
     rows = [line.split() for table in tables for line in table.read_text().splitlines()[1:]]
     addresses = [row[1].split(":")[0] for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in sockets]
