@@ -236,10 +236,11 @@ struct actor_host::state {
 
   template <class Message>
   absl::StatusOr<std::uint16_t> spawn(replica& added, node<Message>& logic) {
-    const auto body = [context = added.context, &logic](typename local_actor<Message>::pointer self) {
+    // Given no arguments for the body, CAF dereferences a null pointer to them.
+    const auto body = [&logic](typename local_actor<Message>::pointer self, const std::shared_ptr<shell>& context) {
       return context->behavior(self, logic);
     };
-    const peer_actor<Message> actor = system.spawn(body);
+    const peer_actor<Message> actor = system.spawn(body, added.context);
     added.actor = caf::actor_cast<caf::strong_actor_ptr>(actor);
     added.context->bind(added.actor);
     if (!networked)
