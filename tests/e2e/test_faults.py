@@ -159,6 +159,7 @@ def test_sigterm_waits_for_a_slow_reader_of_a_finished_reply(real_model):
             time.sleep(1.5)  # Longer than replies are given once the drain is over.
             reply += connection.makefile("rb").read()
         assert len(json.loads(reply.partition(b"\r\n\r\n")[2])["choices"]) == 64
+        assert server.process.wait(PATIENCE_S) == 0
 
 
 def test_a_worker_that_gets_sigterm_takes_no_new_work_and_then_ends(real_model):
