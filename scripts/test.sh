@@ -32,6 +32,8 @@ build "$folder"
 
 # ThreadSanitizer cannot see how the packaged CAF hands messages over, so nothing that starts actors runs under it.
 if [[ $preset == tsan ]]; then
+  # UCX's hook on madvise takes a lock after ThreadSanitizer has let go of an ending thread, which crashes it.
+  export UCX_MEM_EVENTS=no
   run_ctest --exclude-regex '^(graph|example)'
   exit
 fi
