@@ -216,10 +216,6 @@ struct system_config : caf::actor_system_config {
   }
 };
 
-bool is_worker(const pb::Replica& replica) {
-  return replica.role() == pb::PREFILL || replica.role() == pb::DECODE;
-}
-
 }  // namespace
 
 struct actor_host::state {
@@ -263,7 +259,7 @@ struct actor_host::state {
   caf::strong_actor_ptr dial(const pb::Replica& peer) {
     if (peer.role() == pb::GATEWAY)
       return dial_as<pb::ToGateway>(peer);
-    return is_worker(peer) ? dial_as<pb::ToWorker>(peer) : dial_as<pb::ToRouter>(peer);
+    return is_worker(peer.role()) ? dial_as<pb::ToWorker>(peer) : dial_as<pb::ToRouter>(peer);
   }
 
   /// Introduces `local` and its new peers to each other. Between two processes only the one with the lower pid dials,
@@ -272,7 +268,7 @@ struct actor_host::state {
     absl::erase_if(local.met, [&](replica_id id) { return !members.has(id); });
     for (const auto& peer : members.proto().replicas()) {
       const bool unrelated =
-          is_worker(me) && is_worker(peer) && !members.has_edge(me, peer) && !members.has_edge(peer, me);
+          is_worker(me.role()) && is_worker(peer.role()) && !members.has_edge(me, peer) && !members.has_edge(peer, me);
       if (unrelated || peer.pid() < me.pid() || local.met.contains(peer.id()))
         continue;
       const auto here = replicas.find(peer.id());

@@ -9,6 +9,10 @@
 
 namespace dynamo {
 
+inline bool is_worker(pb::Role role) {
+  return role == pb::PREFILL || role == pb::DECODE;
+}
+
 /// One way from a router through the workers.
 struct worker_route {
   replica_id prefill = 0;  ///< 0 if the decode worker computes the prompt itself.

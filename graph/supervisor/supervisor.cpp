@@ -15,7 +15,7 @@ namespace {
 constexpr std::chrono::seconds exit_grace{2};
 
 bool computes(const pb::NodeSpec& node) {
-  return (node.role() == pb::PREFILL || node.role() == pb::DECODE) && node.worker().engine() == pb::NATIVE;
+  return is_worker(node.role()) && node.worker().engine() == pb::NATIVE;
 }
 
 bool moves_kv(const pb::GraphSpec& graph, const pb::NodeSpec& node) {

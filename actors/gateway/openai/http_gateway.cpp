@@ -8,6 +8,7 @@
 #include "actors/gateway/http/server.hpp"
 #include "actors/gateway/openai/routes.hpp"
 #include "actors/gateway/openai/wire.hpp"
+#include "actors/topology.hpp"
 
 namespace dynamo {
 namespace {
@@ -21,11 +22,10 @@ std::string_view state_name(pb::Replica::State state) {
 }
 
 std::string describe_replica(const pb::Replica& replica) {
-  const bool is_worker = replica.role() == pb::PREFILL || replica.role() == pb::DECODE;
   const auto& load = replica.load();
   return fmt::format(R"({{"id":{},"pid":{},"rank_pids":[{}],"state":"{}","active_requests":{},)"
                      R"("kv":{{"used_blocks":{},"cached_blocks":{},"total_blocks":{}}}}})",
-                     replica.id(), replica.pid(), is_worker ? std::to_string(replica.pid()) : "",
+                     replica.id(), replica.pid(), is_worker(replica.role()) ? std::to_string(replica.pid()) : "",
                      state_name(replica.state()), load.active_requests(), load.used_blocks(), load.cached_blocks(),
                      load.total_blocks());
 }
