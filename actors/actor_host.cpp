@@ -97,6 +97,12 @@ public:
     events_(std::move(event));
   }
 
+  void report_drained() override {
+    pb::ToSupervisor event;
+    event.set_drained(true);
+    events_(std::move(event));
+  }
+
   void report_failure(const absl::Status& cause) override {
     pb::ToSupervisor event;
     *event.mutable_failed() = to_proto(cause);

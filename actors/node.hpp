@@ -34,8 +34,9 @@ public:
   virtual void post(std::function<void()> task) = 0;
   virtual void post_after(time_point::duration delay, std::function<void()> task) = 0;
 
-  /// These two tell the supervisor.
+  /// These three tell the supervisor.
   virtual void report_ready() = 0;
+  virtual void report_drained() = 0;
   virtual void report_failure(const absl::Status& cause) = 0;
 };
 

@@ -1,6 +1,9 @@
 #include "actors/topology.hpp"
 
+#include <absl/container/flat_hash_map.h>
+
 #include <algorithm>
+#include <array>
 
 namespace dynamo {
 namespace {
@@ -24,27 +27,46 @@ absl::Status check_same(std::string_view what, const T& prefill, const T& decode
 
 }  // namespace
 
-const pb::Replica* topology::find(replica_id id) const {
-  const auto& replicas = members_.replicas();
-  const auto found = std::find_if(replicas.begin(), replicas.end(), [id](const auto& each) { return each.id() == id; });
-  return found == replicas.end() ? nullptr : &*found;
+struct topology::content {
+  pb::Topology members;
+  absl::flat_hash_map<replica_id, const pb::Replica*> by_id;
+  std::array<std::vector<const pb::Replica*>, pb::Role_ARRAYSIZE> by_role;
+};
+
+topology::topology(pb::Topology members) {
+  auto built = std::make_shared<content>();
+  built->members = std::move(members);
+  for (const auto& replica : built->members.replicas()) {
+    built->by_id[replica.id()] = &replica;
+    built->by_role.at(replica.role()).push_back(&replica);
+  }
+  content_ = std::move(built);
 }
 
-std::vector<const pb::Replica*> topology::with_role(pb::Role role) const {
-  return select(members_, [role](const pb::Replica& replica) { return replica.role() == role; });
+const pb::Topology& topology::proto() const {
+  return content_->members;
+}
+
+const pb::Replica* topology::find(replica_id id) const {
+  const auto found = content_->by_id.find(id);
+  return found == content_->by_id.end() ? nullptr : found->second;
+}
+
+const std::vector<const pb::Replica*>& topology::with_role(pb::Role role) const {
+  return content_->by_role.at(role);
 }
 
 bool topology::has_edge(const pb::Replica& from, const pb::Replica& to) const {
-  return std::any_of(members_.edges().begin(), members_.edges().end(),
+  return std::any_of(proto().edges().begin(), proto().edges().end(),
                      [&](const pb::Edge& edge) { return edge.from() == from.node() && edge.to() == to.node(); });
 }
 
 std::vector<const pb::Replica*> topology::after(const pb::Replica& from) const {
-  return select(members_, [&](const pb::Replica& to) { return has_edge(from, to); });
+  return select(proto(), [&](const pb::Replica& to) { return has_edge(from, to); });
 }
 
 std::vector<const pb::Replica*> topology::next_hops(const pb::Replica& from) const {
-  return select(members_, [&](const pb::Replica& to) { return is_next_hop(from, to); });
+  return select(proto(), [&](const pb::Replica& to) { return is_next_hop(from, to); });
 }
 
 std::vector<worker_route> topology::routes_from(const pb::Replica& router) const {
@@ -62,11 +84,11 @@ std::vector<worker_route> topology::routes_from(const pb::Replica& router) const
 }
 
 absl::Status topology::no_path() const {
-  for (const auto& edge : members_.edges()) {
+  for (const auto& edge : proto().edges()) {
     const auto serves = [&](const pb::Replica& each) {
       return each.node() == edge.to() && each.state() == pb::Replica::READY;
     };
-    if (std::none_of(members_.replicas().begin(), members_.replicas().end(), serves))
+    if (std::none_of(proto().replicas().begin(), proto().replicas().end(), serves))
       return make_error(absl::StatusCode::kUnavailable, "the node '{}' has no replica that is ready", edge.to());
   }
   return absl::UnavailableError("no worker is ready to serve the request");
@@ -77,7 +99,7 @@ bool topology::is_next_hop(const pb::Replica& from, const pb::Replica& to) const
     return false;
   if (from.role() == pb::PREFILL && !check_same_format(from.kv_format(), to.kv_format()).ok())
     return false;
-  return to.role() == pb::DECODE || std::any_of(members_.replicas().begin(), members_.replicas().end(),
+  return to.role() == pb::DECODE || std::any_of(proto().replicas().begin(), proto().replicas().end(),
                                                 [&](const pb::Replica& next) { return is_next_hop(to, next); });
 }
 

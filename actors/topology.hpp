@@ -1,5 +1,6 @@
 #pragma once
 
+#include <memory>
 #include <string>
 #include <vector>
 
@@ -21,17 +22,18 @@ struct worker_route {
   std::int64_t max_total_tokens = 0;   ///< What the decode worker's holds.
 };
 
-/// Answers questions about the live replicas. Pointers last as long as this object is not assigned to.
+/// Answers questions about the live replicas. It never changes, so copies share their content, and pointers last as
+/// long as any copy does.
 class topology {
 public:
-  topology() = default;
-  explicit topology(pb::Topology members) : members_{std::move(members)} {}
+  topology() : topology{pb::Topology{}} {}
+  explicit topology(pb::Topology members);
 
-  const pb::Topology& proto() const { return members_; }
+  const pb::Topology& proto() const;
 
   const pb::Replica* find(replica_id id) const;
   bool has(replica_id id) const { return find(id) != nullptr; }
-  std::vector<const pb::Replica*> with_role(pb::Role role) const;
+  const std::vector<const pb::Replica*>& with_role(pb::Role role) const;
 
   bool has_edge(const pb::Replica& from, const pb::Replica& to) const;
 
@@ -50,7 +52,8 @@ public:
 private:
   bool is_next_hop(const pb::Replica& from, const pb::Replica& to) const;
 
-  pb::Topology members_;
+  struct content;
+  std::shared_ptr<const content> content_;
 };
 
 /// Names the first difference that keeps two workers from exchanging KV blocks.

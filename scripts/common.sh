@@ -9,8 +9,8 @@ declare -A packages=(
   [build]="ca-certificates ccache cmake g++ ninja-build pkgconf protobuf-compiler
     libabsl-dev libcaf-dev libcli11-dev libcpp-httplib-dev libcurl4-openssl-dev|libcurl4-gnutls-dev libfmt-dev
     libhwy-dev libpcre2-dev libprotobuf-dev libspdlog-dev libssl-dev libucx-dev libutf8proc-dev libxxhash-dev
-    libyaml-cpp-dev nlohmann-json3-dev"
-  [test]="doctest-dev python3-venv"
+    libyaml-cpp-dev nlohmann-json3-dev prometheus-cpp-dev"
+  [test]="doctest-dev etcd-client etcd-server iproute2 python3-venv"
   [lint]="clang-format-19 clang-tidy-19 clang-tools-19 shellcheck"
 )
 

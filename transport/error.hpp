@@ -6,16 +6,14 @@
 
 namespace dynamo {
 
-inline pb::Error to_proto(const absl::Status& status) {
-  pb::Error error;
-  error.set_code(status.raw_code());
-  error.set_message(message_of(status));
-  return error;
-}
+/// Adds advice on when to try again, which survives `to_proto`.
+absl::Status with_retry_after(absl::Status status, std::uint32_t seconds);
 
-inline absl::Status from_proto(const pb::Error& error) {
-  return {static_cast<absl::StatusCode>(error.code()), error.message()};
-}
+/// 0 if the status has no such advice.
+std::uint32_t retry_after_seconds(const absl::Status& status);
+
+pb::Error to_proto(const absl::Status& status);
+absl::Status from_proto(const pb::Error& error);
 
 /// The last update of a sequence that cannot go on.
 inline pb::SequenceUpdate failed_update(sequence_id id, const absl::Status& status) {

@@ -51,6 +51,8 @@ void gateway_node::receive(pb::ToGateway& message) {
     case pb::ToGateway::kLost:
       tracker_.on_lost(message.lost());
       break;
+    case pb::ToGateway::kAssigned:
+    case pb::ToGateway::kSetback:
     case pb::ToGateway::BODY_NOT_SET:
       break;
   }

@@ -50,7 +50,7 @@ void router::receive(pb::ToRouter& message) {
     case pb::ToRouter::kReleased:
       release(message.released());
       break;
-    case pb::ToRouter::BODY_NOT_SET:
+    default:
       break;
   }
   report_load();

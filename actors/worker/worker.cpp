@@ -142,7 +142,7 @@ void worker::receive(pb::ToWorker& message) {
     case pb::ToWorker::kInquire:
       jobs_.answer_inquiry(from, message.inquire());
       break;
-    case pb::ToWorker::BODY_NOT_SET:
+    default:
       break;
   }
   advance();

@@ -161,6 +161,7 @@ void supervisor::handle(const event& news) {
     case pb::ToSupervisor::kTerminated:
       drain(sender);
       break;
+    case pb::ToSupervisor::kDrained:
     case pb::ToSupervisor::BODY_NOT_SET:
       break;
   }

@@ -38,6 +38,7 @@ public:
     graph_.timers_.emplace(now() + delay, [this, task] { post(task); });
   }
   void report_ready() override { self_.record.set_state(pb::Replica::READY); }
+  void report_drained() override { graph_.kill(id()); }
   void report_failure(const absl::Status& cause) override { graph_.failures[id()] = cause; }
 
 private:
