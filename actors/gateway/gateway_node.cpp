@@ -113,6 +113,23 @@ pb::Topology gateway_node::topology() const {
   return result;
 }
 
+void gateway_node::configure(const pb::GatewaySettings& settings) {
+  const std::lock_guard lock{mutex_};
+  max_sequences_ = settings.max_sequences();
+}
+
+absl::Status gateway_node::can_serve(const std::string& /*model*/) const {
+  const std::lock_guard lock{mutex_};
+  if (draining_)
+    return shutting_down();
+  return has_path_ ? absl::OkStatus() : dynamo::topology{members_}.no_path();
+}
+
+void gateway_node::await(const std::function<bool(const dynamo::topology&)>& condition) const {
+  std::unique_lock lock{mutex_};
+  changed_.wait(lock, [&] { return condition(dynamo::topology{members_}); });
+}
+
 void gateway_node::await_topology(std::uint64_t version) const {
   std::unique_lock lock{mutex_};
   changed_.wait(lock, [&] { return members_.version() >= version; });

@@ -28,6 +28,15 @@ public:
   bool can_serve() const override;
   pb::Topology topology() const override;
 
+  /// Takes new limits. Thread-safe.
+  void configure(const pb::GatewaySettings& settings);
+
+  /// Why a request for the model would not be served at once.
+  absl::Status can_serve(const std::string& model) const;
+
+  /// Waits until `condition` holds of this gateway's topology. Not for the actor's thread.
+  void await(const std::function<bool(const dynamo::topology&)>& condition) const;
+
   /// Waits until this gateway has seen the topology of that version.
   void await_topology(std::uint64_t version) const;
 
