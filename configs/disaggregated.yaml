@@ -8,5 +8,5 @@ nodes:
   decode:  { kind: decode, replicas: 2, placement: process, kv_cache: 512MiB }
 edges:
   - gateway -> router -> prefill -> decode
-  # With this edge too, decode workers take prompts themselves when prefill is busier than they are, or gone.
+  # With this edge too, the router decides for each request whether a prefill worker pays.
   # - router -> decode

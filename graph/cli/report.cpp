@@ -23,16 +23,31 @@ std::string summary_of(const resolved_node& node) {
 }
 
 /// The keys that the user set. A stage's are left out, since they may be secrets.
-std::string choices_of(const resolved_node& node) {
+std::string choices_of(const resolved_node& node, bool with_model) {
   std::string text;
   for (const auto& [name, content, place] : node.keys) {
-    if (place && node.spec.role() != pb::STAGE && !graph_file::is_common_key(name))
+    const bool shows_model = with_model && node.is_worker() && name == "served_name";
+    if ((place || shows_model) && node.spec.role() != pb::STAGE && !graph_file::is_common_key(name))
       text += fmt::format(", {} {}", name, name == "chat_template" ? "replaced" : graph_file::printable(content.text));
   }
   return text;
 }
 
+/// "Model: org/name", with the name in the API if that differs.
+std::string line_of(const pb::Model& model) {
+  const auto source = model.source().empty() ? "none" : graph_file::printable(model.source());
+  if (model.name() == model.source())
+    return fmt::format("Model: {}\n", source);
+  return fmt::format("Model: {}, served as {}\n", source, graph_file::printable(model.name()));
+}
+
+json source_of(const pb::Model& model) {
+  return model.source().empty() ? json{} : json(model.source());
+}
+
 json json_of(const graph_file::value& content) {
+  if (content.type == graph_file::value_type::real)
+    return content.real;
   if (content.type == graph_file::value_type::number)
     return content.number;
   if (content.type == graph_file::value_type::boolean)
@@ -51,9 +66,13 @@ std::string graph_as_text(const resolved_graph& graph) {
   std::size_t width = 0;
   for (const auto& node : graph.nodes)
     width = std::max(width, node.spec.name().size());
-  auto text = fmt::format("Model: {}\nNodes:\n", graph.model.empty() ? "none" : graph_file::printable(graph.model));
+  std::string text;
+  for (const auto& model : graph.models)
+    text += line_of(model);
+  text += "Nodes:\n";
   for (const auto& node : graph.nodes)
-    text += fmt::format("  {:{}}  {}{}\n", node.spec.name(), width, summary_of(node), choices_of(node));
+    text += fmt::format("  {:{}}  {}{}\n", node.spec.name(), width, summary_of(node),
+                        choices_of(node, graph.models.size() > 1));
   text += "Edges:";
   std::optional<std::size_t> chain_end;
   for (const auto& edge : graph.edges) {
@@ -85,8 +104,14 @@ std::string graph_as_json(const resolved_graph& graph) {
   auto edges = json::array();
   for (const auto& edge : graph.edges)
     edges.push_back({{"from", graph.nodes[edge.from].spec.name()}, {"to", graph.nodes[edge.to].spec.name()}});
-  const auto model = graph.model.empty() ? json{} : json(graph.model);
-  return dump_json({{"model", model}, {"nodes", std::move(nodes)}, {"edges", std::move(edges)}}) + "\n";
+  auto models = json::array();
+  for (const auto& model : graph.models)
+    models.push_back({{"name", model.name()}, {"source", source_of(model)}});
+  const json report{{"model", source_of(graph.models.front())},
+                    {"models", std::move(models)},
+                    {"nodes", std::move(nodes)},
+                    {"edges", std::move(edges)}};
+  return dump_json(report) + "\n";
 }
 
 std::string curl_line(std::string_view url, std::string_view served_name, bool chat) {

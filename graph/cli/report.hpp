@@ -8,7 +8,7 @@
 
 namespace dynamo::cli {
 
-/// For people: the model, a line for each node, and the edges.
+/// For people: a line for each model and node, and the edges.
 std::string graph_as_text(const graph_file::resolved_graph& graph);
 
 std::string graph_as_dot(const graph_file::resolved_graph& graph);

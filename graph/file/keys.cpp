@@ -32,6 +32,16 @@ constexpr role_set gateways = 1U << pb::GATEWAY;
 constexpr role_set routers = 1U << pb::ROUTER;
 constexpr role_set workers = 1U << pb::PREFILL | 1U << pb::DECODE;
 constexpr role_set every_role = ~0U;
+constexpr role_set supervised = every_role & ~gateways;
+
+/// Another key of the node, earlier in the table, and the value that it must have.
+struct condition {
+  std::string_view key;
+  std::string_view text;
+};
+
+constexpr condition dynamo_policy{"policy", "dynamo"};
+constexpr condition sim_engine{"engine", "sim"};
 
 struct key_row {
   std::string_view name;
@@ -39,6 +49,7 @@ struct key_row {
   std::string_view fallback;
   value_reader read;
   void (*store)(pb::NodeSpec&, const value&);
+  std::optional<condition> only_with = std::nullopt;
 
   bool suits(pb::Role role) const { return (roles >> role & 1U) != 0; }
 };
@@ -50,10 +61,17 @@ struct key_row {
 const std::vector<key_row>& key_table() {
   // clang-format off
   static const std::vector<key_row> table{
-    {"replicas", every_role, "1", count(1, 256),
+    {"replicas", every_role, "1", count(0, max_replicas),
      DYNAMO_STORE(set_replicas(v.count()))},
     {"placement", every_role, "thread", choice({"thread", "process"}),
      DYNAMO_STORE(set_placement(static_cast<pb::Placement>(v.number)))},
+
+    {"heartbeat_timeout", supervised, "3s", duration("200ms", "24h"),
+     DYNAMO_STORE(set_heartbeat_timeout_ms(v.number))},
+    {"restart_backoff", supervised, "100ms", duration("1ms", "24h"),
+     DYNAMO_STORE(set_restart_backoff_ms(v.number))},
+    {"drain_timeout", supervised, "5m", duration("0s", "24h"),
+     DYNAMO_STORE(set_drain_timeout_ms(v.number))},
 
     {"http", gateways, "true", boolean,
      DYNAMO_STORE(mutable_gateway()->set_http(v.number != 0))},
@@ -79,12 +97,25 @@ const std::vector<key_row>& key_table() {
      DYNAMO_STORE(mutable_gateway()->set_drain_timeout_ms(v.number))},
     {"admin_key_env", gateways, "DYNAMO_ADMIN_KEY", variable_name,
      DYNAMO_STORE(mutable_gateway()->set_admin_key_env(v.text))},
+    {"overload_status", gateways, "429", count_among({"429", "503", "529"}),
+     DYNAMO_STORE(mutable_gateway()->set_overload_status(v.count()))},
+    {"max_attempts", gateways, "3", count(1, 1000),
+     DYNAMO_STORE(mutable_gateway()->set_max_attempts(v.count()))},
+    {"failover_timeout", gateways, "60s", duration("0s", "24h"),
+     DYNAMO_STORE(mutable_gateway()->set_failover_timeout_ms(v.number))},
 
-    {"policy", routers, "least-loaded",
-     choice({"least-loaded"}, {"round-robin", "random", "dynamo", "product", "cost"}),
+    {"policy", routers, "cost", choice({"round-robin", "random", "least-loaded", "dynamo", "product", "cost"}),
      DYNAMO_STORE(mutable_router()->set_policy(v.text))},
+    {"overlap_weight", routers, "1", real(1e6),
+     DYNAMO_STORE(mutable_router()->set_overlap_weight(v.real)), dynamo_policy},
+    {"temperature", routers, "0", real(1e6),
+     DYNAMO_STORE(mutable_router()->set_temperature(v.real)), dynamo_policy},
+    {"max_queue", routers, "4096", count(0, 1048576),
+     DYNAMO_STORE(mutable_router()->set_max_queue(v.count()))},
+    {"queue_timeout", routers, "10m", duration("10ms", "24h"),
+     DYNAMO_STORE(mutable_router()->set_queue_timeout_ms(v.number))},
 
-    {"engine", workers, "native", choice({"native", "echo"}, {"sim", "vllm", "sglang", "trtllm", "llamacpp", "openai"}),
+    {"engine", workers, "native", choice({"native", "echo", "sim"}, {"vllm", "sglang", "trtllm", "llamacpp", "openai"}),
      DYNAMO_STORE(mutable_worker()->set_engine(static_cast<pb::Engine>(v.number)))},
     {"kv_cache", workers, "512MiB", size("1KiB", "16TiB"),
      DYNAMO_STORE(mutable_worker()->set_kv_cache_bytes(v.number))},
@@ -100,6 +131,19 @@ const std::vector<key_row>& key_table() {
      DYNAMO_STORE(mutable_worker()->set_threads(v.count()))},
     {"kv_lease", workers, "10s", duration("500ms", "24h"),
      DYNAMO_STORE(mutable_worker()->set_kv_lease_ms(v.number))},
+    {"step_timeout", workers, "60s", duration("10ms", "24h"),
+     DYNAMO_STORE(mutable_worker()->set_step_timeout_ms(v.number))},
+    {"sim_step", workers, "5ms", duration("0s", "24h"),
+     DYNAMO_STORE(mutable_worker()->mutable_sim()->set_step_ms(v.number)), sim_engine},
+    {"sim_prefill_rate", workers, "20000", count(1, 1000000000),
+     DYNAMO_STORE(mutable_worker()->mutable_sim()->set_prefill_rate(v.count())), sim_engine},
+    {"sim_decode_rate", workers, "10000", count(1, 1000000000),
+     DYNAMO_STORE(mutable_worker()->mutable_sim()->set_decode_rate(v.count())), sim_engine},
+    {"sim_transfer_rate", workers, "16GiB", size("1KiB", "16TiB"),
+     DYNAMO_STORE(mutable_worker()->mutable_sim()->set_transfer_rate(v.number)), sim_engine},
+    // These two go into the worker's model.
+    {"served_name", workers, "", one_line, nullptr},
+    {"chat_template", workers, "", jinja_source, nullptr},
   };
   // clang-format on
   return table;
@@ -116,12 +160,12 @@ absl::Status unknown_key(std::string_view key, std::string_view kind, const name
   DYNAMO_RETURN_IF_ERROR(refuse_reserved_key(key));
   if (const auto colon = key.find(':'); colon != std::string_view::npos && is_among(key.substr(0, colon), known))
     return invalid("{} needs a space after its colon", quote(key));
-  const auto* row = find_row(key);
-  if (row == nullptr)
+  if (find_row(key) == nullptr)
     return invalid("unknown key {} for a {} node{}", quote(key), kind, suggest(key, known));
   names owners;
   for (const auto& [name, role] : kind_table) {
-    if (role && row->suits(*role))
+    const auto takes_key = [&, role = role](const key_row& row) { return row.name == key && role && row.suits(*role); };
+    if (std::ranges::any_of(key_table(), takes_key))
       owners.push_back(name);
   }
   return invalid("{} is a key of a {} node, not of a {} node", quote(key), one_of(owners), kind);
@@ -131,7 +175,7 @@ absl::Status check_keys(const node_description& node, const pb::NodeSpec& spec,
                         const std::vector<std::string>& declared) {
   names known{"kind", "model"};
   for (const auto& row : key_table()) {
-    if (row.suits(spec.role()))
+    if (row.suits(spec.role()) && std::ranges::find(declared, row.name) == declared.end())
       known.push_back(row.name);
   }
   known.insert(known.end(), declared.begin(), declared.end());
@@ -160,6 +204,24 @@ absl::Status read_kind(const node_description& node, pb::NodeSpec& spec) {
   return absl::OkStatus();
 }
 
+/// Stores the row's value in the spec, and lists the key if it applies. A registered kind's own key hides ours.
+absl::Status resolve_key(const key_row& row, const node_description& node, bool is_hidden, resolved_node& result) {
+  const setting fallback{.key = std::string{row.name}, .text = std::string{row.fallback}};
+  const auto* written = is_hidden ? nullptr : node.find(row.name);
+  const auto& needed = row.only_with;
+  const bool applies = !needed || result.key(needed->key).content.text == needed->text;
+  if (needed && !applies && written != nullptr)
+    return invalid("{}: {} works only with '{}: {}', and the {} of {} is {}", written->place, row.name, needed->key,
+                   needed->text, needed->key, quote(node.name), result.key(needed->key).content.text);
+  DYNAMO_ASSIGN_OR_RETURN(auto content, read_value(written != nullptr ? *written : fallback, row.read));
+  if (row.store != nullptr)
+    row.store(result.spec, content);
+  if (applies && !is_hidden)
+    result.keys.push_back(
+        {fallback.key, std::move(content), written != nullptr ? std::optional{written->place} : std::nullopt});
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 const resolved_key& resolved_node::key(std::string_view name) const {
@@ -182,15 +244,8 @@ absl::StatusOr<resolved_node> resolve_node(const node_description& node) {
   DYNAMO_RETURN_IF_ERROR(check_keys(node, result.spec, declared));
 
   for (const auto& row : key_table()) {
-    if (!row.suits(result.spec.role()))
-      continue;
-    const setting fallback{.key = std::string{row.name}, .text = std::string{row.fallback}};
-    const auto* written = node.find(row.name);
-    DYNAMO_ASSIGN_OR_RETURN(auto content, read_value(written != nullptr ? *written : fallback, row.read));
-    row.store(result.spec, content);
-    result.keys.push_back({fallback.key, std::move(content)});
-    if (written != nullptr)
-      result.keys.back().place = written->place;
+    if (row.suits(result.spec.role()))
+      DYNAMO_RETURN_IF_ERROR(resolve_key(row, node, std::ranges::find(declared, row.name) != declared.end(), result));
   }
   for (const auto& key : declared) {
     if (const auto* written = node.find(key)) {

@@ -1,6 +1,7 @@
 /// The kinds of node, and the keys that each takes.
 #pragma once
 
+#include <cstdint>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -12,6 +13,9 @@
 
 namespace dynamo::graph_file {
 
+/// Of one node.
+constexpr std::uint32_t max_replicas = 1024;
+
 /// A key of a valid node.
 struct resolved_key {
   std::string name;
@@ -22,15 +26,16 @@ struct resolved_key {
 struct resolved_node {
   pb::NodeSpec spec;
   std::string place;
-  std::vector<resolved_key> keys;  ///< All that the node's kind takes, but for `kind` and `model`.
+  std::vector<resolved_key> keys;  ///< All that apply to the node, but for `kind` and `model`.
   std::optional<setting> model;
 
-  /// For a key that the node's kind takes.
+  /// For a key that applies to the node.
   const resolved_key& key(std::string_view name) const;
 
   /// Where the key was set, or else the node.
   const std::string& place_of(std::string_view name) const;
 
+  bool is_gateway() const { return spec.role() == pb::GATEWAY; }
   bool is_worker() const { return spec.has_worker(); }
 };
 

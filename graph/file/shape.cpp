@@ -1,34 +1,31 @@
 #include "graph/file/shape.hpp"
 
 #include <algorithm>
+#include <iterator>
+#include <map>
+#include <set>
 #include <utility>
 
 namespace dynamo::graph_file {
 namespace {
 
-std::vector<const resolved_node*> nodes_of(const resolved_graph& graph, pb::Role role) {
-  std::vector<const resolved_node*> found;
-  for (const auto& node : graph.nodes) {
-    if (node.spec.role() == role)
-      found.push_back(&node);
-  }
-  return found;
-}
+constexpr std::string_view same_engine = "all workers of a model need the same engine";
 
 absl::Status check_members(const resolved_graph& graph) {
   for (const auto& [role, kind] : {std::pair{pb::GATEWAY, "gateway"}, {pb::ROUTER, "router"}, {pb::DECODE, "decode"}}) {
-    const auto found = nodes_of(graph, role);
-    if (found.empty())
+    if (std::ranges::count(graph.nodes, role, [](const resolved_node& node) { return node.spec.role(); }) == 0)
       return invalid("{}: the graph needs a node of kind {}", graph.place, kind);
-    if (found.size() > 1 && role != pb::DECODE)
-      return located(found[1]->place, unsupported(fmt::format("a second {} node", kind)));
   }
-  const auto& gateway = *nodes_of(graph, pb::GATEWAY).front();
-  if (gateway.spec.replicas() != 1)
-    return located(gateway.place_of("replicas"), unsupported("more than one replica of the gateway"));
-  if (gateway.spec.placement() != pb::THREAD)
-    return invalid("{}: the gateway runs in the main process, so its placement must be thread",
-                   gateway.place_of("placement"));
+  for (const auto& node : graph.nodes) {
+    if (node.is_gateway() && node.spec.replicas() != 1)
+      return invalid(
+          "{}: a gateway has exactly 1 replica; for more, add a second gateway node, or run this one on "
+          "another host too",
+          node.place_of("replicas"));
+    if (node.is_gateway() && node.spec.placement() != pb::THREAD)
+      return invalid("{}: the gateway runs in the main process, so its placement must be thread",
+                     node.place_of("placement"));
+  }
   return absl::OkStatus();
 }
 
@@ -46,16 +43,11 @@ std::optional<std::string_view> objection(pb::Role from, pb::Role to) {
 }
 
 absl::Status check_edges(const resolved_graph& graph) {
-  std::vector<const resolved_edge*> exits(graph.nodes.size());
   for (const auto& edge : graph.edges) {
     const auto& from = graph.nodes[edge.from].spec;
     const auto& to = graph.nodes[edge.to].spec;
     if (const auto reason = objection(from.role(), to.role()))
       return invalid("{}: the edge {} -> {} is not allowed: {}", edge.place, from.name(), to.name(), *reason);
-    const auto* earlier = std::exchange(exits[edge.from], &edge);
-    if (earlier != nullptr && (from.role() == pb::GATEWAY || from.role() == pb::STAGE))
-      return invalid("{}: {} already leads to {}, and the way to the router must be a single chain", edge.place,
-                     quote(from.name()), quote(graph.nodes[earlier->to].spec.name()));
   }
   return absl::OkStatus();
 }
@@ -96,16 +88,23 @@ private:
 };
 
 absl::Status check_paths(const resolved_graph& graph) {
-  walk from_gateway{graph};
-  const auto gateway = nodes_of(graph, pb::GATEWAY).front() - graph.nodes.data();
-  DYNAMO_RETURN_IF_ERROR(from_gateway.visit(static_cast<std::size_t>(gateway)));
+  walk from_gateways{graph};
+  for (std::size_t index = 0; index < graph.nodes.size(); ++index) {
+    if (graph.nodes[index].is_gateway())
+      DYNAMO_RETURN_IF_ERROR(from_gateways.visit(index));
+  }
   DYNAMO_RETURN_IF_ERROR(check_edges(graph));
   for (std::size_t index = 0; index < graph.nodes.size(); ++index) {
     const auto& node = graph.nodes[index];
-    if (!from_gateway.reached(index))
+    if (!from_gateways.reached(index))
       return invalid("{}: no edges lead from the gateway to the node {}", node.place, quote(node.spec.name()));
-    if (node.spec.role() == pb::PREFILL && std::ranges::count(graph.edges, index, &resolved_edge::from) == 0)
-      return invalid("{}: the node {} needs an edge to a decode node", node.place, quote(node.spec.name()));
+  }
+  for (std::size_t index = 0; index < graph.nodes.size(); ++index) {
+    const auto& node = graph.nodes[index];
+    const auto role = node.spec.role();
+    if (role != pb::DECODE && std::ranges::count(graph.edges, index, &resolved_edge::from) == 0)
+      return invalid("{}: the node {} needs an edge to a {} node", node.place, quote(node.spec.name()),
+                     role == pb::PREFILL || role == pb::ROUTER ? "decode" : "router");
   }
   return absl::OkStatus();
 }
@@ -118,28 +117,96 @@ absl::Status check_agreement(const resolved_node& a, const resolved_node& b, std
                  key, a.key(key).content.text, quote(b.spec.name()), b.key(key).content.text, reason);
 }
 
-absl::Status check_workers(const resolved_graph& graph) {
-  const auto& first = *std::ranges::find_if(graph.nodes, &resolved_node::is_worker);
-  for (const auto& node : graph.nodes) {
-    if (node.is_worker())
-      DYNAMO_RETURN_IF_ERROR(check_agreement(first, node, "engine", "all workers need the same engine"));
-  }
+absl::Status check_transfers(const resolved_graph& graph) {
   for (const auto& edge : graph.edges) {
-    if (graph.nodes[edge.from].spec.role() != pb::PREFILL)
+    const auto& from = graph.nodes[edge.from];
+    const auto& to = graph.nodes[edge.to];
+    if (from.spec.role() != pb::PREFILL)
       continue;
+    DYNAMO_RETURN_IF_ERROR(check_agreement(from, to, "engine", same_engine));
+    if (from.spec.model() != to.spec.model())
+      return invalid("{}: the edge {} -> {} joins the models {} and {}; both nodes need the same model and served_name",
+                     edge.place, from.spec.name(), to.spec.name(), quote(from.key("served_name").content.text),
+                     quote(to.key("served_name").content.text));
     for (const auto* key : {"block_size", "kv_dtype"})
-      DYNAMO_RETURN_IF_ERROR(
-          check_agreement(graph.nodes[edge.from], graph.nodes[edge.to], key, "they must agree to exchange KV blocks"));
+      DYNAMO_RETURN_IF_ERROR(check_agreement(from, to, key, "they must agree to exchange KV blocks"));
   }
   return absl::OkStatus();
 }
+
+absl::Status check_engines(const resolved_graph& graph) {
+  std::map<std::string_view, const resolved_node*> first_workers;
+  for (const auto& node : graph.nodes) {
+    if (!node.is_worker())
+      continue;
+    const auto& first = *first_workers.emplace(node.spec.model(), &node).first->second;
+    DYNAMO_RETURN_IF_ERROR(check_agreement(first, node, "engine", same_engine));
+  }
+  return absl::OkStatus();
+}
+
+/// Finds the stages between each node and the workers of one model, and fails if they depend on the way taken.
+class stage_walk {
+public:
+  stage_walk(const resolved_graph& graph, const pb::Model& model) : graph_{graph}, model_{model} {}
+
+  absl::Status visit(std::size_t node) {
+    if (!visited_.insert(node).second)
+      return absl::OkStatus();
+    const auto& spec = graph_.nodes[node].spec;
+    if (spec.has_worker()) {
+      if (spec.model() == model_.key())
+        stages_[node] = {};
+      return absl::OkStatus();
+    }
+    for (const auto& edge : graph_.edges) {
+      if (edge.from == node)
+        DYNAMO_RETURN_IF_ERROR(follow(edge));
+    }
+    if (const auto found = stages_.find(node); found != stages_.end() && spec.role() == pb::STAGE)
+      found->second.insert(spec.name());
+    return absl::OkStatus();
+  }
+
+private:
+  absl::Status follow(const resolved_edge& edge) {
+    DYNAMO_RETURN_IF_ERROR(visit(edge.to));
+    const auto ahead = stages_.find(edge.to);
+    if (ahead == stages_.end())
+      return absl::OkStatus();
+    const auto& earlier = stages_.emplace(edge.from, ahead->second).first->second;
+    names avoidable;
+    std::ranges::set_symmetric_difference(earlier, ahead->second, std::back_inserter(avoidable));
+    if (avoidable.empty())
+      return absl::OkStatus();
+    return invalid(
+        "{}: a request for the model {} could avoid the stage {}; every way from {} to a model's workers "
+        "must pass the same stages",
+        edge.place, quote(model_.name()), quote(avoidable.front()), quote(graph_.nodes[edge.from].spec.name()));
+  }
+
+  const resolved_graph& graph_;
+  const pb::Model& model_;
+  std::set<std::size_t> visited_;
+  std::map<std::size_t, std::set<std::string_view>> stages_;  // Only for nodes that lead to the model.
+};
 
 }  // namespace
 
 absl::Status check_shape(const resolved_graph& graph) {
   DYNAMO_RETURN_IF_ERROR(check_members(graph));
-  DYNAMO_RETURN_IF_ERROR(check_paths(graph));
-  return check_workers(graph);
+  return check_paths(graph);
+}
+
+absl::Status check_routes(const resolved_graph& graph) {
+  DYNAMO_RETURN_IF_ERROR(check_engines(graph));
+  DYNAMO_RETURN_IF_ERROR(check_transfers(graph));
+  for (const auto& model : graph.models) {
+    stage_walk stages{graph, model};
+    for (std::size_t node = 0; node < graph.nodes.size(); ++node)
+      DYNAMO_RETURN_IF_ERROR(stages.visit(node));
+  }
+  return absl::OkStatus();
 }
 
 }  // namespace dynamo::graph_file

@@ -6,17 +6,13 @@
 #include <algorithm>
 #include <map>
 
+#include "graph/file/models.hpp"
 #include "graph/file/shape.hpp"
-#include "text/utf8.hpp"
 
 namespace dynamo::graph_file {
 namespace {
 
 constexpr std::size_t max_nodes = 256;
-
-bool is_gateway(const resolved_node& node) {
-  return node.spec.role() == pb::GATEWAY;
-}
 
 absl::Status resolve_nodes(const description& written, resolved_graph& graph) {
   if (written.nodes.size() > max_nodes)
@@ -61,64 +57,16 @@ absl::Status resolve_edges(const description& written, resolved_graph& graph) {
   return absl::OkStatus();
 }
 
-/// The folder that the setting names, or else its text, which the model loader takes for a hub name.
-std::string model_source(const setting& model) {
-  return find_path(model).value_or(expand_home(model.text)).string();
-}
-
-/// The one model of the graph as the user wrote it, or null. The graph's `model` is the default of its workers.
-absl::StatusOr<const setting*> choose_model(const description& written, const resolved_graph& graph) {
-  const setting* chosen = nullptr;
-  if (written.model) {
-    DYNAMO_RETURN_IF_ERROR(read_value(*written.model, one_line).status());
-    const auto inherits = [](const resolved_node& node) { return node.is_worker() && !node.model; };
-    if (!written.model->text.empty() && std::ranges::any_of(graph.nodes, inherits))
-      chosen = &*written.model;
-  }
-  for (const auto& node : graph.nodes) {
-    if (!node.model)
-      continue;
-    DYNAMO_RETURN_IF_ERROR(read_value(*node.model, one_line).status());
-    if (node.model->text.empty())
-      return invalid("{}: model has no value", node.model->place);
-    if (chosen == nullptr)
-      chosen = &*node.model;
-    else if (model_source(*chosen) != model_source(*node.model))
-      return invalid("{}: the model {} differs from {} ({}), and this version serves one model in a graph",
-                     node.model->place, quote(node.model->text), quote(chosen->text), chosen->place);
-  }
-  return chosen;
-}
-
-absl::Status resolve_model(const description& written, resolved_graph& graph) {
-  DYNAMO_ASSIGN_OR_RETURN(const auto* model, choose_model(written, graph));
-  if (model != nullptr) {
-    graph.model = model_source(*model);
-    if (!is_utf8(graph.model))
-      return invalid("{}: the path {} is not UTF-8", model->place, quote(graph.model));
-  }
-  for (const auto& node : graph.nodes) {
-    if (model == nullptr && node.is_worker() && node.spec.worker().engine() != pb::ECHO)
-      return invalid("{}: the node {} needs a model; give a hub name or a folder with 'model:' or --model", node.place,
-                     quote(node.spec.name()));
-  }
-  auto& gateway = *std::ranges::find_if(graph.nodes, is_gateway);
-  auto& served_name = std::ranges::find(gateway.keys, "served_name", &resolved_key::name)->content.text;
-  if (served_name.empty())
-    served_name = model != nullptr ? model->text : "echo";
-  gateway.spec.mutable_gateway()->set_served_name(served_name);
-  return absl::OkStatus();
-}
-
 }  // namespace
 
 const pb::GatewaySettings& resolved_graph::gateway() const {
-  return std::ranges::find_if(nodes, is_gateway)->spec.gateway();
+  return std::ranges::find_if(nodes, &resolved_node::is_gateway)->spec.gateway();
 }
 
 pb::GraphSpec resolved_graph::spec() const {
   pb::GraphSpec result;
-  result.set_model(model);
+  result.set_model(models.front().source());
+  result.mutable_models()->Add(models.begin(), models.end());
   for (const auto& node : nodes)
     *result.add_nodes() = node.spec;
   for (const auto& edge : edges) {
@@ -134,7 +82,8 @@ absl::StatusOr<resolved_graph> validate(const description& written) {
   DYNAMO_RETURN_IF_ERROR(resolve_nodes(written, graph));
   DYNAMO_RETURN_IF_ERROR(resolve_edges(written, graph));
   DYNAMO_RETURN_IF_ERROR(check_shape(graph));
-  DYNAMO_RETURN_IF_ERROR(resolve_model(written, graph));
+  DYNAMO_RETURN_IF_ERROR(resolve_models(written.model, graph));
+  DYNAMO_RETURN_IF_ERROR(check_routes(graph));
   return graph;
 }
 

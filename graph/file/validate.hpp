@@ -19,10 +19,11 @@ struct resolved_edge {
 /// A graph that can run, with every default filled in.
 struct resolved_graph {
   std::string place;
-  std::string model;  ///< A hub name or an absolute folder. Empty only if every worker is an echo.
+  std::vector<pb::Model> models;  ///< At least one. The first serves requests that name none.
   std::vector<resolved_node> nodes;
   std::vector<resolved_edge> edges;
 
+  /// Those of the first gateway node.
   const pb::GatewaySettings& gateway() const;
   pb::GraphSpec spec() const;
 };

@@ -151,6 +151,23 @@ value_reader power_of_two(std::uint32_t least, std::uint32_t most) {
   };
 }
 
+value_reader real(double most) {
+  return [=](const setting& written) -> absl::StatusOr<value> {
+    const auto number = parse_number<double>(written.text);
+    if (number && !std::signbit(*number) && *number <= most)
+      return value{.text = written.text, .type = value_type::real, .real = *number};
+    return must_be(written, fmt::format("a number from 0 to {}", most));
+  };
+}
+
+value_reader count_among(names choices) {
+  return [choices = std::move(choices)](const setting& written) -> absl::StatusOr<value> {
+    if (const auto number = parse_count(written.text, 0, UINT32_MAX); number && is_among(number->text, choices))
+      return *number;
+    return must_be(written, one_of(choices));
+  };
+}
+
 value_reader size(std::string_view least, std::string_view most) {
   return quantity(size_units, "512MiB", least, most);
 }

@@ -13,12 +13,13 @@
 namespace dynamo::graph_file {
 
 /// How JSON shows a value.
-enum class value_type : std::uint8_t { text, number, boolean };
+enum class value_type : std::uint8_t { text, number, real, boolean };
 
 struct value {
   std::string text;
   std::uint64_t number = 0;  ///< A count, bytes, milliseconds, 0 or 1, or the position of a choice.
   value_type type = value_type::text;
+  double real = 0;
 
   /// For a value whose reader keeps it within 32 bits.
   std::uint32_t count() const { return static_cast<std::uint32_t>(number); }
@@ -36,6 +37,12 @@ value_reader count(std::uint32_t least, std::uint32_t most);
 value_reader count_or_auto(std::uint32_t least, std::uint32_t most);
 
 value_reader power_of_two(std::uint32_t least, std::uint32_t most);
+
+/// From 0 to `most`.
+value_reader real(double most);
+
+/// One of a few numbers.
+value_reader count_among(names choices);
 
 /// The bounds are spelled as in a graph file.
 value_reader size(std::string_view least, std::string_view most);

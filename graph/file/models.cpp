@@ -1,0 +1,207 @@
+#include "graph/file/models.hpp"
+
+#include <algorithm>
+
+#include "text/utf8.hpp"
+
+namespace dynamo::graph_file {
+namespace {
+
+/// A `model` setting and what it names.
+struct mention {
+  const setting* written = nullptr;
+  std::string source;                   // A folder, or else the text, which the model loader takes for a hub name.
+  const resolved_node* node = nullptr;  // Null for the graph's.
+};
+
+/// What one worker node runs.
+struct assignment {
+  resolved_node* worker = nullptr;
+  const mention* model = nullptr;  // The first mention of its source, or null if it has no model.
+  std::string name;
+};
+
+bool inherits(const resolved_node& node) {
+  return node.is_worker() && !node.model;
+}
+
+absl::StatusOr<mention> read_mention(const setting& written, const resolved_node* node) {
+  DYNAMO_RETURN_IF_ERROR(read_value(written, one_line).status());
+  if (written.text.empty())
+    return invalid("{}: model has no value", written.place);
+  auto source = find_path(written).value_or(expand_home(written.text)).string();
+  if (!is_utf8(source))
+    return invalid("{}: the path {} is not UTF-8", written.place, quote(source));
+  return mention{&written, std::move(source), node};
+}
+
+/// The graph's model if a worker inherits it, then those of the nodes.
+absl::StatusOr<std::vector<mention>> read_mentions(const std::optional<setting>& graph_model,
+                                                   const resolved_graph& graph) {
+  std::vector<mention> mentions;
+  if (graph_model) {
+    DYNAMO_RETURN_IF_ERROR(read_value(*graph_model, one_line).status());
+    if (!graph_model->text.empty() && std::ranges::any_of(graph.nodes, inherits)) {
+      DYNAMO_ASSIGN_OR_RETURN(mentions.emplace_back(), read_mention(*graph_model, nullptr));
+    }
+  }
+  for (const auto& node : graph.nodes) {
+    if (node.model) {
+      DYNAMO_ASSIGN_OR_RETURN(mentions.emplace_back(), read_mention(*node.model, &node));
+    }
+  }
+  return mentions;
+}
+
+/// The worker's own model, else the graph's, else the one that other nodes name, leaving out workers of other engines.
+absl::StatusOr<const mention*> mention_for(const resolved_node& worker, const std::vector<mention>& mentions) {
+  for (const auto* owner : {&worker, static_cast<const resolved_node*>(nullptr)}) {
+    if (const auto found = std::ranges::find(mentions, owner, &mention::node); found != mentions.end())
+      return &*found;
+  }
+  const auto engine = worker.spec.worker().engine();
+  const mention* chosen = nullptr;
+  for (const auto& other : mentions) {
+    if (other.node->is_worker() && other.node->spec.worker().engine() != engine)
+      continue;
+    if (chosen != nullptr && chosen->source != other.source)
+      return invalid("{}: the node {} needs a model of its own, since other nodes name both {} and {}", worker.place,
+                     quote(worker.spec.name()), quote(chosen->written->text), quote(other.written->text));
+    chosen = &other;
+  }
+  if (chosen == nullptr && engine == pb::NATIVE)
+    return invalid("{}: the node {} needs a model; give a hub name or a folder with 'model:' or --model", worker.place,
+                   quote(worker.spec.name()));
+  return chosen;
+}
+
+/// One for each worker node, starting with one of the first model.
+absl::StatusOr<std::vector<assignment>> assign(resolved_graph& graph, const std::vector<mention>& mentions) {
+  std::vector<assignment> assignments;
+  for (auto& node : graph.nodes) {
+    if (!node.is_worker())
+      continue;
+    DYNAMO_ASSIGN_OR_RETURN(const auto* model, mention_for(node, mentions));
+    if (model != nullptr)
+      model = &*std::ranges::find(mentions, model->source, &mention::source);
+    assignments.push_back({&node, model, node.key("served_name").content.text});
+  }
+  for (const auto& other : mentions) {
+    const auto runs_it = [&](const assignment& a) { return a.model != nullptr && a.model->source == other.source; };
+    if (std::ranges::none_of(assignments, runs_it))
+      return invalid("{}: no worker runs the model {}; name it on a prefill or decode node", other.written->place,
+                     quote(other.written->text));
+  }
+  std::ranges::stable_partition(assignments,
+                                [](const assignment& a) { return a.model != nullptr && a.model->node == nullptr; });
+  return assignments;
+}
+
+/// The first of these nodes that sets a key, or null. Fails if another sets it differently.
+absl::StatusOr<const resolved_node*> setter_of(const std::vector<const resolved_node*>& nodes, std::string_view key) {
+  const resolved_node* first = nullptr;
+  for (const auto* node : nodes) {
+    if (node->key(key).content.text.empty())
+      continue;
+    if (first == nullptr)
+      first = node;
+    else if (first->key(key).content.text != node->key(key).content.text)
+      return invalid("{}: the {} of {} differs from that of {} ({}), and both apply to the same model",
+                     node->place_of(key), key, quote(node->spec.name()), quote(first->spec.name()),
+                     first->place_of(key));
+  }
+  return first;
+}
+
+/// The name in the API when no `served_name` applies.
+const std::string& plain_name(const assignment& a) {
+  return a.model != nullptr ? a.model->written->text : a.worker->key("engine").content.text;
+}
+
+/// Gives the gateways' `served_name` to the workers of the first model that have none, and moves those to the front.
+absl::Status name_models(const std::vector<const resolved_node*>& gateways, std::vector<assignment>& assignments) {
+  DYNAMO_ASSIGN_OR_RETURN(const auto* gateway, setter_of(gateways, "served_name"));
+  const auto first = assignments.front();
+  for (auto& a : assignments) {
+    const bool is_first = a.model == first.model && plain_name(a) == plain_name(first);
+    if (a.name.empty())
+      a.name = is_first && gateway != nullptr ? gateway->key("served_name").content.text : plain_name(a);
+  }
+  if (gateway == nullptr)
+    return absl::OkStatus();
+  const auto is_named = [&](const assignment& a) {
+    return a.model == first.model && a.name == gateway->key("served_name").content.text;
+  };
+  if (std::ranges::none_of(assignments, is_named))
+    return setter_of({first.worker, gateway}, "served_name").status();
+  std::ranges::stable_partition(assignments, is_named);
+  return absl::OkStatus();
+}
+
+absl::Status check_same_source(const assignment& first, const assignment& other) {
+  if (first.model == other.model)
+    return absl::OkStatus();
+  const auto source_of = [](const assignment& a) {
+    return a.model != nullptr ? quote(a.model->written->text) : "no model";
+  };
+  return invalid("{}: {} runs {} and {} runs {}, but both are served as {}; give one of them another served_name",
+                 other.worker->place_of("served_name"), quote(first.worker->spec.name()), source_of(first),
+                 quote(other.worker->spec.name()), source_of(other), quote(first.name));
+}
+
+/// The model that goes by the name of `first`. `nodes` are those besides its workers that may set its template.
+absl::StatusOr<pb::Model> make_model(const assignment& first, const std::vector<assignment>& assignments,
+                                     std::vector<const resolved_node*> nodes) {
+  for (const auto& other : assignments) {
+    if (other.name != first.name)
+      continue;
+    DYNAMO_RETURN_IF_ERROR(check_same_source(first, other));
+    nodes.push_back(other.worker);
+  }
+  pb::Model model;
+  model.set_name(first.name);
+  model.set_key(
+      fmt::format("{}:{}@{}", first.name.size(), first.name, first.model != nullptr ? first.model->written->text : ""));
+  if (first.model != nullptr)
+    model.set_source(first.model->source);
+  DYNAMO_ASSIGN_OR_RETURN(const auto* setter, setter_of(nodes, "chat_template"));
+  if (setter != nullptr)
+    model.set_chat_template(setter->key("chat_template").content.text);
+  return model;
+}
+
+void show_name(resolved_node& node, const std::string& name) {
+  std::ranges::find(node.keys, "served_name", &resolved_key::name)->content.text = name;
+}
+
+}  // namespace
+
+absl::Status resolve_models(const std::optional<setting>& graph_model, resolved_graph& graph) {
+  std::vector<const resolved_node*> gateways;
+  for (const auto& node : graph.nodes) {
+    if (node.is_gateway())
+      gateways.push_back(&node);
+  }
+  DYNAMO_ASSIGN_OR_RETURN(const auto mentions, read_mentions(graph_model, graph));
+  DYNAMO_ASSIGN_OR_RETURN(auto assignments, assign(graph, mentions));
+  DYNAMO_RETURN_IF_ERROR(name_models(gateways, assignments));
+  for (const auto& a : assignments) {
+    auto model = std::ranges::find(graph.models, a.name, &pb::Model::name);
+    if (model == graph.models.end()) {
+      DYNAMO_ASSIGN_OR_RETURN(auto made,
+                              make_model(a, assignments, graph.models.empty() ? gateways : decltype(gateways){}));
+      model = graph.models.insert(model, std::move(made));
+    }
+    a.worker->spec.set_model(model->key());
+    show_name(*a.worker, a.name);
+  }
+  for (auto& node : graph.nodes) {
+    if (node.is_gateway()) {
+      show_name(node, graph.models.front().name());
+      node.spec.mutable_gateway()->set_served_name(graph.models.front().name());
+    }
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace dynamo::graph_file

@@ -1,0 +1,14 @@
+#pragma once
+
+#include <optional>
+
+#include "base/status.hpp"
+#include "graph/file/validate.hpp"
+
+namespace dynamo::graph_file {
+
+/// Lists the models of a graph that has workers, gives each worker the key of its own, and fills in every
+/// `served_name`.
+absl::Status resolve_models(const std::optional<setting>& graph_model, resolved_graph& graph);
+
+}  // namespace dynamo::graph_file
