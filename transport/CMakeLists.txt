@@ -1,4 +1,4 @@
-dynamo_layer(transport USES base PUBLIC protobuf::libprotobuf-lite PRIVATE ucx::ucp ucx::ucs PkgConfig::xxhash)
+dynamo_layer(transport USES base PUBLIC protobuf::libprotobuf-lite PRIVATE ucx::ucp ucx::ucs PkgConfig::xxhash OpenSSL::SSL)
 
 set(generated ${PROJECT_BINARY_DIR}/generated)
 file(MAKE_DIRECTORY ${generated})

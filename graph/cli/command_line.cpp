@@ -8,6 +8,7 @@
 #include "graph/cli/inputs.hpp"
 #include "graph/cli/options.hpp"
 #include "graph/cli/report.hpp"
+#include "transport/certificates.hpp"
 
 namespace dynamo {
 namespace cli {
@@ -33,9 +34,18 @@ absl::Status print_report(const graph_file::resolved_graph& graph, report_format
   return print(graph_as_text(graph) + "The graph is valid.\n");
 }
 
+absl::Status write_certificates(const std::string& folder) {
+  DYNAMO_RETURN_IF_ERROR(make_certificates(folder));
+  return print(
+      fmt::format("Wrote {}, {} and {} in {}\nCopy the folder to each host and name it with --certs. Keep {} secret.\n",
+                  authority_file, certificate_file, key_file, folder, key_file));
+}
+
 absl::Status run(const invocation& call) {
   if (call.what == command::print)
     return print(call.text);
+  if (call.what == command::certificates)
+    return write_certificates(call.cluster.certificates);
   DYNAMO_ASSIGN_OR_RETURN(const auto graph, graph_file::validate(call.graph));
   switch (call.what) {
     case command::http:

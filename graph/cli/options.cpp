@@ -1,13 +1,11 @@
 #include "graph/cli/options.hpp"
 
 #include <absl/strings/numbers.h>
-#include <CLI/App.hpp>
-#include <CLI/Config.hpp>
-#include <CLI/Formatter.hpp>
 
+#include <algorithm>
 #include <limits>
-#include <map>
 
+#include "graph/cli/arguments.hpp"
 #include "graph/file/values.hpp"
 
 namespace dynamo::cli {
@@ -16,126 +14,8 @@ namespace {
 namespace fs = std::filesystem;
 using graph_file::description;
 using graph_file::is_among;
-using graph_file::names;
 using graph_file::printable;
 using graph_file::quote;
-using graph_file::setting;
-
-constexpr auto usage = R"(
-Usage: dynamo-run GRAPH [in=INPUT] [OPTIONS]
-       dynamo-run [in=INPUT] [out=ENGINE] [MODEL] [OPTIONS]
-       dynamo-run check GRAPH [--dot | --json] [OPTIONS]
-
-  GRAPH                       A graph file
-  MODEL                       A Hugging Face name or a folder
-  in=http                     Serve OpenAI's API (the default)
-  in=text                     Chat in the terminal
-  in=stdin                    Answer standard input as one message
-  in=batch:FILE               Answer each {"text": ...} line of FILE
-  out=native|echo             Run this engine in a generated graph (the default is native)
-)";
-
-constexpr auto examples = R"(Examples:
-  dynamo-run configs/disaggregated.yaml --http-port 8080 --set decode.replicas=4
-  dynamo-run in=text HuggingFaceTB/SmolLM2-135M-Instruct
-  dynamo-run configs/aggregated.yaml in=batch:prompts.jsonl --max-tokens 100
-  dynamo-run check configs/disaggregated.yaml --dot | dot -Tsvg > graph.svg
-
-Exit codes: 0 success, 2 bad usage or graph, 1 anything else.)";
-
-/// Shows the forms above in place of CLI11's one line.
-struct help_formatter final : CLI::Formatter {
-  std::string make_usage(const CLI::App* /*app*/, std::string /*name*/) const override { return usage; }
-};
-
-/// The command line, sorted but not yet interpreted.
-struct arguments {
-  std::optional<std::string> reply;  // To --help or --version.
-  bool check = false;
-  report_format format = report_format::text;
-  std::map<std::string, std::string> values;  // By flag, "in" or "out". The last one given counts.
-  std::vector<std::string> sets;
-  std::vector<std::string> operands;
-
-  const std::string* find(const std::string& name) const {
-    const auto found = values.find(name);
-    return found == values.end() ? nullptr : &found->second;
-  }
-};
-
-CLI::Option* add_repeatable(CLI::App& app, const std::string& flag, const std::string& value, const std::string& help) {
-  return app.add_option(flag, CLI::callback_t{}, help)->type_name(value)->take_all();
-}
-
-void add_value(CLI::App& app, arguments& given, const std::string& flag, const std::string& value,
-               const std::string& help) {
-  add_repeatable(app, flag, value, help)->each([&given, flag](const std::string& text) { given.values[flag] = text; });
-}
-
-void add_graph_options(CLI::App& app, arguments& given) {
-  add_value(app, given, "--model", "MODEL", "Replace the graph's model");
-  add_value(app, given, "--http-host", "HOST", "Listen on this address (default 127.0.0.1)");
-  add_value(app, given, "--http-port", "PORT", "Listen on this port (default 8000; 0 takes a free one)");
-  add_repeatable(app, "--set", "NODE.KEY=VALUE", "Set a key of a node; may be repeated")
-      ->each([&](const std::string& text) { given.sets.push_back(text); });
-}
-
-absl::Status unknown_option(const CLI::App& app, const std::string& word) {
-  const auto flag = word.substr(0, word.find('='));
-  if (is_among(flag, {"--only", "--discovery"}))
-    return graph_file::unsupported("the option " + flag);
-  for (const auto* subcommand : app.get_subcommands({})) {
-    if (subcommand->get_option_no_throw(flag) != nullptr)
-      return invalid("the option {} goes after 'dynamo-run {}'", flag, subcommand->get_name());
-  }
-  std::vector<std::string> flags;
-  for (const auto* option : app.get_options(&CLI::Option::nonpositional))
-    flags.push_back(option->get_name());
-  const auto near = graph_file::nearest(flag, names(flags.begin(), flags.end()));
-  return invalid("unknown option {}; {}", quote(flag), near ? "did you mean " + quote(*near) + "?" : "see --help");
-}
-
-absl::StatusOr<arguments> sort_arguments(std::span<const std::string> words) {
-  if (!words.empty() && is_among(words.front(), {"simulate", "size", "render", "doctor", "profile"}))
-    return graph_file::unsupported("the command " + quote(words.front()));
-  arguments given;
-  CLI::App app{"Serves a language model through a graph of gateway, router and workers.", "dynamo-run"};
-  app.formatter(std::make_shared<help_formatter>())->allow_extras();
-  app.set_version_flag("--version", fmt::format("dynamo-run {}\n", version()), "Print the version and exit");
-  add_graph_options(app, given);
-  add_value(app, given, "--max-tokens", "N", "Limit each answer (not for in=http)");
-  add_value(app, given, "--temperature", "T", "From 0, the likeliest token, to 2 (default 1; not for in=http)");
-  add_value(app, given, "--output", "FILE", "Where in=batch writes (default output.jsonl beside the input)");
-
-  auto& check = *app.add_subcommand("check", "Validate a graph and print it, without loading the model");
-  add_graph_options(check, given);
-  auto* dot = check.add_flag_callback("--dot", [&] { given.format = report_format::dot; }, "Print it for Graphviz");
-  check.add_flag_callback("--json", [&] { given.format = report_format::json; }, "Print it as JSON")->excludes(dot);
-  app.footer(examples);
-
-  try {
-    app.parse(std::vector<std::string>(words.rbegin(), words.rend()));
-  } catch (const CLI::CallForHelp&) {
-    return arguments{.reply = app.help()};
-  } catch (const CLI::CallForVersion& reply) {
-    return arguments{.reply = reply.what()};
-  } catch (const CLI::ParseError& failure) {
-    return invalid("{}; see --help", printable(failure.what()));
-  }
-  given.check = check.parsed();
-  // Positionals are taken from the extras, since CLI11 would read one in brackets as a list.
-  for (const auto* level : {&app, &check}) {
-    for (const auto& word : level->remaining()) {
-      if (word.starts_with("in=") || word.starts_with("out="))
-        given.values[word.substr(0, word.find('='))] = word.substr(word.find('=') + 1);
-      else if (!word.starts_with('-'))
-        given.operands.push_back(word);
-      else if (word != "--")
-        return unknown_option(*level, word);
-    }
-  }
-  return given;
-}
 
 bool names_graph_file(const std::string& word) {
   std::error_code ignored;
@@ -152,8 +32,9 @@ absl::Status check_operands(const arguments& given) {
       continue;
     if (word.find('=') != std::string::npos && word.find('=') < word.find('/'))
       return invalid("unknown argument {}; expected in=INPUT, out=ENGINE or --set NODE.KEY=VALUE", quote(word));
-    if (given.operands.size() > 1 && !given.check && graph_file::nearest(word, {"check"}))
-      return invalid("unknown command {}; did you mean 'check'?", quote(word));
+    if (const auto near = graph_file::nearest(word, {"check", "certs"});
+        near && given.operands.size() > 1 && !given.subcommand)
+      return invalid("unknown command {}; did you mean {}?", quote(word), quote(*near));
   }
   if (given.operands.size() > 1)
     return invalid("expected one graph file or one model, not {} and {}; --model replaces a graph's model",
@@ -196,12 +77,31 @@ absl::StatusOr<description> choose_graph(const arguments& given) {
   return graph;
 }
 
-/// A graph with no gateway is left for validation to refuse.
-void set_on_gateway(description& graph, const setting& value) {
-  for (auto& node : graph.nodes) {
-    if (const auto* kind = node.find("kind"); kind != nullptr && kind->text == "gateway")
-      node.set(value);
+/// The first that runs on this host, or null.
+graph_file::node_description* local_gateway(description& graph, const cluster_options& cluster) {
+  const auto found = std::ranges::find_if(graph.nodes, [&](const auto& node) {
+    const auto* kind = node.find("kind");
+    return kind != nullptr && kind->text == "gateway" && cluster.runs(node.name);
+  });
+  return found == graph.nodes.end() ? nullptr : &*found;
+}
+
+/// A host without a gateway ignores the flags for HTTP, so that every host can be given the same ones.
+absl::Status set_up_gateway(const arguments& given, const cluster_options& cluster, description& graph) {
+  auto* gateway = local_gateway(graph, cluster);
+  const auto* input = given.find("in");
+  if (gateway == nullptr) {
+    if (input != nullptr && *input != "http" && !cluster.only.empty())
+      return invalid("in={} needs a gateway on this host, and --only names none", printable(*input));
+    return absl::OkStatus();
   }
+  for (const auto& [flag, key] : {std::pair{"--http-host", "host"}, {"--http-port", "port"}}) {
+    if (const auto* text = given.find(flag))
+      gateway->set({key, *text, flag});
+  }
+  if (input != nullptr)
+    gateway->set({"http", *input == "http" ? "true" : "false", "in="});
+  return absl::OkStatus();
 }
 
 absl::Status apply_overrides(const arguments& given, description& graph) {
@@ -217,13 +117,40 @@ absl::Status apply_overrides(const arguments& given, description& graph) {
     const auto place = "--set " + printable(text.substr(0, equals));
     DYNAMO_RETURN_IF_ERROR(graph.set(text.substr(0, dot), {key, text.substr(equals + 1), place}));
   }
-  for (const auto& [flag, key] : {std::pair{"--http-host", "host"}, {"--http-port", "port"}}) {
-    if (const auto* text = given.find(flag))
-      set_on_gateway(graph, {key, *text, flag});
-  }
-  if (const auto* input = given.find("in"))
-    set_on_gateway(graph, {"http", *input == "http" ? "true" : "false", "in="});
   return absl::OkStatus();
+}
+
+absl::StatusOr<description> read_graph(const arguments& given, const cluster_options& cluster) {
+  DYNAMO_ASSIGN_OR_RETURN(auto graph, choose_graph(given));
+  DYNAMO_RETURN_IF_ERROR(apply_overrides(given, graph));
+  for (const auto& node : cluster.only)
+    DYNAMO_RETURN_IF_ERROR(graph_file::located("--only", graph.index_of(node).status()));
+  DYNAMO_RETURN_IF_ERROR(set_up_gateway(given, cluster, graph));
+  return graph;
+}
+
+absl::StatusOr<cluster_options> read_cluster_options(const arguments& given) {
+  cluster_options result{.only = given.only, .insecure = given.insecure};
+  for (const auto& [flag, value] : {std::pair{"--discovery", &result.discovery},
+                                    {"--advertise", &result.advertise},
+                                    {"--certs", &result.certificates}}) {
+    const auto* text = given.find(flag);
+    if (text == nullptr)
+      continue;
+    // An unset shell variable must not pass for a flag that was left out.
+    if (text->empty())
+      return invalid("the value of {} is empty", flag);
+    *value = *text;
+  }
+  result.certificates = graph_file::expand_home(result.certificates).string();
+  return result;
+}
+
+absl::StatusOr<invocation> certificates_invocation(const arguments& given) {
+  if (given.operands.size() != 1 || given.operands.front().empty() || !given.values.empty())
+    return invalid("'certs' takes one folder and nothing else, as in: dynamo-run certs DIR");
+  return invocation{.what = command::certificates,
+                    .cluster = {.certificates = graph_file::expand_home(given.operands.front()).string()}};
 }
 
 absl::Status choose_input(const std::string& input, invocation& result) {
@@ -274,14 +201,17 @@ absl::StatusOr<invocation> parse_command_line(std::span<const std::string> words
   DYNAMO_ASSIGN_OR_RETURN(const auto given, sort_arguments(words));
   if (given.reply)
     return invocation{.what = command::print, .text = *given.reply};
+  if (given.subcommand == command::certificates)
+    return certificates_invocation(given);
   invocation result{.format = given.format};
   if (const auto* input = given.find("in"))
     DYNAMO_RETURN_IF_ERROR(choose_input(*input, result));
   DYNAMO_RETURN_IF_ERROR(read_input_options(given, result));
-  DYNAMO_ASSIGN_OR_RETURN(result.graph, choose_graph(given));
-  DYNAMO_RETURN_IF_ERROR(apply_overrides(given, result.graph));
-  if (given.check)
-    result.what = command::check;
+  DYNAMO_ASSIGN_OR_RETURN(result.cluster, read_cluster_options(given));
+  DYNAMO_ASSIGN_OR_RETURN(result.graph, read_graph(given, result.cluster));
+  if (!given.operands.empty() && names_graph_file(given.operands.front()))
+    result.read_again = [given, cluster = result.cluster] { return read_graph(given, cluster); };
+  result.what = given.subcommand.value_or(result.what);
   return result;
 }
 

@@ -1,13 +1,11 @@
 #pragma once
 
-#include <chrono>
 #include <functional>
 #include <memory>
-#include <string>
-#include <string_view>
 #include <vector>
 
 #include "base/status.hpp"
+#include "graph/discovery/network.hpp"
 #include "transport/proto/cluster.pb.h"
 
 namespace dynamo {
@@ -23,8 +21,11 @@ public:
   /// Gives up the lease, so that the others see this host leave at once.
   virtual ~discovery() = default;
 
-  /// Replaces this host's record.
+  /// Replaces this host's record. Of several in quick succession, the others may see only the last.
   virtual void announce(const pb::Host& record) = 0;
 };
+
+/// Fails only for bad options. `on_change` may run before this returns, and does not once the result is destroyed.
+absl::StatusOr<std::unique_ptr<discovery>> join_cluster(const cluster_options& options, discovery::listener on_change);
 
 }  // namespace dynamo

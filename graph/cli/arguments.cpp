@@ -1,0 +1,139 @@
+#include "graph/cli/arguments.hpp"
+
+#include <absl/strings/str_split.h>
+#include <CLI/App.hpp>
+#include <CLI/Config.hpp>
+#include <CLI/Formatter.hpp>
+
+#include "graph/file/wording.hpp"
+
+namespace dynamo::cli {
+namespace {
+
+using graph_file::is_among;
+using graph_file::names;
+using graph_file::printable;
+using graph_file::quote;
+
+constexpr auto usage = R"(
+Usage: dynamo-run GRAPH [in=INPUT] [OPTIONS]
+       dynamo-run [in=INPUT] [out=ENGINE] [MODEL] [OPTIONS]
+       dynamo-run check GRAPH [--dot | --json] [OPTIONS]
+       dynamo-run certs DIR
+
+  GRAPH                       A graph file
+  MODEL                       A Hugging Face name or a folder
+  in=http                     Serve OpenAI's API (the default)
+  in=text                     Chat in the terminal
+  in=stdin                    Answer standard input as one message
+  in=batch:FILE               Answer each {"text": ...} line of FILE
+  out=native|sim|echo         Run this engine in a generated graph (the default is native)
+)";
+
+constexpr auto examples = R"(Examples:
+  dynamo-run configs/disaggregated.yaml --http-port 8080 --set decode.replicas=4
+  dynamo-run in=text HuggingFaceTB/SmolLM2-135M-Instruct
+  dynamo-run configs/aggregated.yaml in=batch:prompts.jsonl --max-tokens 100
+  dynamo-run check configs/disaggregated.yaml --dot | dot -Tsvg > graph.svg
+  dynamo-run configs/disaggregated.yaml --only decode --discovery etcd://10.0.0.1 --certs certs
+
+Exit codes: 0 success, 2 bad usage or graph, 1 anything else.)";
+
+/// Shows the forms above in place of CLI11's one line.
+struct help_formatter final : CLI::Formatter {
+  std::string make_usage(const CLI::App* /*app*/, std::string /*name*/) const override { return usage; }
+};
+
+CLI::Option* add_repeatable(CLI::App& app, const std::string& flag, const std::string& value, const std::string& help) {
+  return app.add_option(flag, CLI::callback_t{}, help)->type_name(value)->take_all();
+}
+
+void add_value(CLI::App& app, arguments& given, const std::string& flag, const std::string& value,
+               const std::string& help) {
+  add_repeatable(app, flag, value, help)->each([&given, flag](const std::string& text) { given.values[flag] = text; });
+}
+
+void add_graph_options(CLI::App& app, arguments& given) {
+  add_value(app, given, "--model", "MODEL", "Replace the graph's model");
+  add_value(app, given, "--http-host", "HOST", "Listen on this address (default 127.0.0.1)");
+  add_value(app, given, "--http-port", "PORT", "Listen on this port (default 8000; 0 takes a free one)");
+  add_repeatable(app, "--set", "NODE.KEY=VALUE", "Set a key of a node; may be repeated")
+      ->each([&](const std::string& text) { given.sets.push_back(text); });
+}
+
+void add_cluster_options(CLI::App& app, arguments& given) {
+  add_repeatable(app, "--only", "NODE[,NODE]", "Run only these nodes on this host; may be repeated")
+      ->each([&](const std::string& text) {
+        const std::vector<std::string> nodes = absl::StrSplit(text, ',');
+        given.only.insert(given.only.end(), nodes.begin(), nodes.end());
+      });
+  add_value(app, given, "--discovery", "URL", "Find the other hosts through etcd://HOST[:PORT][,...][/PREFIX]");
+  add_value(app, given, "--advertise", "ADDRESS", "Where other hosts reach this one (default: the route to etcd)");
+  add_value(app, given, "--certs", "DIR", "Use mutual TLS between nodes, with what 'certs DIR' made");
+  app.add_flag_callback("--insecure-plaintext", [&] { given.insecure = true; }, "Go beyond loopback without TLS");
+}
+
+absl::Status unknown_option(const CLI::App& app, const std::string& word) {
+  const auto flag = word.substr(0, word.find('='));
+  if (const auto* parent = app.get_parent(); parent != nullptr && parent->get_option_no_throw(flag) != nullptr)
+    return invalid("the option {} does not go with 'dynamo-run {}'", flag, app.get_name());
+  for (const auto* subcommand : app.get_subcommands({})) {
+    if (subcommand->get_option_no_throw(flag) != nullptr)
+      return invalid("the option {} goes after 'dynamo-run {}'", flag, subcommand->get_name());
+  }
+  std::vector<std::string> flags;
+  for (const auto* option : app.get_options(&CLI::Option::nonpositional))
+    flags.push_back(option->get_name());
+  const auto near = graph_file::nearest(flag, names(flags.begin(), flags.end()));
+  return invalid("unknown option {}; {}", quote(flag), near ? "did you mean " + quote(*near) + "?" : "see --help");
+}
+
+}  // namespace
+
+absl::StatusOr<arguments> sort_arguments(std::span<const std::string> words) {
+  if (!words.empty() && is_among(words.front(), {"simulate", "size", "render", "doctor", "profile"}))
+    return graph_file::unsupported("the command " + quote(words.front()));
+  arguments given;
+  CLI::App app{"Serves a language model through a graph of gateway, router and workers.", "dynamo-run"};
+  app.formatter(std::make_shared<help_formatter>())->allow_extras();
+  app.set_version_flag("--version", fmt::format("dynamo-run {}\n", version()), "Print the version and exit");
+  add_graph_options(app, given);
+  add_value(app, given, "--max-tokens", "N", "Limit each answer (not for in=http)");
+  add_value(app, given, "--temperature", "T", "From 0, the likeliest token, to 2 (default 1; not for in=http)");
+  add_value(app, given, "--output", "FILE", "Where in=batch writes (default output.jsonl beside the input)");
+  add_cluster_options(app, given);
+
+  auto& check = *app.add_subcommand("check", "Validate a graph and print it, without loading the model");
+  add_graph_options(check, given);
+  auto* dot = check.add_flag_callback("--dot", [&] { given.format = report_format::dot; }, "Print it for Graphviz");
+  check.add_flag_callback("--json", [&] { given.format = report_format::json; }, "Print it as JSON")->excludes(dot);
+  auto& certs = *app.add_subcommand("certs", "Make the certificates for --certs in the folder DIR");
+  app.require_subcommand(0, 1);
+  app.footer(examples);
+
+  try {
+    app.parse(std::vector<std::string>(words.rbegin(), words.rend()));
+  } catch (const CLI::CallForHelp&) {
+    return arguments{.reply = app.help()};
+  } catch (const CLI::CallForVersion& reply) {
+    return arguments{.reply = reply.what()};
+  } catch (const CLI::ParseError& failure) {
+    return invalid("{}; see --help", printable(failure.what()));
+  }
+  if (check.parsed() || certs.parsed())
+    given.subcommand = check.parsed() ? command::check : command::certificates;
+  // Positionals are taken from the extras, since CLI11 would read one in brackets as a list.
+  for (const auto* level : {&app, &check, &certs}) {
+    for (const auto& word : level->remaining()) {
+      if (word.starts_with("in=") || word.starts_with("out="))
+        given.values[word.substr(0, word.find('='))] = word.substr(word.find('=') + 1);
+      else if (!word.starts_with('-'))
+        given.operands.push_back(word);
+      else if (word != "--")
+        return unknown_option(*level, word);
+    }
+  }
+  return given;
+}
+
+}  // namespace dynamo::cli

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <map>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "base/status.hpp"
+#include "graph/cli/options.hpp"
+
+namespace dynamo::cli {
+
+/// The command line, sorted but not yet interpreted.
+struct arguments {
+  std::optional<std::string> reply;   ///< To --help or --version.
+  std::optional<command> subcommand;  ///< `check` or `certificates`.
+  report_format format = report_format::text;
+  std::map<std::string, std::string> values;  ///< By flag, "in" or "out". The last one given counts.
+  std::vector<std::string> sets;
+  std::vector<std::string> only;
+  bool insecure = false;
+  std::vector<std::string> operands;
+
+  const std::string* find(const std::string& name) const {
+    const auto found = values.find(name);
+    return found == values.end() ? nullptr : &found->second;
+  }
+};
+
+/// Refuses unknown flags and those that lack a value. It reads no file.
+absl::StatusOr<arguments> sort_arguments(std::span<const std::string> words);
+
+}  // namespace dynamo::cli
