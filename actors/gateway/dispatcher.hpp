@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <string>
 #include <vector>
 
 #include "base/status.hpp"
@@ -36,8 +37,8 @@ public:
   /// A paused sequence gets no new credit, so its worker sets it aside after a bounded number of tokens.
   virtual void set_paused(sequence_id id, bool paused) = 0;
 
-  /// Whether a request has a path of ready replicas, and is admitted.
-  virtual bool can_serve() const = 0;
+  /// Why a request for the model with this key would not be served at once.
+  virtual absl::Status can_serve(const std::string& model) const = 0;
 
   /// The live replicas, with their latest load.
   virtual pb::Topology topology() const = 0;

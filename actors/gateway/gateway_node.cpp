@@ -94,11 +94,6 @@ void gateway_node::set_paused(sequence_id id, bool paused) {
   context_->post([this, id, paused] { tracker_.set_paused(id, paused); });
 }
 
-bool gateway_node::can_serve() const {
-  const std::lock_guard lock{mutex_};
-  return has_path_ && !draining_;
-}
-
 pb::Topology gateway_node::topology() const {
   const std::lock_guard lock{mutex_};
   auto result = members_;

@@ -25,14 +25,13 @@ public:
   absl::Status submit(std::vector<submission> choices) override;
   void cancel(sequence_id id) override;
   void set_paused(sequence_id id, bool paused) override;
-  bool can_serve() const override;
   pb::Topology topology() const override;
 
   /// Takes new limits. Thread-safe.
   void configure(const pb::GatewaySettings& settings);
 
   /// Why a request for the model would not be served at once.
-  absl::Status can_serve(const std::string& model) const;
+  absl::Status can_serve(const std::string& model) const override;
 
   /// Waits until `condition` holds of this gateway's topology. Not for the actor's thread.
   void await(const std::function<bool(const dynamo::topology&)>& condition) const;

@@ -25,7 +25,7 @@ absl::Status stage_node::process(pb::Sequence& sequence) {
   auto prompt = text.prompt();
   const auto asked_tokens = static_cast<int>(sequence.stop().max_tokens());
   int max_tokens = asked_tokens;
-  DYNAMO_RETURN_IF_ERROR(inspect_(text.request_id(), prompt, max_tokens));
+  DYNAMO_RETURN_IF_ERROR(inspect_(sequence.request_id(), prompt, max_tokens));
   sequence.mutable_stop()->set_max_tokens(std::clamp(max_tokens, 1, asked_tokens));
   if (prompt == text.prompt())
     return absl::OkStatus();

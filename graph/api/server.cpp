@@ -3,9 +3,7 @@
 #include <mutex>
 #include <utility>
 
-#include "actors/gateway/frontend/frontend.hpp"
-#include "actors/gateway/gateway_node.hpp"
-#include "actors/gateway/openai/http_gateway.hpp"
+#include "actors/gateway/gateway_service.hpp"
 #include "engine/hub/hub.hpp"
 #include "graph/api/access.hpp"
 #include "graph/supervisor/replica.hpp"
@@ -33,39 +31,35 @@ absl::StatusOr<std::filesystem::path> find_model(const pb::GraphSpec& spec) {
 
 }  // namespace
 
-/// Members end in the reverse of this order: HTTP, then the replicas, then what the two refer to.
+/// Members end in the reverse of this order: the replicas, then the gateway that one of them refers to.
 struct server::state {
-  explicit state(pb::GraphSpec validated) : spec{std::move(validated)}, keys{find_role(spec, pb::GATEWAY)->gateway()} {}
+  explicit state(pb::GraphSpec validated) : spec{std::move(validated)} {}
 
   absl::Status start() {
+    const auto fixed = [](const std::string&, std::uint32_t) {
+      return absl::FailedPreconditionError("this graph's replicas are fixed");
+    };
     // First, so that a port in use is reported before a long download.
-    if (keys.http()) {
-      DYNAMO_ASSIGN_OR_RETURN(http, http_gateway::listen(spec, keys));
-      url = http->url();
-    }
+    DYNAMO_ASSIGN_OR_RETURN(gateway, gateway_service::listen(spec, *find_role(spec, pb::GATEWAY), fixed));
     DYNAMO_ASSIGN_OR_RETURN(const auto folder, find_model(spec));
-    replicas = std::make_unique<supervisor>(
-        spec, folder, [this, folder](std::shared_ptr<node_context> context) -> absl::StatusOr<any_node> {
-          gateway = std::make_shared<gateway_node>(std::move(context), keys.max_sequences());
-          DYNAMO_ASSIGN_OR_RETURN(text_side,
-                                  frontend::load(folder, keys, find_role(spec, pb::STAGE) != nullptr, *gateway));
-          return gateway;
-        });
+    spec.mutable_models(0)->set_folder(folder);
+    DYNAMO_ASSIGN_OR_RETURN(auto catalog, gateway->prepare(spec));
+    replicas = std::make_unique<supervisor>(spec, folder,
+                                            [this](std::shared_ptr<node_context> context) -> absl::StatusOr<any_node> {
+                                              return gateway->make_node(std::move(context));
+                                            });
     DYNAMO_ASSIGN_OR_RETURN(const auto version, replicas->await_ready());
-    gateway->await_topology(version);
-    if (http)
-      http->attach(text_side);
+    gateway->node()->await_topology(version);
+    gateway->commit(std::move(catalog));
+    DYNAMO_ASSIGN_OR_RETURN(text_side, gateway->text_side(""));
     return absl::OkStatus();
   }
 
-  const pb::GraphSpec spec;
-  const pb::GatewaySettings& keys;
-  std::string url;
+  pb::GraphSpec spec;
   std::once_flag stopped;
-  std::shared_ptr<gateway_node> gateway;
-  std::shared_ptr<frontend> text_side;
+  std::unique_ptr<gateway_service> gateway;
+  std::shared_ptr<const frontend> text_side;
   std::unique_ptr<supervisor> replicas;
-  std::unique_ptr<http_gateway> http;
 };
 
 server::server(const graph& description) : state_{std::make_unique<state>(api_access::spec(description))} {
@@ -81,24 +75,20 @@ server::~server() {
 }
 
 generation server::generate(const request& what) {
-  return api_access::generate(*state_->text_side, state_->gateway, what);
+  return api_access::generate(*state_->text_side, state_->gateway->node(), what);
 }
 
 std::string server::url() const {
-  return state_->url;
+  return state_->gateway->url();
 }
 
 std::string server::status() const {
-  return describe_graph(state_->spec, state_->gateway->topology());
+  return state_->gateway->status();
 }
 
 void server::stop() {
   std::call_once(state_->stopped, [this] {
-    const std::chrono::milliseconds timeout{state_->keys.drain_timeout_ms()};
-    const auto deadline = std::chrono::steady_clock::now() + timeout;
-    state_->gateway->drain(timeout);
-    if (state_->http)
-      state_->http->stop(std::chrono::ceil<std::chrono::milliseconds>(deadline - std::chrono::steady_clock::now()));
+    state_->gateway->stop();
     state_->replicas.reset();
   });
 }

@@ -2,7 +2,6 @@
 
 #include <fcntl.h>
 #include <semaphore.h>
-#include <spdlog/sinks/stdout_color_sinks.h>
 #include <spdlog/spdlog.h>
 #include <sys/prctl.h>
 
@@ -16,6 +15,7 @@
 #include "actors/router/router.hpp"
 #include "actors/stage/stage_node.hpp"
 #include "actors/worker/worker.hpp"
+#include "base/log.hpp"
 #include "engine/echo_executor.hpp"
 #include "engine/model/native_executor.hpp"
 #include "graph/api/kinds.hpp"
@@ -167,18 +167,7 @@ void prepare_process() {
   static std::once_flag once;
   std::call_once(once, [] {
     reclaim_sighup_from_ucx();
-    // A program that has chosen its own default logger keeps it.
-    if (spdlog::default_logger() && !spdlog::default_logger()->name().empty())
-      return;
-    const auto log = spdlog::stderr_color_mt("dynamo");
-    log->set_pattern("%H:%M:%S.%e %^%l%$ %v");
-    const char* name = std::getenv("DYNAMO_LOG");
-    const std::string level = name != nullptr && *name != '\0' ? name : "info";
-    if (const auto chosen = spdlog::level::from_str(level); chosen != spdlog::level::off || level == "off")
-      log->set_level(chosen);
-    else
-      log->warn("DYNAMO_LOG is none of debug, info, warn, error and off");
-    spdlog::set_default_logger(log);
+    start_logging();
   });
 }
 

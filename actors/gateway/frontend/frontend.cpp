@@ -4,10 +4,10 @@
 #include <limits>
 #include <set>
 
+#include "actors/gateway/frontend/model_catalog.hpp"
 #include "actors/gateway/frontend/running_request.hpp"
 #include "actors/gateway/frontend/text_model.hpp"
 #include "base/units.hpp"
-#include "engine/model/config.hpp"
 #include "kernels/sampling.hpp"
 #include "text/utf8.hpp"
 
@@ -19,35 +19,6 @@ constexpr std::size_t max_cache_salt_bytes = 1024;
 
 /// Dividing logits by less would overflow, and the outcome is the greedy one anyway.
 constexpr double min_temperature = 1e-5;
-
-constexpr std::uint32_t echo_context_tokens = 1U << 20U;
-constexpr std::string_view echo_template = "{% for message in messages %}{{ message.content }}{% endfor %}";
-
-absl::StatusOr<text_model> load_text_model(const std::filesystem::path& folder, std::string_view own_template) {
-  text_model model;
-  if (folder.empty()) {
-    model.vocabulary = tokenizer::bytes();
-    model.context_tokens = echo_context_tokens;
-    model.vocab_size = static_cast<std::uint32_t>(model.vocabulary->vocab_size());
-  } else {
-    DYNAMO_ASSIGN_OR_RETURN(auto config, load_model_config(folder));
-    DYNAMO_ASSIGN_OR_RETURN(model.vocabulary, tokenizer::load(folder));
-    model.context_tokens = static_cast<std::uint32_t>(config.context_length);
-    model.vocab_size = static_cast<std::uint32_t>(config.vocab_size);
-    model.eos_tokens = std::move(config.eos_tokens);
-  }
-
-  auto chat = chat_template::load(folder, folder.empty() && own_template.empty() ? echo_template : own_template);
-  if (absl::IsNotFound(chat.status())) {
-    model.chat = blame("messages", invalid("{}", message_of(chat.status())));
-    return model;
-  }
-  DYNAMO_RETURN_IF_ERROR(chat.status());
-  if (const auto eos = model.vocabulary->find(chat->eos_token()); eos && std::cmp_less(*eos, model.vocab_size))
-    model.eos_tokens.push_back(*eos);
-  model.chat.emplace(*std::move(chat));
-  return model;
-}
 
 template <class Number>
 absl::Status check_range(std::string_view field, Number value, std::type_identity_t<Number> low,
@@ -223,16 +194,13 @@ std::uint64_t scramble(std::uint64_t bits) {
 
 }  // namespace
 
-absl::StatusOr<std::shared_ptr<frontend>> frontend::load(const std::filesystem::path& folder,
-                                                         const pb::GatewaySettings& limits, bool has_stages,
-                                                         dispatcher& graph) {
-  DYNAMO_ASSIGN_OR_RETURN(auto model, load_text_model(folder, limits.chat_template()));
-  return std::make_shared<frontend>(std::make_shared<const text_model>(std::move(model)), limits, has_stages, graph);
-}
-
-frontend::frontend(std::shared_ptr<const text_model> model, const pb::GatewaySettings& limits, bool has_stages,
-                   dispatcher& graph)
-    : model_{std::move(model)}, max_choices_{limits.max_choices()}, has_stages_{has_stages}, graph_{graph} {}
+frontend::frontend(const model_catalog& catalog, const catalog_entry& entry, dispatcher& graph)
+    : key_{entry.model.key()},
+      name_{entry.model.name()},
+      model_{entry.text},
+      max_choices_{catalog.settings.max_choices()},
+      has_stages_{catalog.has_stages},
+      graph_{graph} {}
 
 absl::StatusOr<request_handle> frontend::submit(const text_request& what, event_sink sink) const {
   const auto* chat = std::get_if<chat_prompt>(&what.input);
@@ -248,8 +216,8 @@ absl::StatusOr<request_handle> frontend::submit(const text_request& what, event_
                     max_choices_));
   DYNAMO_ASSIGN_OR_RETURN(auto pattern, pattern_of(*model_, what));
   DYNAMO_ASSIGN_OR_RETURN(const auto stops, stop_matcher_of(what));
-  if (has_stages_)
-    pattern.mutable_text()->set_request_id(what.id.empty() ? fmt::format("{:x}", random_id()) : what.id);
+  pattern.set_model(key_);
+  pattern.set_request_id(what.id.empty() ? fmt::format("{:x}", random_id()) : what.id);
 
   // Scrambled twice, so that choice 1 under seed 5 is not choice 0 under seed 6.
   auto seed = scramble(what.seed ? *what.seed : random_id());

@@ -1,9 +1,9 @@
 #pragma once
 
 #include <cstdint>
-#include <filesystem>
 #include <functional>
 #include <memory>
+#include <string>
 #include <utility>
 #include <vector>
 
@@ -13,6 +13,8 @@
 namespace dynamo {
 
 class running_request;
+struct catalog_entry;
+struct model_catalog;
 struct text_model;
 
 /// Gets a request's events one at a time, perhaps before `submit` has returned. It runs on the gateway actor, so it
@@ -39,31 +41,26 @@ private:
   std::weak_ptr<running_request> request_;  // The dispatcher's observers own it, so a sink may own its handle.
 };
 
-/// The text side of the gateway: turns requests into sequences for the dispatcher, and their tokens into events.
+/// The text side of one model: turns requests into sequences for the dispatcher, and their tokens into events.
 /// Thread-safe.
 class frontend {
 public:
-  /// Reads the tokenizer, the chat template and the limits of the model in `folder`. An empty `folder` stands for the
-  /// echo engine with no model, whose tokens are bytes. `graph` must outlive every call to `submit`, `can_serve` and
-  /// `topology`, and every unfinished request.
-  static absl::StatusOr<std::shared_ptr<frontend>> load(const std::filesystem::path& folder,
-                                                        const pb::GatewaySettings& limits, bool has_stages,
-                                                        dispatcher& graph);
-
-  frontend(std::shared_ptr<const text_model> model, const pb::GatewaySettings& limits, bool has_stages,
-           dispatcher& graph);
+  /// `graph` must outlive every call to `submit`, and every unfinished request.
+  frontend(const model_catalog& catalog, const catalog_entry& entry, dispatcher& graph);
 
   /// Checks, renders and tokenizes on the calling thread. A request that is wrong (kInvalidArgument) or too long
   /// (kOutOfRange) is refused here and has no events, like one that the dispatcher does not admit.
   absl::StatusOr<request_handle> submit(const text_request& what, event_sink sink) const;
 
+  /// The model's name in the API.
+  const std::string& name() const { return name_; }
   std::uint32_t context_tokens() const;
   /// Why not, if the model has no chat template.
   absl::Status can_chat() const;
-  bool can_serve() const { return graph_.can_serve(); }
-  pb::Topology topology() const { return graph_.topology(); }
 
 private:
+  std::string key_;
+  std::string name_;
   std::shared_ptr<const text_model> model_;
   std::uint32_t max_choices_;
   bool has_stages_;

@@ -1,7 +1,9 @@
 #pragma once
 
 #include <cstdint>
+#include <filesystem>
 #include <memory>
+#include <string_view>
 #include <vector>
 
 #include "actors/gateway/frontend/conversation.hpp"
@@ -11,6 +13,11 @@ namespace dynamo {
 
 /// What the gateway knows of a model. It never reads the weights.
 struct text_model {
+  /// Reads the tokenizer, the chat template and the limits. An empty `folder` stands for echo or sim workers with no
+  /// model, whose tokens are bytes. `own_template`, unless it is empty, replaces the model's.
+  static absl::StatusOr<std::shared_ptr<const text_model>> load(const std::filesystem::path& folder,
+                                                                std::string_view own_template);
+
   std::shared_ptr<const tokenizer> vocabulary;
   absl::StatusOr<conversation_renderer> chat;  ///< Or why the model cannot chat.
   std::uint32_t context_tokens = 0;

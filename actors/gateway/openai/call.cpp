@@ -317,12 +317,7 @@ absl::Status field_names::respell(const absl::Status& error) const {
   return blame(spelled, {error.code(), message});
 }
 
-absl::Status unknown_model(std::string_view name, std::string_view served_name) {
-  return blame("model", make_error(absl::StatusCode::kNotFound, "the model {} does not exist; this server has '{}'",
-                                   excerpt(name), served_name));
-}
-
-absl::StatusOr<call> parse_call(endpoint route, std::string_view body, std::string_view served_name, int max_depth) {
+absl::StatusOr<call> parse_call(endpoint route, std::string_view body, int max_depth) {
   if (body.size() > max_json_values && count_values(body) > max_json_values)
     return invalid("the request body has more than the limit of {} JSON values", max_json_values);
   auto parsed_body = parse_json(body, max_depth);
@@ -334,10 +329,7 @@ absl::StatusOr<call> parse_call(endpoint route, std::string_view body, std::stri
 
   absl::Status outcome;
   const field_reader fields{document.get(), "", outcome};
-  if (const auto model = fields.get<std::string>("model"); !model.empty() && model != served_name)
-    return unknown_model(model, served_name);
-
-  call parsed{.reply = {.route = route}};
+  call parsed{.model = fields.get<std::string>("model"), .reply = {.route = route}};
   if (route == endpoint::chat)
     read_chat(fields, document, parsed);
   else

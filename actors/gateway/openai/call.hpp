@@ -30,16 +30,13 @@ struct field_names {
 
 /// A request to one of the generating routes.
 struct call {
+  std::string model;  ///< Empty if the client names none.
   text_request request;
   reply_options reply;
   field_names names;
 };
 
-/// Checks types, and refuses by name what cannot be honoured; ranges are the frontend's business. A model other than
-/// `served_name` is kNotFound.
-absl::StatusOr<call> parse_call(endpoint route, std::string_view body, std::string_view served_name, int max_depth);
-
-/// The kNotFound for a model that is not served.
-absl::Status unknown_model(std::string_view name, std::string_view served_name);
+/// Checks types, and refuses by name what cannot be honoured; ranges are the frontend's business.
+absl::StatusOr<call> parse_call(endpoint route, std::string_view body, int max_depth);
 
 }  // namespace dynamo::openai

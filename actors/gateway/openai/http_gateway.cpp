@@ -52,18 +52,16 @@ std::string describe_graph(const pb::GraphSpec& spec, const pb::Topology& topolo
 }
 
 struct http_gateway::state {
-  state(const pb::GraphSpec& spec, const pb::GatewaySettings& options, const http::listener& bound)
-      : url{bound.url}, api{spec, options, bound.loopback} {}
+  state(const http::listener& bound, scaler scale) : url{bound.url}, api{bound.loopback, std::move(scale)} {}
 
   std::string url;
   openai::routes api;
   std::unique_ptr<http::server> transport;  // Last, so that it stops before the routes go.
 };
 
-absl::StatusOr<std::unique_ptr<http_gateway>> http_gateway::listen(const pb::GraphSpec& spec,
-                                                                   const pb::GatewaySettings& options) {
+absl::StatusOr<std::unique_ptr<http_gateway>> http_gateway::listen(const pb::GatewaySettings& options, scaler scale) {
   DYNAMO_ASSIGN_OR_RETURN(auto bound, http::listen_on(options.host(), options.port()));
-  auto parts = std::make_unique<state>(spec, options, bound);
+  auto parts = std::make_unique<state>(bound, std::move(scale));
   const http::limits bounds{options.max_body_bytes(), std::chrono::milliseconds{options.idle_timeout_ms()}};
   DYNAMO_ASSIGN_OR_RETURN(parts->transport, http::server::start(std::move(bound.socket), bounds, parts->api));
   return std::unique_ptr<http_gateway>{new http_gateway{std::move(parts)}};
@@ -73,8 +71,8 @@ http_gateway::http_gateway(std::unique_ptr<state> parts) : state_{std::move(part
 
 http_gateway::~http_gateway() = default;
 
-void http_gateway::attach(std::shared_ptr<frontend> text_side) {
-  state_->api.attach(std::move(text_side));
+void http_gateway::attach(std::shared_ptr<const frontend_set> frontends) {
+  state_->api.attach(std::move(frontends));
 }
 
 std::string http_gateway::url() const {

@@ -42,21 +42,17 @@ bool is_same_key(std::string_view offered, std::string_view key) {
 
 }  // namespace
 
-routes::routes(pb::GraphSpec spec, pb::GatewaySettings options, bool loopback)
-    : spec_{std::move(spec)},
-      options_{std::move(options)},
-      loopback_{loopback},
-      admin_key_{environment_variable(options_.admin_key_env())},
-      created_seconds_{std::time(nullptr)} {}
+routes::routes(bool loopback, scaler scale)
+    : loopback_{loopback}, scale_{std::move(scale)}, created_seconds_{std::time(nullptr)} {}
 
-void routes::attach(std::shared_ptr<const frontend> text_side) {
+void routes::attach(std::shared_ptr<const frontend_set> frontends) {
   const std::scoped_lock lock{mutex_};
-  text_side_ = std::move(text_side);
+  frontends_ = std::move(frontends);
 }
 
-std::shared_ptr<const frontend> routes::attached() const {
+std::shared_ptr<const frontend_set> routes::attached() const {
   const std::scoped_lock lock{mutex_};
-  return text_side_;
+  return frontends_;
 }
 
 void routes::handle(http::request message, const std::shared_ptr<http::responder>& client) {
@@ -87,7 +83,7 @@ void routes::handle(http::request message, const std::shared_ptr<http::responder
     auto reply = error_response(405, fmt::format("{} takes {}, not {}", excerpt(path), found->method, method));
     reply.headers.emplace_back("Allow", found->method == "GET" ? "GET, HEAD" : found->method);
     client->reply(std::move(reply));
-  } else if (!current.text_side && found->answer != &routes::live) {
+  } else if (!current.frontends && found->answer != &routes::live) {
     client->reply(error_response(503, "the server is still loading its model"));
   } else {
     (this->*found->answer)(current);
@@ -103,69 +99,83 @@ void routes::live(visit& current) const {
 }
 
 void routes::health(visit& current) const {
-  current.client->reply(current.text_side->can_serve() ? json_response(R"({"status":"healthy"})")
-                                                       : error_response(503, "no worker is ready to serve a request"));
+  const auto status = current.frontends->can_serve();
+  current.client->reply(status.ok() ? json_response(R"({"status":"healthy"})")
+                                    : error_response(503, message_of(status)));
 }
 
 std::string routes::model_card(const frontend& text_side) const {
   return fmt::format(R"({{"id":{},"object":"model","created":{},"owned_by":"dynamo","max_model_len":{}}})",
-                     quote(options_.served_name()), created_seconds_, text_side.context_tokens());
+                     quote(text_side.name()), created_seconds_, text_side.context_tokens());
 }
 
 void routes::list_models(visit& current) const {
-  current.client->reply(
-      json_response(fmt::format(R"({{"object":"list","data":[{}]}})", model_card(*current.text_side))));
+  std::vector<std::string> cards;
+  for (const auto& each : current.frontends->all())
+    cards.push_back(model_card(*each));
+  current.client->reply(json_response(fmt::format(R"({{"object":"list","data":[{}]}})", fmt::join(cards, ","))));
 }
 
 void routes::show_model(visit& current) const {
   const auto name = current.message.path.substr(model_path.size());
-  current.client->reply(name == options_.served_name() ? json_response(model_card(*current.text_side))
-                                                       : error_response(unknown_model(name, options_.served_name())));
+  if (name.empty()) {
+    list_models(current);
+    return;
+  }
+  const auto found = current.frontends->find(name);
+  current.client->reply(found.ok() ? json_response(model_card(**found)) : error_response(found.status()));
 }
 
-std::optional<http::response> routes::refuse_non_admin(const http::request& message) const {
+std::optional<http::response> routes::refuse_non_admin(const visit& current) const {
+  const auto& variable = current.frontends->catalog().settings.admin_key_env();
+  const auto key = environment_variable(variable);
   if (loopback_)
     return std::nullopt;
-  if (admin_key_.empty())
+  if (key.empty())
     return error_response(
         403,
         fmt::format(
             "beyond loopback this route needs an admin key: start the server with one in the environment variable {}",
-            options_.admin_key_env()));
+            variable));
   constexpr std::string_view scheme = "Bearer ";
-  const std::string offered{message.header("authorization")};
-  if (absl::StartsWithIgnoreCase(offered, std::string{scheme}) &&
-      is_same_key(offered.substr(scheme.size()), admin_key_))
+  const std::string offered{current.message.header("authorization")};
+  if (absl::StartsWithIgnoreCase(offered, std::string{scheme}) && is_same_key(offered.substr(scheme.size()), key))
     return std::nullopt;
   auto reply = error_response(
       401,
       fmt::format("this route needs the header 'Authorization: Bearer KEY', with the key that the server has in {}",
-                  options_.admin_key_env()));
+                  variable));
   reply.headers.emplace_back("WWW-Authenticate", "Bearer");
   return reply;
 }
 
 void routes::show_graph(visit& current) const {
-  if (auto refusal = refuse_non_admin(current.message))
+  if (auto refusal = refuse_non_admin(current))
     current.client->reply(*std::move(refusal));
   else
-    current.client->reply(json_response(describe_graph(spec_, current.text_side->topology())));
+    current.client->reply(
+        json_response(describe_graph(current.frontends->catalog().spec, current.frontends->topology())));
 }
 
 void routes::generate(visit& current, endpoint route) const {
   const arrival received{std::chrono::system_clock::now(), std::chrono::steady_clock::now()};
-  auto parsed = parse_call(route, std::exchange(current.message.body, {}), options_.served_name(),
-                           static_cast<int>(options_.max_json_depth()));
+  auto parsed = parse_call(route, std::exchange(current.message.body, {}),
+                           static_cast<int>(current.frontends->catalog().settings.max_json_depth()));
   if (!parsed.ok()) {
     current.client->reply(error_response(parsed.status()));
+    return;
+  }
+  const auto text_side = current.frontends->find(parsed->model);
+  if (!text_side.ok()) {
+    current.client->reply(error_response(text_side.status()));
     return;
   }
 
   auto& request = parsed->request;
   request.id =
       fmt::format("{}-{:014x}{:014x}", route == endpoint::chat ? "chatcmpl" : "cmpl", random_id(), random_id());
-  reply_writer writer{current.client, parsed->reply, request.id, options_.served_name(), received};
-  auto handle = current.text_side->submit(request, [reply = std::move(writer)](const text_event& event) mutable {
+  reply_writer writer{current.client, parsed->reply, request.id, (*text_side)->name(), received};
+  auto handle = (*text_side)->submit(request, [reply = std::move(writer)](const text_event& event) mutable {
     reply.write(event, std::chrono::steady_clock::now());
   });
   if (handle.ok())

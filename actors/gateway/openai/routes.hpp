@@ -6,20 +6,21 @@
 #include <optional>
 #include <string>
 
-#include "actors/gateway/frontend/frontend.hpp"
+#include "actors/gateway/frontend/frontend_set.hpp"
 #include "actors/gateway/http/responder.hpp"
 #include "actors/gateway/openai/call.hpp"
+#include "actors/gateway/scaler.hpp"
 
 namespace dynamo::openai {
 
 /// Every route of the gateway.
 class routes final : public http::service {
 public:
-  /// Unless the server listens on `loopback`, the graph routes need the admin key, which is read here.
-  routes(pb::GraphSpec spec, pb::GatewaySettings options, bool loopback);
+  /// Unless the server listens on `loopback`, the graph routes need the admin key.
+  routes(bool loopback, scaler scale);
 
   /// Until this call, every route but /live gives 503.
-  void attach(std::shared_ptr<const frontend> text_side);
+  void attach(std::shared_ptr<const frontend_set> frontends);
 
   void handle(http::request message, const std::shared_ptr<http::responder>& client) override;
   http::response describe(const http::refusal& why) const override;
@@ -29,7 +30,7 @@ private:
   struct visit {
     http::request message;
     const std::shared_ptr<http::responder>& client;
-    std::shared_ptr<const frontend> text_side;
+    std::shared_ptr<const frontend_set> frontends;
   };
 
   void live(visit& current) const;
@@ -41,17 +42,15 @@ private:
   void complete(visit& current) const { generate(current, endpoint::completions); }
 
   void generate(visit& current, endpoint route) const;
-  std::optional<http::response> refuse_non_admin(const http::request& message) const;
-  std::shared_ptr<const frontend> attached() const;
+  std::optional<http::response> refuse_non_admin(const visit& current) const;
+  std::shared_ptr<const frontend_set> attached() const;
   std::string model_card(const frontend& text_side) const;
 
-  const pb::GraphSpec spec_;
-  const pb::GatewaySettings options_;
   const bool loopback_;
-  const std::string admin_key_;
+  const scaler scale_;
   const std::int64_t created_seconds_;
   mutable std::mutex mutex_;
-  std::shared_ptr<const frontend> text_side_;
+  std::shared_ptr<const frontend_set> frontends_;
 };
 
 }  // namespace dynamo::openai

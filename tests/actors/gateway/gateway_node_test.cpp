@@ -79,7 +79,7 @@ TEST_CASE("a stream outlives its worker while there is another, up to a limit") 
     graph.run_for(0ms);
     CHECK(result.tokens == counting(static_cast<int>(result.tokens.size())));
     CHECK(fails_with(from_proto(result.error), workers == 5 ? "3 workers have died" : "no other can take over"));
-    CHECK(graph.gateway().can_serve() == (workers == 5));
+    CHECK(graph.gateway().can_serve("").ok() == (workers == 5));
     CHECK(graph.is_idle());
   }
 }

@@ -1,12 +1,11 @@
 #pragma once
 
-#include <atomic>
 #include <condition_variable>
 #include <deque>
 #include <mutex>
 #include <set>
 
-#include "actors/gateway/dispatcher.hpp"
+#include "actors/gateway/frontend/frontend_set.hpp"
 #include "support/environment.hpp"
 
 namespace dynamo::test {
@@ -14,13 +13,50 @@ namespace dynamo::test {
 inline pb::GatewaySettings gateway_settings() {
   pb::GatewaySettings options;
   options.set_host("127.0.0.1");
-  options.set_served_name("org/tiny");
+  options.set_overload_status(429);
   options.set_max_body_bytes(4 << 20);
   options.set_max_json_depth(64);
   options.set_max_choices(8);
   options.set_idle_timeout_ms(60'000);
   options.set_admin_key_env("DYNAMO_TEST_ADMIN_KEY");
   return options;
+}
+
+inline void add_node(pb::GraphSpec& spec, const std::string& after, const std::string& name, pb::Role role) {
+  auto& node = *spec.add_nodes();
+  node.set_name(name);
+  node.set_kind(name);
+  node.set_role(role);
+  if (after.empty())
+    return;
+  auto& edge = *spec.add_edges();
+  edge.set_from(after);
+  edge.set_to(name);
+}
+
+/// Adds a model whose tokens are bytes and whose key is "key of NAME", with a decode node behind `router`.
+inline void add_model(pb::GraphSpec& spec, const std::string& name, const std::string& node,
+                      const std::string& router = "router") {
+  auto& model = *spec.add_models();
+  model.set_name(name);
+  model.set_key("key of " + name);
+  add_node(spec, router, node, pb::DECODE);
+  spec.mutable_nodes()->rbegin()->set_model(model.key());
+}
+
+/// gateway -> router -> decode, for the model org/tiny.
+inline pb::GraphSpec one_model_graph(const pb::GatewaySettings& options = gateway_settings()) {
+  pb::GraphSpec spec;
+  add_node(spec, "", "gateway", pb::GATEWAY);
+  *spec.mutable_nodes(0)->mutable_gateway() = options;
+  add_node(spec, "gateway", "router", pb::ROUTER);
+  add_model(spec, "org/tiny", "decode");
+  return spec;
+}
+
+/// Those of the graph's first node.
+inline std::shared_ptr<const frontend_set> frontends_of(const pb::GraphSpec& spec, dispatcher& graph) {
+  return std::make_shared<const frontend_set>(must(model_catalog::load(spec, spec.nodes(0), nullptr)), graph);
 }
 
 /// One token for each byte, as `tokenizer::bytes` has them.
@@ -84,10 +120,12 @@ public:
   void set_paused(sequence_id id, bool paused) override {
     change([&] { paused ? void(paused_.insert(id)) : void(paused_.erase(id)); });
   }
-  bool can_serve() const override { return ready; }
+  absl::Status can_serve(const std::string& model) const override {
+    return unserved.contains(model) ? absl::UnavailableError("no worker has the " + model) : absl::OkStatus();
+  }
   pb::Topology topology() const override { return replicas; }
 
-  std::atomic<bool> ready = true;
+  std::set<std::string> unserved;  ///< Keys of models.
   pb::Topology replicas;
 
 private:

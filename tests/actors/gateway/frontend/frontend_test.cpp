@@ -4,6 +4,7 @@
 #include <nlohmann/json.hpp>
 #include <random>
 
+#include "actors/gateway/frontend/text_model.hpp"
 #include "actors/gateway/scripted_dispatcher.hpp"
 #include "base/files.hpp"
 
@@ -61,9 +62,12 @@ text_request chat(std::string_view messages) {
 /// A frontend with stages, so that the text of a prompt can be seen, and the events of its latest request.
 struct rig {
   explicit rig(const std::filesystem::path& folder = {}, const std::string& chat_source = "", bool has_stages = true) {
-    auto options = gateway_settings();
-    options.set_chat_template(chat_source);
-    text_side = must(frontend::load(folder, options, has_stages, graph));
+    auto spec = one_model_graph();
+    spec.mutable_models(0)->set_folder(folder);
+    spec.mutable_models(0)->set_chat_template(chat_source);
+    if (has_stages)
+      add_node(spec, "gateway", "guard", pb::STAGE);
+    text_side = frontends_of(spec, graph)->all().front();
   }
 
   absl::Status submit(const text_request& what) {
@@ -87,7 +91,7 @@ struct rig {
   }
 
   scripted_dispatcher graph;
-  std::shared_ptr<frontend> text_side;
+  std::shared_ptr<const frontend> text_side;
   std::vector<text_event> events;
   request_handle handle;
 };
@@ -109,7 +113,7 @@ TEST_CASE("a prompt gets one BOS, from the template or from the tokenizer") {
 
 TEST_CASE("the text of a prompt is sent only in a graph with stages") {
   CHECK_FALSE(rig{{}, "", false}.accept(completion()).has_text());
-  CHECK_FALSE(rig{}.accept(completion()).text().request_id().empty());
+  CHECK(rig{}.accept(completion()).text().prompt() == "hi");
 }
 
 TEST_CASE("stop tokens are every EOS of the model and those of the request") {
@@ -211,7 +215,7 @@ TEST_CASE("a model without a chat template serves completions and says why it ca
   CHECK(fails_with(status, "chat template"));
 
   const tiny_model broken{"{% if %}"};
-  CHECK_FALSE(frontend::load(broken.path(), gateway_settings(), false, front.graph).ok());
+  CHECK_FALSE(text_model::load(broken.path(), "").ok());
 }
 
 TEST_CASE("content parts reach the template in the form that it reads") {

@@ -61,8 +61,8 @@ bool says(const json& error, std::string_view part) {
 /// The gateway over the model whose tokens are bytes.
 struct served {
   explicit served(const pb::GatewaySettings& options = gateway_settings())
-      : gateway{must(http_gateway::listen({}, options))} {
-    gateway->attach(must(frontend::load({}, options, false, graph)));
+      : gateway{must(http_gateway::listen(options, {}))} {
+    gateway->attach(frontends_of(one_model_graph(options), graph));
   }
 
   /// Every sequence says this, a token at a time.
@@ -267,6 +267,7 @@ TEST_CASE("nulls, unknown fields and features that are not in use change nothing
     api.reply(R"("seed":1)" + fields);
     auto sequence = api.graph.last_sequence();
     sequence.clear_id();
+    sequence.clear_request_id();
     return sequence.SerializeAsString();
   };
   const auto plain = sequence_for("");
@@ -322,7 +323,7 @@ TEST_CASE("every error has OpenAI's shape") {
 
 TEST_CASE("a body with too many values is refused before it is parsed, and text is not mistaken for values") {
   const auto parse = [](const std::string& body) {
-    return openai::parse_call(openai::endpoint::completions, body, "", 64).status();
+    return openai::parse_call(openai::endpoint::completions, body, 64).status();
   };
   const std::string commas(3 << 20, ',');
   CHECK(fails_with(parse("[" + commas), "limit of 2097152 JSON values"));
@@ -460,19 +461,19 @@ TEST_CASE("stopping delivers the last frames, and cancels what still runs") {
 
 TEST_CASE("the gateway is live at once, and healthy when the graph can serve") {
   scripted_dispatcher graph;
-  const auto gateway = must(http_gateway::listen({}, gateway_settings()));
+  const auto gateway = must(http_gateway::listen(gateway_settings(), {}));
   socket_client client{gateway->url()};
   CHECK(client.ask(get_text("/live")).body == R"({"status":"live"})");
   for (const auto& request : {get_text("/health"), get_text("/v1/models"), request_text(chat_path)})
     error_of(client.ask(request), 503);
 
-  gateway->attach(must(frontend::load({}, gateway_settings(), false, graph)));
+  gateway->attach(frontends_of(one_model_graph(), graph));
   CHECK(client.ask(get_text("/health")).status == 200);
   const auto model = json::parse(client.ask(get_text("/v1/models")).body).at("data")[0];
   CHECK(model.at("id") == "org/tiny");
   CHECK(json::parse(client.ask(get_text("/v1/models/org%2Ftiny")).body) == model);
   CHECK(client.ask(get_text("/v1/graph")).status == 200);
-  graph.ready = false;
+  graph.unserved = {"key of org/tiny"};
   error_of(client.ask(get_text("/health")), 503);
 }
 
@@ -508,8 +509,8 @@ TEST_CASE("the graph is described node by node") {
 TEST_CASE("beyond loopback the graph route needs the admin key") {
   scripted_dispatcher graph;
   const auto answer = [&](const std::string& path, const std::string& authorization) {
-    openai::routes api{{}, gateway_settings(), false};
-    api.attach(must(frontend::load({}, gateway_settings(), false, graph)));
+    openai::routes api{false, {}};
+    api.attach(frontends_of(one_model_graph(), graph));
     const auto client = std::make_shared<http::responder>([] {});
     api.handle({"GET", path, {{"authorization", authorization}}}, client);
     return *client->take().head;

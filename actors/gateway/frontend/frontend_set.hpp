@@ -1,0 +1,35 @@
+#pragma once
+
+#include <memory>
+#include <string_view>
+#include <vector>
+
+#include "actors/gateway/frontend/frontend.hpp"
+#include "actors/gateway/frontend/model_catalog.hpp"
+
+namespace dynamo {
+
+/// A catalog in use: one frontend for each of its models. It never changes, so a request sees one version of the graph.
+class frontend_set {
+public:
+  /// `graph` must live as long as `frontend` says.
+  frontend_set(std::shared_ptr<const model_catalog> catalog, dispatcher& graph);
+
+  /// By its name in the API; an empty name means the first. A kNotFound lists those that are served.
+  absl::StatusOr<std::shared_ptr<const frontend>> find(std::string_view name) const;
+
+  const std::vector<std::shared_ptr<const frontend>>& all() const { return frontends_; }
+
+  /// OK if some model has a usable path now, or else why the first has none.
+  absl::Status can_serve() const;
+
+  const model_catalog& catalog() const { return *catalog_; }
+  pb::Topology topology() const { return graph_.topology(); }
+
+private:
+  std::shared_ptr<const model_catalog> catalog_;
+  dispatcher& graph_;
+  std::vector<std::shared_ptr<const frontend>> frontends_;
+};
+
+}  // namespace dynamo

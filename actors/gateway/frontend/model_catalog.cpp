@@ -1,0 +1,55 @@
+#include "actors/gateway/frontend/model_catalog.hpp"
+
+#include <algorithm>
+#include <set>
+
+#include "actors/gateway/frontend/text_model.hpp"
+
+namespace dynamo {
+namespace {
+
+std::vector<const pb::NodeSpec*> nodes_behind(const pb::GraphSpec& spec, const std::string& gateway) {
+  std::set<std::string> reached{gateway};
+  for (std::size_t known = 0; std::exchange(known, reached.size()) != reached.size();)
+    for (const auto& edge : spec.edges())
+      if (reached.contains(edge.from()))
+        reached.insert(edge.to());
+  std::vector<const pb::NodeSpec*> nodes;
+  for (const auto& node : spec.nodes())
+    if (reached.contains(node.name()))
+      nodes.push_back(&node);
+  return nodes;
+}
+
+absl::StatusOr<std::shared_ptr<const text_model>> text_of(const pb::Model& model, const model_catalog* previous) {
+  if (previous != nullptr)
+    for (const auto& known : previous->entries)
+      if (known.model.folder() == model.folder() && known.model.chat_template() == model.chat_template())
+        return known.text;
+  return text_model::load(model.folder(), model.chat_template());
+}
+
+}  // namespace
+
+absl::StatusOr<std::shared_ptr<const model_catalog>> model_catalog::load(const pb::GraphSpec& spec,
+                                                                         const pb::NodeSpec& gateway,
+                                                                         const model_catalog* previous) {
+  const auto nodes = nodes_behind(spec, gateway.name());
+  model_catalog catalog{
+      .spec = spec,
+      .settings = gateway.gateway(),
+      .has_stages = std::ranges::any_of(nodes, [](const auto* node) { return node->role() == pb::STAGE; }),
+  };
+  for (const auto& model : spec.models()) {
+    const auto generates = [&](const auto* node) { return node->role() == pb::DECODE && node->model() == model.key(); };
+    if (std::ranges::none_of(nodes, generates))
+      continue;
+    DYNAMO_ASSIGN_OR_RETURN(auto text, text_of(model, previous));
+    catalog.entries.push_back({model, std::move(text)});
+  }
+  if (catalog.entries.empty())
+    return invalid("no edges lead from the gateway '{}' to a decode worker", gateway.name());
+  return std::make_shared<const model_catalog>(std::move(catalog));
+}
+
+}  // namespace dynamo

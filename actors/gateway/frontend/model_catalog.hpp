@@ -1,0 +1,34 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "base/status.hpp"
+#include "transport/proto/graph.pb.h"
+
+namespace dynamo {
+
+struct text_model;
+
+/// A model that a gateway's edges lead to.
+struct catalog_entry {
+  pb::Model model;
+  std::shared_ptr<const text_model> text;
+};
+
+/// All that one gateway needs to serve one version of a graph. Making it is slow and can fail; putting it to use is
+/// neither.
+struct model_catalog {
+  /// Reads tokenizers and templates from the models' folders, except those that `previous` has. It may be null.
+  static absl::StatusOr<std::shared_ptr<const model_catalog>> load(const pb::GraphSpec& spec,
+                                                                   const pb::NodeSpec& gateway,
+                                                                   const model_catalog* previous);
+
+  pb::GraphSpec spec;
+  pb::GatewaySettings settings;
+  bool has_stages = false;
+  std::vector<catalog_entry> entries;  ///< In the graph's order, and never empty.
+};
+
+}  // namespace dynamo

@@ -1,0 +1,42 @@
+#include "actors/gateway/frontend/text_model.hpp"
+
+#include <utility>
+
+#include "engine/model/config.hpp"
+
+namespace dynamo {
+namespace {
+
+constexpr std::uint32_t echo_context_tokens = 1U << 20U;
+constexpr std::string_view echo_template = "{% for message in messages %}{{ message.content }}{% endfor %}";
+
+}  // namespace
+
+absl::StatusOr<std::shared_ptr<const text_model>> text_model::load(const std::filesystem::path& folder,
+                                                                   std::string_view own_template) {
+  text_model model;
+  if (folder.empty()) {
+    model.vocabulary = tokenizer::bytes();
+    model.context_tokens = echo_context_tokens;
+    model.vocab_size = static_cast<std::uint32_t>(model.vocabulary->vocab_size());
+  } else {
+    DYNAMO_ASSIGN_OR_RETURN(auto config, load_model_config(folder));
+    DYNAMO_ASSIGN_OR_RETURN(model.vocabulary, tokenizer::load(folder));
+    model.context_tokens = static_cast<std::uint32_t>(config.context_length);
+    model.vocab_size = static_cast<std::uint32_t>(config.vocab_size);
+    model.eos_tokens = std::move(config.eos_tokens);
+  }
+
+  auto chat = chat_template::load(folder, folder.empty() && own_template.empty() ? echo_template : own_template);
+  if (absl::IsNotFound(chat.status())) {
+    model.chat = blame("messages", invalid("{}", message_of(chat.status())));
+    return std::make_shared<const text_model>(std::move(model));
+  }
+  DYNAMO_RETURN_IF_ERROR(chat.status());
+  if (const auto eos = model.vocabulary->find(chat->eos_token()); eos && std::cmp_less(*eos, model.vocab_size))
+    model.eos_tokens.push_back(*eos);
+  model.chat.emplace(*std::move(chat));
+  return std::make_shared<const text_model>(std::move(model));
+}
+
+}  // namespace dynamo

@@ -1,0 +1,108 @@
+#include "actors/gateway/gateway_service.hpp"
+
+#include <algorithm>
+#include <utility>
+
+namespace dynamo {
+namespace {
+
+/// The listener is set up once.
+absl::Status check_same_listener(const pb::NodeSpec& running, const pb::NodeSpec& wanted) {
+  const auto& before = running.gateway();
+  const auto& after = wanted.gateway();
+  for (const auto& [key, same] : {std::pair{"http", before.http() == after.http()},
+                                  {"host", before.host() == after.host()},
+                                  {"port", before.port() == after.port()},
+                                  {"max_body", before.max_body_bytes() == after.max_body_bytes()},
+                                  {"idle_timeout", before.idle_timeout_ms() == after.idle_timeout_ms()}}) {
+    if (!same)
+      return make_error(absl::StatusCode::kFailedPrecondition, "a change of {}.{} needs a restart", running.name(),
+                        key);
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+gateway_service::gateway_service(pb::GraphSpec spec, pb::NodeSpec gateway)
+    : first_spec_{std::move(spec)}, first_gateway_{std::move(gateway)} {}
+
+absl::StatusOr<std::unique_ptr<gateway_service>> gateway_service::listen(const pb::GraphSpec& spec,
+                                                                         const pb::NodeSpec& gateway, scaler scale) {
+  std::unique_ptr<gateway_service> service{new gateway_service{spec, gateway}};
+  if (gateway.gateway().http()) {
+    DYNAMO_ASSIGN_OR_RETURN(service->http_, http_gateway::listen(gateway.gateway(), std::move(scale)));
+  }
+  return service;
+}
+
+any_node gateway_service::make_node(std::shared_ptr<node_context> context) {
+  const std::scoped_lock lock{mutex_};
+  DYNAMO_ASSERT(node_ == nullptr);
+  node_ = std::make_shared<gateway_node>(std::move(context), first_gateway_.gateway().max_sequences());
+  node_->configure(first_gateway_.gateway());
+  return node_;
+}
+
+absl::StatusOr<std::shared_ptr<const model_catalog>> gateway_service::prepare(const pb::GraphSpec& with_folders) const {
+  const auto& nodes = with_folders.nodes();
+  const auto own = std::find_if(nodes.begin(), nodes.end(), [&](const pb::NodeSpec& each) {
+    return each.name() == first_gateway_.name() && each.role() == pb::GATEWAY;
+  });
+  if (own == nodes.end())
+    return make_error(absl::StatusCode::kFailedPrecondition, "removing or renaming the gateway '{}' needs a restart",
+                      first_gateway_.name());
+  DYNAMO_RETURN_IF_ERROR(check_same_listener(first_gateway_, *own));
+  const auto current = committed();
+  return model_catalog::load(with_folders, *own, current ? &current->catalog() : nullptr);
+}
+
+void gateway_service::commit(std::shared_ptr<const model_catalog> catalog) {
+  const std::scoped_lock lock{mutex_};
+  DYNAMO_ASSERT(node_ != nullptr);
+  node_->configure(catalog->settings);
+  frontends_ = std::make_shared<const frontend_set>(std::move(catalog), *node_);
+  if (http_)
+    http_->attach(frontends_);
+}
+
+absl::StatusOr<std::shared_ptr<const frontend>> gateway_service::text_side(std::string_view model) const {
+  const auto current = committed();
+  if (!current)
+    return absl::UnavailableError("the server is still loading its model");
+  return current->find(model);
+}
+
+std::shared_ptr<gateway_node> gateway_service::node() const {
+  const std::scoped_lock lock{mutex_};
+  return node_;
+}
+
+std::string gateway_service::url() const {
+  return http_ ? http_->url() : "";
+}
+
+std::string gateway_service::status() const {
+  const auto current = committed();
+  const auto actor = node();
+  return describe_graph(current ? current->catalog().spec : first_spec_, actor ? actor->topology() : pb::Topology{});
+}
+
+void gateway_service::stop() {
+  std::call_once(stopped_, [this] {
+    const auto current = committed();
+    const std::chrono::milliseconds timeout{current ? current->catalog().settings.drain_timeout_ms() : 0};
+    const auto deadline = std::chrono::steady_clock::now() + timeout;
+    if (current)
+      node()->drain(timeout);
+    if (http_)
+      http_->stop(std::chrono::ceil<std::chrono::milliseconds>(deadline - std::chrono::steady_clock::now()));
+  });
+}
+
+std::shared_ptr<const frontend_set> gateway_service::committed() const {
+  const std::scoped_lock lock{mutex_};
+  return frontends_;
+}
+
+}  // namespace dynamo

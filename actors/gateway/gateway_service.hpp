@@ -1,0 +1,62 @@
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <string>
+#include <string_view>
+
+#include "actors/gateway/frontend/frontend_set.hpp"
+#include "actors/gateway/gateway_node.hpp"
+#include "actors/gateway/openai/http_gateway.hpp"
+#include "actors/gateway/scaler.hpp"
+
+namespace dynamo {
+
+/// One gateway node of a graph: its actor, the frontends of its models and its HTTP server. Thread-safe.
+class gateway_service {
+public:
+  using scaler = dynamo::scaler;
+
+  /// Binds at once, if the gateway has `http`. `scale` is not called once `stop` has returned.
+  static absl::StatusOr<std::unique_ptr<gateway_service>> listen(const pb::GraphSpec& spec, const pb::NodeSpec& gateway,
+                                                                 scaler scale);
+
+  /// Call it once.
+  any_node make_node(std::shared_ptr<node_context> context);
+
+  /// Loads what `commit` needs, and refuses a change that takes a restart. Changes nothing.
+  absl::StatusOr<std::shared_ptr<const model_catalog>> prepare(const pb::GraphSpec& with_folders) const;
+
+  /// Opens the API, or switches it to new models and settings; running requests end as they began. After `make_node`.
+  void commit(std::shared_ptr<const model_catalog> catalog);
+
+  /// By the model's name in the API; an empty name means the first. Keep `node()` for as long as it is in use.
+  absl::StatusOr<std::shared_ptr<const frontend>> text_side(std::string_view model) const;
+
+  /// Null before `make_node`.
+  std::shared_ptr<gateway_node> node() const;
+
+  /// Empty without `http`.
+  std::string url() const;
+
+  /// The body of `GET /v1/graph`.
+  std::string status() const;
+
+  /// Closes admission, drains, and stops HTTP. After a `commit`, the actor must still be running.
+  void stop();
+
+private:
+  gateway_service(pb::GraphSpec spec, pb::NodeSpec gateway);
+  std::shared_ptr<const frontend_set> committed() const;
+
+  const pb::GraphSpec first_spec_;
+  const pb::NodeSpec first_gateway_;
+  std::once_flag stopped_;
+
+  mutable std::mutex mutex_;
+  std::shared_ptr<gateway_node> node_;
+  std::shared_ptr<const frontend_set> frontends_;
+  std::unique_ptr<http_gateway> http_;  // Last, so that it stops before the node goes.
+};
+
+}  // namespace dynamo

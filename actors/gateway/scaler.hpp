@@ -1,0 +1,15 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <string>
+
+#include "base/status.hpp"
+
+namespace dynamo {
+
+/// Sets the number of a node's replicas, without waiting for them. Its errors are kNotFound for the node,
+/// kInvalidArgument for the number, and kFailedPrecondition for a node that cannot be scaled from here or now.
+using scaler = std::function<absl::Status(const std::string& node, std::uint32_t replicas)>;
+
+}  // namespace dynamo
