@@ -10,7 +10,7 @@ declare -A packages=(
     libabsl-dev libcaf-dev libcli11-dev libcpp-httplib-dev libcurl4-openssl-dev|libcurl4-gnutls-dev libfmt-dev
     libhwy-dev libpcre2-dev libprotobuf-dev libspdlog-dev libssl-dev libucx-dev libutf8proc-dev libxxhash-dev
     libyaml-cpp-dev nlohmann-json3-dev prometheus-cpp-dev"
-  [test]="doctest-dev etcd-client etcd-server iproute2 python3-venv"
+  [test]="doctest-dev iproute2 python3-venv"
   [lint]="clang-format-19 clang-tidy-19 clang-tools-19 shellcheck"
 )
 
@@ -58,6 +58,32 @@ install_packages() {
   # Among the recommended packages is rdma-core, which starts daemons.
   "${apt[@]}" install --no-install-recommends --no-remove "${missing[@]}" </dev/null >&2 ||
     fail "cannot install ${missing[*]}"
+}
+
+# Installing etcd-server would start etcd as a service of the system, so the program alone is taken from the package.
+fetch_etcd() {
+  local folder=$root/.cache/bin
+  if [[ -x $folder/etcd ]] || command -v etcd >/dev/null; then
+    return 0
+  elif ! is_debian_12; then
+    say "the tests of clusters are skipped unless etcd 3.4 or later is on the PATH"
+    return 0
+  fi
+  say "unpacking etcd into $folder"
+  mkdir -p "$folder"
+  (
+    work=$(mktemp -d "$folder/etcd.XXXXXX") && cd "$work" || exit
+    trap 'rm -rf "$work"' EXIT
+    apt=(apt-get --quiet -o "APT::Sandbox::User=$(id -un)")
+    if ! "${apt[@]}" download etcd-server; then
+      # The system's package lists are missing or old. Lists of our own need no root.
+      mkdir -p lists/partial
+      apt+=(-o "Dir::State::Lists=$work/lists" -o "Dir::Cache=$work")
+      "${apt[@]}" update || say "apt-get update failed; trying with the lists that it got"
+      "${apt[@]}" download etcd-server || exit
+    fi
+    dpkg-deb --extract etcd-server_*.deb files && mv files/usr/bin/etcd "$folder/etcd"
+  ) </dev/null >&2 || fail "cannot fetch the package etcd-server"
 }
 
 # install_python_packages PURPOSE..., each a file in scripts/requirements/

@@ -27,6 +27,7 @@ run_ctest() {
 
 cd "$root"
 install_packages build test
+fetch_etcd
 configure "$preset" -DDYNAMO_TESTS=ON
 build "$folder"
 

@@ -8,8 +8,10 @@ target_compile_definitions(dynamo_test_support
   PUBLIC DOCTEST_CONFIG_SUPER_FAST_ASSERTS
   PRIVATE DYNAMO_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 
-# One program for each layer, from the folder of the same name.
-foreach(layer base kernels transport text engine actors graph)
+# One program for each layer, from the folder of the same name. Discovery is part of the graph layer, but it starts no
+# actors, so it has a program of its own that ThreadSanitizer can run.
+add_library(dynamo_discovery ALIAS dynamo_graph)
+foreach(layer base kernels transport text engine actors graph discovery)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${layer}/*.cpp)
   if(sources)
     add_executable(${layer}_tests ${sources})

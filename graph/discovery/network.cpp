@@ -78,22 +78,32 @@ absl::StatusOr<std::string> address_towards(const etcd_url& url) {
                  message_of(first_failure));
 }
 
-absl::StatusOr<std::string> own_address(const std::string& name) {
-  auto candidates = resolve(name, 0);
+bool is_loopback(std::string_view numeric) {
+  return numeric.starts_with("127.") || numeric == "::1";
+}
+
+absl::Status check_exposure(const std::string& numeric, const cluster_options& options) {
+  if (is_loopback(numeric) || !options.certificates.empty() || options.insecure)
+    return absl::OkStatus();
+  return invalid(
+      "this host's nodes would listen on {}, beyond loopback, without TLS; give --certs DIR, which 'dynamo-run certs "
+      "DIR' makes, or --insecure-plaintext if all who can reach that address may control the graph",
+      numeric);
+}
+
+absl::StatusOr<std::string> advertised_address(const cluster_options& options) {
+  auto candidates = resolve(options.advertise, 0);
   if (!candidates.ok())
     return graph_file::located("--advertise", candidates.status());
   for (auto& candidate : *candidates) {
     auto text = candidate.numeric();
     if (text == "0.0.0.0" || text == "::")
-      return invalid("--advertise takes the one address that other hosts dial, not {}", quote(name));
+      return invalid("--advertise takes the one address that other hosts dial, not {}", quote(options.advertise));
+    DYNAMO_RETURN_IF_ERROR(check_exposure(text, options));
     if (::bind(candidate.datagram_socket().get(), candidate.get(), candidate.size) == 0)
       return text;
   }
-  return invalid("--advertise: {} is not an address of this host", quote(name));
-}
-
-bool is_loopback(std::string_view numeric) {
-  return numeric.starts_with("127.") || numeric == "::1";
+  return invalid("--advertise: {} is not an address of this host", quote(options.advertise));
 }
 
 absl::Status check_single_host(const cluster_options& options) {
@@ -129,12 +139,8 @@ absl::StatusOr<pb::Network> choose_network(const cluster_options& options) {
     return invalid("--discovery etcds:// needs --certs DIR");
   }
   DYNAMO_ASSIGN_OR_RETURN(*network.mutable_host(),
-                          options.advertise.empty() ? address_towards(url) : own_address(options.advertise));
-  if (!is_loopback(network.host()) && options.certificates.empty() && !options.insecure)
-    return invalid(
-        "this host's nodes would listen on {}, beyond loopback, without TLS; give --certs DIR, which 'dynamo-run certs "
-        "DIR' makes, or --insecure-plaintext if all who can reach that address may control the graph",
-        network.host());
+                          options.advertise.empty() ? address_towards(url) : advertised_address(options));
+  DYNAMO_RETURN_IF_ERROR(check_exposure(network.host(), options));
   return network;
 }
 

@@ -63,6 +63,36 @@ TEST_CASE("check takes the same overrides") {
   CHECK(must(spec_for(line)).nodes(3).replicas() == 7);
 }
 
+TEST_CASE("the flags for HTTP go to the first gateway of this host, also when the file is read again") {
+  const scratch_folder folder;
+  const auto write = [&](std::string_view worker) {
+    return folder.write("graph.yaml", fmt::format(R"(version: 1
+nodes:
+  east: {{kind: gateway, port: 1}}
+  west: {{kind: gateway, port: 2}}
+  router: {{kind: router}}
+  {0}: {{kind: decode, engine: echo}}
+edges: [east -> router, west -> router -> {0}]
+)",
+                                                  worker));
+  };
+  const auto call = must(cli::parse_command_line(words{write("decode"), "--only", "decode,west", "--only=router",
+                                                       "--http-port", "3", "--discovery", "etcd://a", "--advertise",
+                                                       "b", "--certs", "certs", "--insecure-plaintext"}));
+  CHECK(call.cluster.only == words{"decode", "west", "router"});
+  CHECK(call.cluster.discovery == "etcd://a");
+  CHECK(call.cluster.advertise == "b");
+  CHECK(call.cluster.certificates == "certs");
+  CHECK(call.cluster.insecure);
+  for (const auto& graph : {call.graph, must(call.read_again())}) {
+    CHECK(graph.nodes[0].find("port")->text == "1");
+    CHECK(graph.nodes[1].find("port")->text == "3");
+  }
+  write("renamed");
+  CHECK(fails_with(call.read_again().status(), "--only: unknown node 'decode'"));
+  CHECK_FALSE(must(cli::parse_command_line(words{"out=echo"})).read_again);
+}
+
 TEST_CASE("bad usage gets its cause") {
   const auto file = disaggregated();
   const std::vector<std::pair<words, std::string>> cases{
