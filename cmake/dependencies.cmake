@@ -20,3 +20,4 @@ pkg_check_modules(xxhash REQUIRED IMPORTED_TARGET libxxhash)
 # CAF 0.17 ships neither CMake nor pkg-config files.
 find_library(CAF_CORE caf_core REQUIRED)
 find_library(CAF_IO caf_io REQUIRED)
+find_library(CAF_OPENSSL caf_openssl REQUIRED)

@@ -151,8 +151,9 @@ private:
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<bulk_transport>> make_bulk_transport(std::span<std::byte> memory) {
-  DYNAMO_ASSIGN_OR_RETURN(auto ucx, ucx_worker::create(memory));
+absl::StatusOr<std::unique_ptr<bulk_transport>> make_bulk_transport(std::span<std::byte> memory,
+                                                                    const std::string& host) {
+  DYNAMO_ASSIGN_OR_RETURN(auto ucx, ucx_worker::create(memory, host));
   pb::MemoryHandle handle;
   handle.set_region(random_id());
   handle.set_address(reinterpret_cast<std::uintptr_t>(memory.data()));

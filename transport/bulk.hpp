@@ -4,6 +4,7 @@
 #include <functional>
 #include <memory>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "base/status.hpp"
@@ -42,7 +43,8 @@ public:
 };
 
 /// Registers `memory`, which must outlive the transport. A peer in this process is read with memcpy, any other over
-/// UCX.
-absl::StatusOr<std::unique_ptr<bulk_transport>> make_bulk_transport(std::span<std::byte> memory);
+/// UCX. `host` is our address in a cluster; unless it is empty or loopback, peers on other hosts can read too.
+absl::StatusOr<std::unique_ptr<bulk_transport>> make_bulk_transport(std::span<std::byte> memory,
+                                                                    const std::string& host = "");
 
 }  // namespace dynamo

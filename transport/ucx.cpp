@@ -15,6 +15,8 @@
 #include <string>
 #include <utility>
 
+#include "transport/ucx_settings.hpp"
+
 namespace dynamo {
 namespace {
 
@@ -36,27 +38,13 @@ ucs_log_func_rc_t forward_log(const char* /*file*/, unsigned /*line*/, const cha
   return UCS_LOG_FUNC_RC_STOP;
 }
 
-/// Our defaults. The variable UCX_<name> overrides each.
-absl::StatusOr<owned<ucp_config_t>> read_config() {
-  constexpr std::array<std::pair<const char*, const char*>, 4> defaults{{
-      {"TLS", "sm,self"},               // Opens no port.
-      {"NET_DEVICES", "lo"},            // If the user does choose TCP, it stays on loopback.
-      {"MM_ERROR_HANDLING", "y"},       // Without it, asking for errors from peers silently rules out shared memory.
-      {"KEEPALIVE_INTERVAL", "500ms"},  // The only way to notice a dead peer over shared memory.
-  }};
+absl::StatusOr<owned<ucp_config_t>> read_config(const std::string& host) {
+  DYNAMO_ASSIGN_OR_RETURN(const auto devices, find_network_devices(host));
   ucp_config_t* raw = nullptr;
   DYNAMO_RETURN_IF_ERROR(check(ucp_config_read(nullptr, nullptr, &raw), "read its settings"));
   owned<ucp_config_t> config{raw, ucp_config_release};
-  const char* chosen = std::getenv("UCX_TLS");
-  const std::string_view transports = chosen != nullptr ? chosen : "";
-  for (const auto& [name, value] : defaults) {
-    // UCX warns of a setting that none of its transports took.
-    const std::string_view key = name;
-    if ((key == "NET_DEVICES" && transports.empty()) || (key == "MM_ERROR_HANDLING" && transports.starts_with("tcp")))
-      continue;
-    if (std::getenv(fmt::format("UCX_{}", name).c_str()) == nullptr)
-      DYNAMO_RETURN_IF_ERROR(check(ucp_config_modify(raw, name, value), fmt::format("set {}", name)));
-  }
+  for (const auto& [name, value] : ucx_defaults(devices, std::getenv))
+    DYNAMO_RETURN_IF_ERROR(check(ucp_config_modify(raw, name.c_str(), value.c_str()), fmt::format("set {}", name)));
   return config;
 }
 
@@ -141,9 +129,9 @@ private:
 
 class real_ucx_worker final : public ucx_worker {
 public:
-  absl::Status open(std::span<std::byte> memory) {
+  absl::Status open(std::span<std::byte> memory, const std::string& host) {
     memory_ = memory;
-    DYNAMO_ASSIGN_OR_RETURN(const auto config, read_config());
+    DYNAMO_ASSIGN_OR_RETURN(const auto config, read_config(host));
     const ucp_params_t features{.field_mask = UCP_PARAM_FIELD_FEATURES,
                                 .features = UCP_FEATURE_RMA | UCP_FEATURE_WAKEUP};
     ucp_context_h context = nullptr;
@@ -206,11 +194,11 @@ private:
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<ucx_worker>> ucx_worker::create(std::span<std::byte> memory) {
+absl::StatusOr<std::unique_ptr<ucx_worker>> ucx_worker::create(std::span<std::byte> memory, const std::string& host) {
   static std::once_flag logging;
   std::call_once(logging, [] { ucs_log_push_handler(forward_log); });
   auto worker = std::make_unique<real_ucx_worker>();
-  DYNAMO_RETURN_IF_ERROR(worker->open(memory));
+  DYNAMO_RETURN_IF_ERROR(worker->open(memory, host));
   return worker;
 }
 

@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <memory>
 #include <span>
+#include <string>
 
 #include "base/status.hpp"
 #include "transport/bulk.hpp"
@@ -21,7 +22,7 @@ public:
     virtual void read(std::span<const bulk_copy> copies, bulk_transport::completion done) = 0;
   };
 
-  static absl::StatusOr<std::unique_ptr<ucx_worker>> create(std::span<std::byte> memory);
+  static absl::StatusOr<std::unique_ptr<ucx_worker>> create(std::span<std::byte> memory, const std::string& host);
 
   virtual ~ucx_worker() = default;
 

@@ -48,8 +48,11 @@ struct server::state {
                                             [this](std::shared_ptr<node_context> context) -> absl::StatusOr<any_node> {
                                               return gateway->make_node(std::move(context));
                                             });
-    DYNAMO_ASSIGN_OR_RETURN(const auto version, replicas->await_ready());
-    gateway->node()->await_topology(version);
+    DYNAMO_ASSIGN_OR_RETURN(const auto count, replicas->await_ready());
+    gateway->node()->await([count](const topology& members) {
+      return std::cmp_greater_equal(
+          std::ranges::count(members.proto().replicas(), pb::Replica::READY, &pb::Replica::state), count);
+    });
     gateway->commit(std::move(catalog));
     DYNAMO_ASSIGN_OR_RETURN(text_side, gateway->text_side(""));
     return absl::OkStatus();

@@ -77,7 +77,7 @@ absl::StatusOr<any_node> make_worker(const pb::Launch& launch, context_ptr conte
   DYNAMO_ASSIGN_OR_RETURN(auto device, std::move(made));
   std::unique_ptr<bulk_transport> transport;
   if (launch.moves_kv()) {
-    DYNAMO_ASSIGN_OR_RETURN(transport, make_bulk_transport(device->kv_memory()));
+    DYNAMO_ASSIGN_OR_RETURN(transport, make_bulk_transport(device->kv_memory(), launch.network().host()));
   }
   const auto& info = device->info();
   spdlog::info("{} {}: {}, KV for {} tokens", launch.node().name(), launch.id(), info.device,
@@ -110,6 +110,18 @@ void forward_termination() {
   }}.detach();
 }
 
+absl::Status serve_supervisor(const pb::Launch& launch) {
+  DYNAMO_ASSIGN_OR_RETURN(const auto host, actor_host::create(launch.network()));
+  DYNAMO_RETURN_IF_ERROR(host->listen());
+  pb::ToSupervisor event;
+  *event.mutable_listening() = host->describe();
+  tell_supervisor(event);
+  start_replica(*host, launch, tell_supervisor);
+  for (pb::ToChild order; read_frame(child_channel, order);)
+    host->update(order.directory());
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 void start_replica(actor_host& host, const pb::Launch& launch, const actor_host::event_sink& events,
@@ -129,15 +141,14 @@ void start_replica(actor_host& host, const pb::Launch& launch, const actor_host:
         return make_worker(launch, std::move(context), record);
     }
   };
-  const auto port = guarded(launch.node().name(), [&] { return host.start(launch.id(), make, events); });
-  if (port.ok()) {
+  const auto status = guarded(launch.node().name(), [&] { return host.start(launch.id(), make, events); });
+  if (status.ok()) {
     record.set_id(launch.id());
     record.set_node(launch.node().name());
     record.set_role(role);
     record.set_pid(::getpid());
-    record.set_port(*port);
   } else {
-    *event.mutable_failed() = to_proto(port.status());
+    *event.mutable_failed() = to_proto(status);
   }
   events(std::move(event));
 }
@@ -154,11 +165,10 @@ void run_child() {
     fmt::print(stderr, "{} is for processes that a supervisor starts\n", child_flag);
     std::_Exit(2);
   }
-  {
-    actor_host host{/*networked=*/true, /*blocking_replicas=*/0};  // Alone, it can hold up no other.
-    start_replica(host, order.launch(), tell_supervisor);
-    while (read_frame(child_channel, order))
-      host.update(order.topology());
+  pb::ToSupervisor event;
+  if (const auto status = serve_supervisor(order.launch()); !status.ok()) {
+    *event.mutable_failed() = to_proto(status);
+    tell_supervisor(event);
   }
   std::exit(0);
 }

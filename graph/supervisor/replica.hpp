@@ -1,6 +1,6 @@
 #pragma once
 
-#include "actors/actor_host.hpp"
+#include "actors/host/actor_host.hpp"
 #include "transport/proto/control.pb.h"
 
 namespace dynamo {

@@ -27,14 +27,6 @@ bool moves_kv(const pb::GraphSpec& graph, const pb::NodeSpec& node) {
   return false;
 }
 
-std::size_t count_local_stages(const pb::GraphSpec& graph) {
-  std::size_t count = 0;
-  for (const auto& node : graph.nodes())
-    if (node.role() == pb::STAGE && node.placement() == pb::THREAD)
-      count += node.replicas();
-  return count;
-}
-
 std::vector<pb::Launch> plan_launches(const pb::GraphSpec& graph, const std::string& model_folder) {
   std::vector<pb::Launch> launches;
   std::vector<int> wanted_threads;
@@ -70,9 +62,7 @@ bool has_child_processes(const pb::GraphSpec& graph) {
 }
 
 supervisor::supervisor(pb::GraphSpec graph, const std::string& model_folder, actor_host::node_factory make_gateway)
-    : graph_{std::move(graph)},
-      make_gateway_{std::move(make_gateway)},
-      host_{has_child_processes(graph_), count_local_stages(graph_)} {
+    : graph_{std::move(graph)}, make_gateway_{std::move(make_gateway)}, host_{*actor_host::create({})} {
   for (auto& planned : plan_launches(graph_, model_folder))
     replicas_.push_back({.launch = std::move(planned)});
   thread_ = std::thread{[this] { run(); }};
@@ -92,6 +82,10 @@ absl::StatusOr<std::uint64_t> supervisor::await_ready() {
 }
 
 void supervisor::run() {
+  if (const auto status = has_child_processes(graph_) ? host_->listen() : absl::OkStatus(); !status.ok()) {
+    ready_.set_value(status);
+    return;
+  }
   for (auto& planned : replicas_)
     launch(planned);
   while (const auto news = next_event())
@@ -108,7 +102,7 @@ void supervisor::launch(replica& added) {
   };
   if (added.launch.node().placement() == pb::THREAD) {
     added.loader =
-        std::jthread{[this, order = added.launch, report] { start_replica(host_, order, report, make_gateway_); }};
+        std::jthread{[this, order = added.launch, report] { start_replica(*host_, order, report, make_gateway_); }};
   } else if (auto child = child_process::start(added.launch, report); child.ok()) {
     added.process = *std::move(child);
   } else {
@@ -138,6 +132,9 @@ void supervisor::handle(const event& news) {
   if (sender == replicas_.end())
     return;
   switch (news.message.body_case()) {
+    case pb::ToSupervisor::kListening:
+      sender->address = news.message.listening();
+      break;
     case pb::ToSupervisor::kStarted:
       sender->record = news.message.started();
       if (std::ranges::all_of(replicas_, [](const replica& each) { return each.record.has_value(); }))
@@ -151,7 +148,7 @@ void supervisor::handle(const event& news) {
                                 [](const replica& each) { return each.record->state() == pb::Replica::READY; })) {
           publish();
           phase_ = phase::serving;
-          ready_.set_value(version_);
+          ready_.set_value(replicas_.size());
         }
       }
       break;
@@ -197,15 +194,17 @@ void supervisor::lose(std::vector<replica>::iterator lost, const absl::Status& c
 
 void supervisor::publish() {
   pb::ToChild message;
-  auto& members = *message.mutable_topology();
-  members.set_version(++version_);
-  *members.mutable_edges() = graph_.edges();
-  for (const auto& each : replicas_)
-    *members.add_replicas() = *each.record;
+  auto& directory = *message.mutable_directory();
+  *directory.mutable_edges() = graph_.edges();
+  auto& here = *directory.add_processes() = host_->describe();
+  for (const auto& each : replicas_) {
+    auto& process = each.process ? *directory.add_processes() = each.address : here;
+    *process.add_replicas() = *each.record;
+  }
   for (const auto& each : replicas_)
     if (each.process)
       each.process->send(message);
-  host_.update(members);
+  host_->update(directory);
 }
 
 void supervisor::end_replicas() {

@@ -10,7 +10,7 @@
 #include <thread>
 #include <vector>
 
-#include "actors/actor_host.hpp"
+#include "actors/host/actor_host.hpp"
 #include "graph/supervisor/child_process.hpp"
 #include "transport/proto/control.pb.h"
 
@@ -26,7 +26,7 @@ public:
   /// Ends every replica.
   ~supervisor();
 
-  /// The version of the first topology in which every replica is ready, or the first failure. Call it once.
+  /// The number of replicas, once all are ready, or the first failure. Call it once.
   absl::StatusOr<std::uint64_t> await_ready();
 
 private:
@@ -34,6 +34,7 @@ private:
     pb::Launch launch;
     std::optional<pb::Replica> record;  // Once it has started.
     std::unique_ptr<child_process> process;
+    pb::Process address;                     // Of its process, if it has its own.
     time_point drained = time_point::max();  // When it is ended, once it drains.
     std::jthread loader;                     // Builds a replica that runs in this process.
   };
@@ -65,9 +66,8 @@ private:
   bool stopping_ = false;
 
   // The rest belongs to the thread. It starts the children too, since they die with the thread that did.
-  actor_host host_;
+  std::unique_ptr<actor_host> host_;
   std::vector<replica> replicas_;  // In the order of the graph.
-  std::uint64_t version_ = 0;
   phase phase_ = phase::starting;
   std::thread thread_;
 };
