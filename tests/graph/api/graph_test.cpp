@@ -79,7 +79,7 @@ TEST_CASE("graphs can name a registered kind") {
 
   CHECK(fails_with(problem_of(graph{chained}.set("a", "wrods", "x")), "did you mean 'words'?"));
   CHECK(fails_with(problem_of(graph{chained}.set("a", "kind", "fitler")), "did you mean 'filter'?"));
-  CHECK(fails_with(problem_of(graph{chained}.edge("gateway -> router")), "must be a single chain"));
+  CHECK(fails_with(problem_of(graph{chained}.edge("gateway -> router")), "could avoid the stage 'a'"));
   CHECK(fails_with(problem_of(graph{chained}.edge("b -> a")), "cycle: a -> b -> a"));
   CHECK(fails_with(problem_of(graph{unjoined}.edge("gateway -> a -> router -> b -> decode")),
                    "router -> b is not allowed"));

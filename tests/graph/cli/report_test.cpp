@@ -22,6 +22,15 @@ Edges:
 )");
 }
 
+TEST_CASE("the reports say which workers serve which model") {
+  const auto written = must(graph_file::load_description(source_path("configs/two-models.yaml")));
+  const auto graph = must(graph_file::validate(written));
+  const auto text = cli::graph_as_text(graph);
+  CHECK(text.starts_with("Model: HuggingFaceTB/SmolLM2-135M-Instruct, served as small\nModel: none, served as echo\n"));
+  CHECK(text.find("mirror   decode, 1 thread, engine echo, served_name echo\n") != std::string::npos);
+  CHECK(cli::graph_as_json(graph).find(R"({"name":"echo","source":null}])") != std::string::npos);
+}
+
 TEST_CASE("a shell passes the curl line's arguments on unchanged") {
   const auto script =
       R"(curl() { printf '%s\n' "$1" "$5"; }; )" + cli::curl_line("http://[::1]:80", R"(it's "$HOME")", true);

@@ -1,55 +1,16 @@
 #include "graph/file/validate.hpp"
 
 #include <absl/strings/ascii.h>
-#include <absl/strings/str_replace.h>
 
 #include <cstdlib>
 #include <random>
 
 #include "base/files.hpp"
-#include "support/environment.hpp"
+#include "sample.hpp"
 
 namespace dynamo::test {
-namespace {
 
 namespace fs = std::filesystem;
-
-constexpr auto sample = R"(version: 1
-model: org/name
-nodes:
-  gateway: { kind: gateway }
-  router: { kind: router }
-  prefill: { kind: prefill }
-  decode: { kind: decode }
-edges:
-  - gateway -> router -> prefill -> decode
-)";
-
-std::string edited(const std::string& from, const std::string& to, const std::string& text = sample) {
-  REQUIRE(text.find(from) != std::string::npos);
-  return absl::StrReplaceAll(text, {{from, to}});
-}
-
-std::string with_keys(const std::string& kind, const std::string& keys, const std::string& text = sample) {
-  return edited("kind: " + kind, "kind: " + kind + ", " + keys, text);
-}
-
-absl::StatusOr<pb::GraphSpec> spec_of(const absl::StatusOr<graph_file::description>& written) {
-  DYNAMO_RETURN_IF_ERROR(written.status());
-  DYNAMO_ASSIGN_OR_RETURN(const auto graph, graph_file::validate(*written));
-  return graph.spec();
-}
-
-absl::StatusOr<pb::GraphSpec> spec_of(const std::string& yaml, const fs::path& folder = {}) {
-  return spec_of(graph_file::parse_description(yaml, "g", folder));
-}
-
-void check_errors(const std::vector<std::pair<std::string, std::string>>& cases) {
-  for (const auto& [yaml, error] : cases)
-    CHECK(fails_with(spec_of(yaml).status(), error));
-}
-
-}  // namespace
 
 TEST_CASE("every default is filled in") {
   const auto spec = must(spec_of(sample));
@@ -72,7 +33,21 @@ TEST_CASE("every default is filled in") {
   CHECK(gateway.idle_timeout_ms() == 60'000);
   CHECK(gateway.drain_timeout_ms() == 5000);
   CHECK(gateway.admin_key_env() == "DYNAMO_ADMIN_KEY");
-  CHECK(spec.nodes(1).router().policy() == "least-loaded");
+  CHECK(gateway.overload_status() == 429);
+  CHECK(gateway.max_attempts() == 3);
+  CHECK(gateway.failover_timeout_ms() == 60'000);
+  CHECK(spec.nodes(0).heartbeat_timeout_ms() == 0);
+  for (const int node : {1, 2, 3}) {
+    CHECK(spec.nodes(node).heartbeat_timeout_ms() == 3000);
+    CHECK(spec.nodes(node).restart_backoff_ms() == 100);
+    CHECK(spec.nodes(node).drain_timeout_ms() == 300'000);
+  }
+  const auto& router = spec.nodes(1).router();
+  CHECK(router.policy() == "cost");
+  CHECK(router.overlap_weight() == 1);
+  CHECK(router.temperature() == 0);
+  CHECK(router.max_queue() == 4096);
+  CHECK(router.queue_timeout_ms() == 600'000);
   CHECK(spec.nodes(2).role() == pb::PREFILL);
   const auto& worker = spec.nodes(3).worker();
   CHECK(worker.engine() == pb::NATIVE);
@@ -83,6 +58,11 @@ TEST_CASE("every default is filled in") {
   CHECK(worker.max_batch() == 64);
   CHECK(worker.threads() == 0);
   CHECK(worker.kv_lease_ms() == 10'000);
+  CHECK(worker.step_timeout_ms() == 60'000);
+  CHECK(worker.sim().step_ms() == 5);
+  CHECK(worker.sim().prefill_rate() == 20'000);
+  CHECK(worker.sim().decode_rate() == 10'000);
+  CHECK(worker.sim().transfer_rate() == 16ULL << 30U);
   REQUIRE(spec.edges_size() == 3);
   CHECK(spec.edges(2).from() == "prefill");
   CHECK(spec.edges(2).to() == "decode");
@@ -107,18 +87,37 @@ TEST_CASE("values are read in their units") {
   CHECK(worker.prefill_chunk() == 32);
 }
 
+TEST_CASE("some keys go only with one policy or engine") {
+  const auto tuned = must(spec_of(with_keys("router", "temperature: 1e-1, overlap_weight: 2.5, policy: dynamo")));
+  CHECK(tuned.nodes(1).router().overlap_weight() == 2.5);
+  CHECK(tuned.nodes(1).router().temperature() == 0.1);
+  const auto sim = must(spec_of(with_keys("decode", "sim_step: 0s, sim_transfer_rate: 1GB", with_engine("sim"))));
+  CHECK(sim.nodes(3).worker().engine() == pb::SIM);
+  CHECK(sim.nodes(3).worker().sim().step_ms() == 0);
+  CHECK(sim.nodes(3).worker().sim().transfer_rate() == 1'000'000'000);
+  check_errors({
+      {with_keys("router", "temperature: 0"),
+       "g:5: temperature works only with 'policy: dynamo', and the policy of 'router' is cost"},
+      {with_keys("decode", "sim_step: 1ms"), "g:7: sim_step works only with 'engine: sim'"},
+  });
+  for (const std::string bad : {"-1", "-0", "nan", "inf", "1e999", "1x", "''"})
+    check_errors(
+        {{with_keys("router", "policy: dynamo, overlap_weight: " + bad), "must be a number from 0 to 1000000"}});
+}
+
 TEST_CASE("the shipped graphs are valid") {
   int count = 0;
   for (const auto& file : fs::directory_iterator{source_path("configs")}) {
     must(spec_of(graph_file::load_description(file.path())));
     ++count;
   }
-  CHECK(count >= 3);
+  CHECK(count >= 5);
 }
 
 TEST_CASE("the manual lists every key") {
   const auto manual = must(read_text_file(source_path("docs/graph-file.md"), 1 << 20));
-  const auto graph = must(graph_file::validate(must(graph_file::parse_description(sample, "g"))));
+  const auto yaml = with_keys("router", "policy: dynamo", with_engine("sim"));
+  const auto graph = must(graph_file::validate(must(graph_file::parse_description(yaml, "g"))));
   for (const auto& node : graph.nodes) {
     for (const auto& key : node.keys)
       CHECK_MESSAGE(manual.find("| `" + key.name + "` |") != std::string::npos, key.name);
@@ -148,7 +147,8 @@ TEST_CASE("a wrong name gets the nearest right one") {
   check_errors({
       {with_keys("decode", "replcas: 2"), "g:7: unknown key 'replcas' for a decode node; did you mean 'replicas'?"},
       {with_keys("decode", "kv_cache_size: 1GiB"), "did you mean 'kv_cache'?"},
-      {with_keys("router", "zzz: 1"), "expected kind, model, replicas, placement or policy"},
+      {with_keys("router", "zzz: 1"), "expected kind, model, replicas, placement, heartbeat_timeout, "},
+      {with_keys("gateway", "restart_backoff: 1s"), "a key of a router, prefill or decode node, not of a gateway"},
       {with_keys("router", "kv_cache: 1GiB"), "g:5: 'kv_cache' is a key of a prefill or decode node, not of a router"},
       {edited("kind: decode", "kind: Decoder"), "g:7: unknown kind 'Decoder'; did you mean 'decode'?"},
       {edited("kind: decode", "knid: decode"), "g:7: unknown key 'knid'; did you mean 'kind'?"},
@@ -163,10 +163,15 @@ TEST_CASE("a wrong name gets the nearest right one") {
 
 TEST_CASE("a wrong value gets what is allowed") {
   check_errors({
-      {with_keys("decode", "replicas: 0"), "g:7: replicas must be a whole number from 1 to 256, not '0'"},
+      {with_keys("decode", "replicas: 1025"), "g:7: replicas must be a whole number from 0 to 1024, not '1025'"},
+      {with_keys("gateway", "replicas: 2"),
+       "g:4: a gateway has exactly 1 replica; for more, add a second gateway node"},
+      {with_keys("gateway", "replicas: 0"), "g:4: a gateway has exactly 1 replica"},
+      {with_keys("gateway", "overload_status: 500"), "g:4: overload_status must be 429, 503 or 529, not '500'"},
+      {with_keys("router", "heartbeat_timeout: 199ms"), "from 200ms to 24h"},
       {with_keys("decode", "replicas: -1"), "not '-1'"},
       {with_keys("decode", "replicas: 1.5"), "not '1.5'"},
-      {with_keys("decode", "replicas: 4294967297"), "from 1 to 256"},
+      {with_keys("decode", "replicas: 4294967297"), "from 0 to 1024"},
       {with_keys("decode", "replicas: [2]"), "g:7: replicas takes a single value, not a list"},
       {with_keys("decode", "replicas: "), "g:7: replicas has no value"},
       {with_keys("decode", "block_size: 24"), "a power of two from 4 to 256"},
@@ -194,13 +199,10 @@ TEST_CASE("a wrong value gets what is allowed") {
 TEST_CASE("features that this version lacks are refused by name") {
   check_errors({
       {edited("kind: prefill", "kind: encode"), "g:6: the kind 'encode' is not supported by this version"},
-      {with_keys("decode", "engine: vllm"), "the engine 'vllm' is not supported by this version; use native or echo"},
-      {with_keys("router", "policy: cost"), "the policy 'cost' is not supported"},
+      {with_keys("decode", "engine: vllm"), "the engine 'vllm' is not supported by this version; use native, echo or"},
       {with_keys("decode", "eviction: lru"), "the key 'eviction' is not supported"},
       {with_keys("decode", "lora: [a, b]"), "LoRA (the key 'lora') is not supported"},
       {with_keys("decode", "pipeline_parallel: 2"), "pipeline parallelism"},
-      {with_keys("gateway", "replicas: 2"), "g:4: more than one replica of the gateway is not supported"},
-      {edited("kind: prefill", "kind: router"), "g:6: a second router node is not supported"},
   });
 }
 
@@ -218,6 +220,9 @@ TEST_CASE("edges must lead every request to a decode node") {
       {edited("prefill -> decode", "decode"), "g:6: no edges lead from the gateway to the node 'prefill'"},
       {edited("prefill -> decode", "prefill\n  - router -> decode"),
        "g:6: the node 'prefill' needs an edge to a decode"},
+      {edited("edges:", "  idle: { kind: gateway }\nedges:"), "g:8: the node 'idle' needs an edge to a router"},
+      {edited("edges:", "  idle: { kind: router }\nedges:\n  - gateway -> idle"),
+       "g:8: the node 'idle' needs an edge to a decode"},
       {edited("kind: decode", "kind: prefill"), "g:3: the graph needs a node of kind decode"},
       {with_keys("gateway", "placement: process"), "g:4: the gateway runs in the main process"},
   });
@@ -227,8 +232,8 @@ TEST_CASE("workers agree, and the error points at the key that was set") {
   check_errors({
       {with_keys("prefill", "block_size: 32"), "g:6: 'prefill' has block_size 32 but 'decode' has 16"},
       {with_keys("decode", "kv_dtype: f32"), "g:7: 'prefill' has kv_dtype f16 but 'decode' has f32"},
-      {with_keys("decode", "engine: echo"), "all workers need the same engine"},
-      {with_keys("decode", "model: other"), "g:7: the model 'other' differs from 'org/name' (g:2)"},
+      {with_keys("decode", "engine: echo"), "all workers of a model need the same engine"},
+      {with_keys("decode", "model: other"), "g:9: the edge prefill -> decode joins the models 'org/name' and 'other'"},
       {edited("model: org/name", ""), "g:6: the node 'prefill' needs a model"},
   });
   CHECK(must(spec_of(with_keys("prefill", "model: b", with_keys("decode", "model: b")))).model() == "b");
