@@ -19,6 +19,7 @@ endif()
 
 if(DYNAMO_TESTS)
   enable_testing()
+  add_subdirectory(bench)
   add_subdirectory(examples)
   add_subdirectory(tests)
 endif()

@@ -16,6 +16,22 @@ TEST_CASE("a block's hash depends on its tokens and on all that came before") {
   CHECK(child_hash(root, a) != child_hash(root_hash("model", "tenant"), a));
 }
 
+TEST_CASE("at every block size, each token and each half of the parent count") {
+  for (const std::size_t size : {4, 16, 64, 256, 300}) {
+    CAPTURE(size);
+    const std::vector<token_id> tokens(size);
+    const auto hash = child_hash({}, tokens);
+    CHECK(hash != child_hash({1, 0}, tokens));
+    CHECK(hash != child_hash({0, 1}, tokens));
+    CHECK(hash != child_hash({}, std::vector<token_id>(size + 1)));
+    for (std::size_t i = 0; i < size; ++i) {
+      auto changed = tokens;
+      changed[i] = 1;
+      REQUIRE(hash != child_hash({}, changed));
+    }
+  }
+}
+
 TEST_CASE("text cannot move between the model and the salt unnoticed") {
   CHECK(root_hash("ab", "c") != root_hash("a", "bc"));
   CHECK(root_hash("a", "") != root_hash("", "a"));

@@ -1,0 +1,11 @@
+add_library(dynamo_bench_support STATIC measure.cpp trace.cpp)
+target_link_libraries(dynamo_bench_support PUBLIC dynamo_actors)
+
+# Each NAME_bench.cpp is a program.
+file(GLOB sources CONFIGURE_DEPENDS *_bench.cpp)
+foreach(source ${sources})
+  cmake_path(GET source STEM name)
+  add_executable(${name} ${source})
+  target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR}/tests)
+  target_link_libraries(${name} PRIVATE dynamo_bench_support)
+endforeach()
