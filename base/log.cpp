@@ -2,16 +2,18 @@
 
 #include <absl/strings/ascii.h>
 #include <fmt/chrono.h>
-#include <spdlog/sinks/stdout_color_sinks.h>
+#include <poll.h>
+#include <spdlog/sinks/ansicolor_sink.h>
+#include <spdlog/sinks/dist_sink.h>
 #include <spdlog/spdlog.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <cerrno>
 #include <cmath>
 #include <cstdlib>
 #include <iterator>
 #include <nlohmann/json.hpp>
-#include <span>
 #include <string>
 
 #include "base/json.hpp"
@@ -53,11 +55,47 @@ public:
                    ::getpid(), quoted_text({line.payload.data(), line.payload.size()}));
     for (std::string_view separator; const auto& field : current_fields)
       fmt::format_to(to, "{}{}:{}", std::exchange(separator, ","), quoted_text(field.key),
-                     spelled(field, log_format::json));
+                     spelled(field, log_format::json_lines));
     out.append(std::string_view{"}}\n"});
   }
 
   std::unique_ptr<formatter> clone() const override { return std::make_unique<json_formatter>(); }
+};
+
+class impatient_sink final : public spdlog::sinks::dist_sink_mt {
+public:
+  explicit impatient_sink(std::FILE* file) : descriptor_{::fileno(file)} {
+    using file_sink = spdlog::sinks::ansicolor_sink<spdlog::details::console_mutex>;
+    add_sink(std::make_shared<file_sink>(file, spdlog::color_mode::automatic));
+  }
+
+private:
+  static constexpr int patience_ms = 100;
+
+  void sink_it_(const spdlog::details::log_msg& line) override {
+    if (!has_room(dropped_ == 0 ? patience_ms : 0)) {
+      ++dropped_;
+      return;
+    }
+    if (dropped_ > 0) {
+      const auto notice = fmt::format("{} lines were dropped while the log was not read", std::exchange(dropped_, 0));
+      const auto fields = std::exchange(current_fields, {});
+      dist_sink::sink_it_({line.logger_name, spdlog::level::warn, notice});
+      current_fields = fields;
+    }
+    dist_sink::sink_it_(line);
+  }
+
+  bool has_room(int wait_ms) const {
+    pollfd watched{.fd = descriptor_, .events = POLLOUT};
+    int ready = 0;
+    while ((ready = ::poll(&watched, 1, wait_ms)) < 0 && errno == EINTR) {
+    }
+    return ready != 0;
+  }
+
+  int descriptor_;
+  std::uint64_t dropped_ = 0;
 };
 
 std::string setting(const char* variable, const char* fallback) {
@@ -67,13 +105,13 @@ std::string setting(const char* variable, const char* fallback) {
 
 }  // namespace
 
-void log_event(spdlog::level::level_enum level, std::string_view message, std::initializer_list<log_field> fields) {
+void log_event(spdlog::level::level_enum level, std::string_view message, std::span<const log_field> fields) {
   auto* log = spdlog::default_logger_raw();
   if (log == nullptr || !log->should_log(level))
     return;
   std::string line{message};
   if (log->name() == json_logger_name)
-    current_fields = {fields.begin(), fields.end()};
+    current_fields = fields;
   else
     for (const auto& field : fields)
       fmt::format_to(std::back_inserter(line), " {}={}", field.key, spelled(field, log_format::text));
@@ -81,10 +119,14 @@ void log_event(spdlog::level::level_enum level, std::string_view message, std::i
   current_fields = {};
 }
 
+spdlog::sink_ptr make_log_sink(std::FILE* file) {
+  return std::make_shared<impatient_sink>(file);
+}
+
 std::shared_ptr<spdlog::logger> make_logger(spdlog::sink_ptr sink, log_format format) {
   auto log =
-      std::make_shared<spdlog::logger>(format == log_format::json ? json_logger_name : "dynamo", std::move(sink));
-  if (format == log_format::json)
+      std::make_shared<spdlog::logger>(format == log_format::json_lines ? json_logger_name : "dynamo", std::move(sink));
+  if (format == log_format::json_lines)
     log->set_formatter(std::make_unique<json_formatter>());
   else
     log->set_pattern("%H:%M:%S.%e %^%l%$ %v");
@@ -95,8 +137,7 @@ void start_logging() {
   if (spdlog::default_logger() && !spdlog::default_logger()->name().empty())
     return;
   const auto format = setting("DYNAMO_LOG_FORMAT", "text");
-  const auto log = make_logger(std::make_shared<spdlog::sinks::stderr_color_sink_mt>(),
-                               format == "json" ? log_format::json : log_format::text);
+  const auto log = make_logger(make_log_sink(stderr), format == "json" ? log_format::json_lines : log_format::text);
   if (format != "json" && format != "text")
     log->warn("DYNAMO_LOG_FORMAT is neither text nor json");
   const auto level = setting("DYNAMO_LOG", "info");

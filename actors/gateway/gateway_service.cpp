@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "actors/gateway/openai/graph_json.hpp"
+
 namespace dynamo {
 namespace {
 
@@ -61,7 +63,7 @@ void gateway_service::commit(std::shared_ptr<const model_catalog> catalog) {
   const std::scoped_lock lock{mutex_};
   DYNAMO_ASSERT(node_ != nullptr);
   node_->configure(catalog->settings);
-  frontends_ = std::make_shared<const frontend_set>(std::move(catalog), *node_);
+  frontends_ = std::make_shared<const frontend_set>(std::move(catalog), *node_, frontends_.get());
   if (http_)
     http_->attach(frontends_);
 }
@@ -85,7 +87,8 @@ std::string gateway_service::url() const {
 std::string gateway_service::status() const {
   const auto current = committed();
   const auto actor = node();
-  return describe_graph(current ? current->catalog().spec : first_spec_, actor ? actor->topology() : pb::Topology{});
+  return openai::describe_graph(current ? current->catalog().spec : first_spec_,
+                                actor ? actor->topology() : pb::Topology{});
 }
 
 void gateway_service::stop() {

@@ -112,6 +112,9 @@ absl::StatusOr<pb::Sequence> pattern_of(const text_model& model, const text_requ
   if (what.cache_salt.size() > max_cache_salt_bytes || !is_utf8(what.cache_salt))
     return bad_field("cache_salt", fmt::format("must be text of at most {} bytes", max_cache_salt_bytes));
   pattern.set_cache_salt(what.cache_salt);
+  pattern.set_pinned_prefill_worker(what.prefill_worker);
+  pattern.set_pinned_decode_worker(what.decode_worker);
+  pattern.set_explain_routing(what.explain_routing);
   return pattern;
 }
 
@@ -194,15 +197,27 @@ std::uint64_t scramble(std::uint64_t bits) {
 
 }  // namespace
 
-frontend::frontend(const model_catalog& catalog, const catalog_entry& entry, dispatcher& graph)
+frontend::frontend(const model_catalog& catalog, const catalog_entry& entry, request_meters meters, dispatcher& graph)
     : key_{entry.model.key()},
       name_{entry.model.name()},
       model_{entry.text},
       max_choices_{catalog.settings.max_choices()},
       has_stages_{catalog.has_stages},
+      meters_{std::move(meters)},
       graph_{graph} {}
 
 absl::StatusOr<request_handle> frontend::submit(const text_request& what, event_sink sink) const {
+  const auto running = std::make_shared<running_request>(graph_, std::move(sink), meters_, what.origin);
+  auto status = add_choices(what, *running);
+  if (status.ok())
+    status = running->start();
+  if (status.ok())
+    return request_handle{running};
+  running->refuse(status);
+  return status;
+}
+
+absl::Status frontend::add_choices(const text_request& what, running_request& running) const {
   const auto* chat = std::get_if<chat_prompt>(&what.input);
   const auto* raw = std::get_if<std::vector<raw_prompt>>(&what.input);
   const auto prompts = chat != nullptr ? 1 : raw->size();
@@ -217,11 +232,10 @@ absl::StatusOr<request_handle> frontend::submit(const text_request& what, event_
   DYNAMO_ASSIGN_OR_RETURN(auto pattern, pattern_of(*model_, what));
   DYNAMO_ASSIGN_OR_RETURN(const auto stops, stop_matcher_of(what));
   pattern.set_model(key_);
-  pattern.set_request_id(what.id.empty() ? fmt::format("{:x}", random_id()) : what.id);
+  pattern.set_request_id(running.id());
 
   // Scrambled twice, so that choice 1 under seed 5 is not choice 0 under seed 6.
   auto seed = scramble(what.seed ? *what.seed : random_id());
-  const auto running = std::make_shared<running_request>(graph_, std::move(sink));
   for (std::size_t p = 0; p < prompts; ++p) {
     DYNAMO_ASSIGN_OR_RETURN(const auto prompt,
                             chat != nullptr ? encode_chat(*model_, *chat) : encode_raw(*model_, (*raw)[p]));
@@ -236,11 +250,10 @@ absl::StatusOr<request_handle> frontend::submit(const text_request& what, event_
     for (std::int64_t i = 0; i < what.n; ++i) {
       pattern.set_id(random_id());
       pattern.mutable_sampling()->set_seed(scramble(++seed));
-      running->add_choice(pattern, decoder, i == 0);
+      running.add_choice(pattern, decoder, i == 0);
     }
   }
-  DYNAMO_RETURN_IF_ERROR(running->start());
-  return request_handle{running};
+  return absl::OkStatus();
 }
 
 absl::Status frontend::can_chat() const {

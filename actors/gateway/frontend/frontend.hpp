@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "actors/gateway/dispatcher.hpp"
+#include "actors/gateway/frontend/request_account.hpp"
 #include "actors/gateway/frontend/text_request.hpp"
 
 namespace dynamo {
@@ -46,7 +47,7 @@ private:
 class frontend {
 public:
   /// `graph` must outlive every call to `submit`, and every unfinished request.
-  frontend(const model_catalog& catalog, const catalog_entry& entry, dispatcher& graph);
+  frontend(const model_catalog& catalog, const catalog_entry& entry, request_meters meters, dispatcher& graph);
 
   /// Checks, renders and tokenizes on the calling thread. A request that is wrong (kInvalidArgument) or too long
   /// (kOutOfRange) is refused here and has no events, like one that the dispatcher does not admit.
@@ -59,11 +60,14 @@ public:
   absl::Status can_chat() const;
 
 private:
+  absl::Status add_choices(const text_request& what, running_request& running) const;
+
   std::string key_;
   std::string name_;
   std::shared_ptr<const text_model> model_;
   std::uint32_t max_choices_;
   bool has_stages_;
+  request_meters meters_;
   dispatcher& graph_;
 };
 

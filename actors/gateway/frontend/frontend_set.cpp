@@ -2,12 +2,32 @@
 
 #include <fmt/format.h>
 
-namespace dynamo {
+#include "actors/gateway/metrics/graph_series.hpp"
+#include "actors/gateway/metrics/model_meters.hpp"
 
-frontend_set::frontend_set(std::shared_ptr<const model_catalog> catalog, dispatcher& graph)
-    : catalog_{std::move(catalog)}, graph_{graph} {
+namespace dynamo {
+namespace {
+
+/// Dynamo's label for every name that is not served.
+constexpr const char* unknown_model = "unknown_model";
+
+}  // namespace
+
+frontend_set::frontend_set(std::shared_ptr<const model_catalog> catalog, dispatcher& graph,
+                           const frontend_set* previous)
+    : catalog_{std::move(catalog)},
+      graph_{graph},
+      gateway_meters_{previous != nullptr ? previous->gateway_meters_
+                                          : std::make_shared<metrics::gateway_meters>(graph)} {
+  const auto add_meters = [&](const std::string& name) {
+    const bool is_known = previous != nullptr && previous->model_meters_.contains(name);
+    return model_meters_[name] =
+               is_known ? previous->model_meters_.at(name) : std::make_shared<metrics::model_meters>(name);
+  };
+  add_meters(unknown_model);
   for (const auto& entry : catalog_->entries)
-    frontends_.push_back(std::make_shared<const frontend>(*catalog_, entry, graph));
+    frontends_.push_back(std::make_shared<const frontend>(
+        *catalog_, entry, request_meters{add_meters(entry.model.name()), gateway_meters_}, graph));
 }
 
 absl::StatusOr<std::shared_ptr<const frontend>> frontend_set::find(std::string_view name) const {
@@ -30,6 +50,28 @@ absl::Status frontend_set::can_serve() const {
     first_reason.Update(status);
   }
   return first_reason;
+}
+
+void frontend_set::count_refusal(const frontend* text_side, const request_origin& origin,
+                                 const absl::Status& why) const {
+  const auto now = std::chrono::steady_clock::now();
+  const auto& model = model_meters_.at(text_side != nullptr ? text_side->name() : unknown_model);
+  request_account{{model, gateway_meters_}, origin, now}.finish(why, now);
+}
+
+std::string frontend_set::scrape() const {
+  metrics::exposition out;
+  for (const auto& [name, meters] : model_meters_)
+    meters->expose_outcomes(out);
+  for (const auto& entry : catalog_->entries) {
+    model_meters_.at(entry.model.name())->expose_traffic(out);
+    out.gauge("dynamo_frontend_model_ready", "1 while a request for a model would be served at once",
+              {{"model", entry.model.name()}}, graph_.can_serve(entry.model.key()).ok() ? 1 : 0);
+  }
+  out.gauge("dynamo_frontend_disconnected_clients", "HTTP clients that have left before the end of their reply", {},
+            gateway_meters_->disconnected_clients);
+  metrics::expose_graph(out, catalog_->spec, topology(), *gateway_meters_);
+  return out.text();
 }
 
 }  // namespace dynamo

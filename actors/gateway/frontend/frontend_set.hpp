@@ -1,6 +1,8 @@
 #pragma once
 
+#include <map>
 #include <memory>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -12,8 +14,8 @@ namespace dynamo {
 /// A catalog in use: one frontend for each of its models. It never changes, so a request sees one version of the graph.
 class frontend_set {
 public:
-  /// `graph` must live as long as `frontend` says.
-  frontend_set(std::shared_ptr<const model_catalog> catalog, dispatcher& graph);
+  /// `graph` must live as long as `frontend` says. Counts go on from those of `previous`, which may be null.
+  frontend_set(std::shared_ptr<const model_catalog> catalog, dispatcher& graph, const frontend_set* previous);
 
   /// By its name in the API; an empty name means the first. A kNotFound lists those that are served.
   absl::StatusOr<std::shared_ptr<const frontend>> find(std::string_view name) const;
@@ -23,12 +25,20 @@ public:
   /// OK if some model has a usable path now, or else why the first has none.
   absl::Status can_serve() const;
 
+  /// Counts and logs a request that never reached `submit`. `text_side` is null if it names no model that is served.
+  void count_refusal(const frontend* text_side, const request_origin& origin, const absl::Status& why) const;
+
+  /// The body of `GET /metrics`.
+  std::string scrape() const;
+
   const model_catalog& catalog() const { return *catalog_; }
   pb::Topology topology() const { return graph_.topology(); }
 
 private:
   std::shared_ptr<const model_catalog> catalog_;
   dispatcher& graph_;
+  std::shared_ptr<metrics::gateway_meters> gateway_meters_;
+  std::map<std::string, std::shared_ptr<metrics::model_meters>> model_meters_;  // By name.
   std::vector<std::shared_ptr<const frontend>> frontends_;
 };
 

@@ -13,6 +13,10 @@ std::size_t count_characters(std::string_view text) {
   return static_cast<std::size_t>(std::ranges::count_if(text, starts_character));
 }
 
+time_point now() {
+  return std::chrono::steady_clock::now();
+}
+
 }  // namespace
 
 choice_decoder::choice_decoder(std::shared_ptr<const tokenizer> vocabulary, const text_request& what,
@@ -74,6 +78,9 @@ running_request::choice::choice(pb::Sequence unsent, choice_decoder text, bool f
       sequence{std::move(unsent)},
       decoder{std::move(text)} {}
 
+running_request::running_request(dispatcher& graph, event_sink sink, request_meters meters, request_origin origin)
+    : graph_{graph}, sink_{std::move(sink)}, account_{std::move(meters), std::move(origin), now()} {}
+
 void running_request::add_choice(pb::Sequence sequence, choice_decoder decoder, bool counts_prompt) {
   choices_.emplace_back(std::move(sequence), std::move(decoder), counts_prompt);
 }
@@ -87,8 +94,13 @@ absl::Status running_request::start() {
   return graph_.submit(std::move(all));
 }
 
+void running_request::refuse(const absl::Status& why) {
+  account_.finish(why, now());
+}
+
 void running_request::cancel() {
   cancelled_ = true;
+  account_.finish(absl::CancelledError(), now());
   for (auto& each : choices_)
     if (each.running.exchange(false))
       graph_.cancel(each.id);
@@ -116,30 +128,45 @@ void running_request::on_update(std::uint32_t index, const pb::SequenceUpdate& u
     current.prefill->set_decode_worker(update.prefill().decode_worker());
   }
 
-  auto event = current.decoder.decode(update);
+  // News of a failover alone must not release an echoed prompt, which would commit a stream to the status 200.
+  const bool is_bare = update.tokens().empty() && update.finish() == pb::UNFINISHED;
+  auto event = is_bare ? text_event{} : current.decoder.decode(update);
   event.choice = index;
   usage_.completion_tokens += event.tokens.size();
+  account_.on_update(index, update, event.tokens.size(), now());
+  if (event.finish || !event.tokens.empty())
+    count_prompt(current);
   const bool failed = update.finish() == pb::FAILED && !event.finish;
   if (event.finish)
     finish(current, event);
-  if (event.finish || !event.tokens.empty() || (!failed && !event.text.empty()))
+  if (event.finish || !event.tokens.empty())
     sink_(std::move(event));
   if (failed && !cancelled_) {
+    const auto error = from_proto(update.error());
+    account_.finish(error, now());
     cancel();
-    sink_({.error = from_proto(update.error())});
+    sink_({.error = error});
   }
+}
+
+void running_request::count_prompt(choice& first) {
+  if (!std::exchange(first.counts_prompt, false))
+    return;
+  const auto tokens = first.prefill ? first.prefill->prompt_tokens() : first.prompt_tokens;
+  const auto cached_tokens = first.prefill ? first.prefill->cached_tokens() : 0;
+  usage_.prompt_tokens += tokens;
+  usage_.cached_tokens += cached_tokens;
+  account_.on_prompt(tokens, cached_tokens);
 }
 
 void running_request::finish(choice& ended, text_event& event) {
   if (ended.running.exchange(false))
     graph_.cancel(ended.id);  // It ended on a stop string, of which the worker knows nothing.
   event.prefill = ended.prefill;
-  if (ended.counts_prompt) {
-    usage_.prompt_tokens += ended.prefill ? ended.prefill->prompt_tokens() : ended.prompt_tokens;
-    usage_.cached_tokens += ended.prefill ? ended.prefill->cached_tokens() : 0;
-  }
-  if (++finished_choices_ == choices_.size())
-    event.usage = usage_;
+  if (++finished_choices_ < choices_.size())
+    return;
+  event.usage = usage_;
+  account_.finish(absl::OkStatus(), now());  // Before the last event, so that a client who has it finds it counted.
 }
 
 request_handle& request_handle::operator=(request_handle&& other) noexcept {

@@ -42,12 +42,16 @@ private:
 /// A request's sequences from their submission to its last event.
 class running_request : public std::enable_shared_from_this<running_request> {
 public:
-  running_request(dispatcher& graph, event_sink sink) : graph_{graph}, sink_{std::move(sink)} {}
+  running_request(dispatcher& graph, event_sink sink, request_meters meters, request_origin origin);
+
+  const std::string& id() const { return account_.id(); }
 
   /// Before `start`. `counts_prompt` is true for one choice of each prompt.
   void add_choice(pb::Sequence sequence, choice_decoder decoder, bool counts_prompt);
 
   absl::Status start();
+  /// Ends a request that has not started.
+  void refuse(const absl::Status& why);
   void cancel();
   void set_paused(bool paused);
 
@@ -57,7 +61,7 @@ private:
 
     sequence_id id;
     std::uint32_t prompt_tokens;
-    bool counts_prompt;
+    bool counts_prompt;     // Until it has been counted.
     pb::Sequence sequence;  // Until it is sent.
     choice_decoder decoder;
     std::optional<pb::Prefill> prefill;
@@ -65,10 +69,12 @@ private:
   };
 
   void on_update(std::uint32_t index, const pb::SequenceUpdate& update);
+  void count_prompt(choice& first);
   void finish(choice& ended, text_event& event);
 
   dispatcher& graph_;
   event_sink sink_;
+  request_account account_;
   std::deque<choice> choices_;
   std::atomic<bool> cancelled_ = false;
 

@@ -32,9 +32,19 @@ struct chat_prompt {
 /// Text to continue, or its token ids.
 using raw_prompt = std::variant<std::string, std::vector<std::int64_t>>;
 
+enum class endpoint : std::uint8_t { chat, completions, embedded };
+
+/// How a request came, for the log and the metrics.
+struct request_origin {
+  std::string id;  ///< Random if empty. Stages are shown it too.
+  endpoint route = endpoint::embedded;
+  bool streams = true;
+  std::optional<time_point> received;  ///< If before its submission.
+};
+
 /// Numbers are as wide as a client can spell them; the frontend checks their ranges.
 struct text_request {
-  std::string id;  ///< What stages are shown. Random if empty.
+  request_origin origin;
   std::variant<chat_prompt, std::vector<raw_prompt>> input;
   std::int64_t n = 1;  ///< Choices for each prompt. Choice `i` of prompt `p` has the index `p * n + i`.
   bool echo = false;   ///< A choice's text starts with its raw prompt.
@@ -57,6 +67,11 @@ struct text_request {
   bool ignore_eos = false;
   bool skip_special_tokens = true;
   std::string cache_salt;
+
+  /// These two are 0 if the router may choose. Equal ids ask for one worker to do it all, where the graph allows that.
+  replica_id prefill_worker = 0;
+  replica_id decode_worker = 0;
+  bool explain_routing = false;
 };
 
 struct scored_token {

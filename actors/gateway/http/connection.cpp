@@ -22,6 +22,7 @@ std::string_view reason_phrase(int status) {
       {404, "Not Found"},
       {405, "Method Not Allowed"},
       {408, "Request Timeout"},
+      {409, "Conflict"},
       {413, "Content Too Large"},
       {414, "URI Too Long"},
       {415, "Unsupported Media Type"},
@@ -29,6 +30,7 @@ std::string_view reason_phrase(int status) {
       {431, "Request Header Fields Too Large"},
       {500, "Internal Server Error"},
       {503, "Service Unavailable"},
+      {529, "Overloaded"},
   });
   for (const auto& [code, phrase] : phrases)
     if (code == status)
@@ -160,7 +162,7 @@ void connection::begin_reply() {
 void connection::refuse(const refusal& why) {
   begin_reply();
   reply_.keep_alive = false;  // Where the next request starts is unknown.
-  reply_.source->reply(context_.routes.describe(why));
+  reply_.source->reply(context_.routes.describe(why, reader_.result()));
   std::string{}.swap(reader_.result().body);
   charge_.grow_to(0);
 }

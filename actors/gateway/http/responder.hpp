@@ -76,8 +76,8 @@ public:
   /// that it is answered however busy the others are, and must not block.
   virtual void handle(request message, const std::shared_ptr<responder>& client) = 0;
 
-  /// Puts the server's own errors in the service's shape.
-  virtual response describe(const refusal& why) const = 0;
+  /// Puts the server's own errors in the service's shape. `so_far` is what is known of the request.
+  virtual response describe(const refusal& why, const request& so_far) const = 0;
 };
 
 }  // namespace dynamo::http

@@ -205,12 +205,12 @@ private:
       return;
     try {
       if (const auto why = decompress_body(work.message, context_.bounds.max_body_bytes))
-        work.client->reply(routes_.describe(*why));
+        work.client->reply(routes_.describe(*why, work.message));
       else
         routes_.handle(std::move(work.message), work.client);
     } catch (const std::exception&) {  // Such as memory running out. Its text might quote the request.
       spdlog::error("an HTTP request ended in an exception");
-      work.client->reply(routes_.describe({500, "the server failed while handling this request"}));
+      work.client->reply(routes_.describe({500, "the server failed while handling this request"}, {}));
     }
   }
 

@@ -1,13 +1,13 @@
 #pragma once
 
-#include <cstdint>
+#include <string>
 #include <string_view>
 
 #include "actors/gateway/frontend/text_request.hpp"
+#include "actors/gateway/http/message.hpp"
+#include "actors/gateway/openai/nvext_reply.hpp"
 
 namespace dynamo::openai {
-
-enum class endpoint : std::uint8_t { chat, completions };
 
 /// What a client wants of the reply's form.
 struct reply_options {
@@ -15,8 +15,7 @@ struct reply_options {
   bool stream = false;
   bool include_usage = false;
   bool logprobs = false;
-  bool worker_id = false;
-  bool timing = false;
+  extra_fields extras;
 };
 
 /// The client's names for the fields that have two.
@@ -34,9 +33,10 @@ struct call {
   text_request request;
   reply_options reply;
   field_names names;
+  absl::Status complaint;  ///< Names the first field that has the wrong type, or cannot be honoured.
 };
 
-/// Checks types, and refuses by name what cannot be honoured; ranges are the frontend's business.
-absl::StatusOr<call> parse_call(endpoint route, std::string_view body, int max_depth);
+/// Fails only if the body is no JSON object. Ranges are the frontend's business.
+absl::StatusOr<call> parse_call(endpoint route, const http::request& message, int max_depth);
 
 }  // namespace dynamo::openai

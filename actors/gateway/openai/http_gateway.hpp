@@ -38,7 +38,4 @@ private:
   std::unique_ptr<state> state_;
 };
 
-/// The body of `GET /v1/graph`.
-std::string describe_graph(const pb::GraphSpec& spec, const pb::Topology& topology);
-
 }  // namespace dynamo

@@ -3,11 +3,9 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <cmath>
 #include <iterator>
 #include <span>
 
-#include "actors/gateway/openai/wire.hpp"
 #include "text/utf8.hpp"
 
 namespace dynamo::openai {
@@ -111,14 +109,6 @@ std::string_view object_name(const reply_options& options) {
   return options.stream ? "chat.completion.chunk" : "chat.completion";
 }
 
-double finite(double number) {
-  return std::isfinite(number) ? number : 0;
-}
-
-double milliseconds_in(std::chrono::nanoseconds duration) {
-  return std::chrono::duration<double, std::milli>{duration}.count();
-}
-
 template <class Unit>
 std::int64_t since_epoch(std::chrono::system_clock::time_point date) {
   return std::chrono::duration_cast<Unit>(date.time_since_epoch()).count();
@@ -126,13 +116,13 @@ std::int64_t since_epoch(std::chrono::system_clock::time_point date) {
 
 }  // namespace
 
-reply_writer::reply_writer(std::shared_ptr<http::responder> client, const reply_options& options, std::string id,
-                           std::string_view model, const arrival& received)
+reply_writer::reply_writer(std::shared_ptr<http::responder> client, reply_stamp stamp, const reply_options& options,
+                           std::string_view id, std::string_view model, const arrival& received)
     : client_{std::move(client)},
+      stamp_{std::move(stamp)},
       options_{options},
-      id_{std::move(id)},
       opening_{fmt::format(R"({}{{"id":{},"object":"{}","created":{},"model":{},"choices":[)",
-                           options.stream ? "data: " : "", quote(id_), object_name(options),
+                           options.stream ? "data: " : "", quote(id), object_name(options),
                            since_epoch<std::chrono::seconds>(received.date), quote(model))},
       received_{received} {}
 
@@ -163,7 +153,7 @@ void reply_writer::fail(const absl::Status& error) {
   if (stream_open_)
     client_->close_stream(fmt::format("data: {}\n\n{}", reply.body, end_of_stream));
   else
-    client_->reply(std::move(reply));
+    client_->reply(stamp_.apply(std::move(reply)));
 }
 
 void reply_writer::stream(const text_event& event, time_point now) {
@@ -185,10 +175,10 @@ void reply_writer::stream(const text_event& event, time_point now) {
   }
 
   if (!std::exchange(stream_open_, true)) {
-    auto head = http::response{.headers = headers("text/event-stream")};
+    auto head = http::response{.headers = {{"Content-Type", "text/event-stream"}}};
     head.headers.emplace_back("Cache-Control", "no-cache");
     head.headers.emplace_back("X-Accel-Buffering", "no");  // Or nginx would hold the tokens back.
-    client_->open_stream(std::move(head));
+    client_->open_stream(stamp_.apply(std::move(head)));
   }
   if (event.usage)
     client_->close_stream(frames += end_of_stream);
@@ -204,9 +194,9 @@ void reply_writer::send_whole(const request_usage& usage, time_point now) {
   }
   body += ']';
   append_usage(body, usage);
-  append_nvext(body, choices_.front(), now);
+  append_extras(body, choices_.front(), now);
   body += '}';
-  client_->reply({.headers = headers("application/json"), .body = std::move(body)});
+  client_->reply(stamp_.apply(json_response(std::move(body))));
 }
 
 /// The stream helper of OpenAI's Python package fails unless the choices first appear in order.
@@ -229,7 +219,7 @@ void reply_writer::append_frame(std::string& out, std::uint32_t index, time_poin
   append_choice(out, index);
   close_choices(out);
   if (choice.finish)
-    append_nvext(out, choice, now);
+    append_extras(out, choice, now);
   out += "}\n\n";
   choice.text.clear();
   choice.tokens.clear();
@@ -260,31 +250,12 @@ void reply_writer::append_choice(std::string& out, std::uint32_t index) const {
   (out += finish_reason_of(choice.finish)) += '}';
 }
 
-void reply_writer::append_nvext(std::string& out, const choice_state& choice, time_point now) const {
-  if (!choice.prefill || (!options_.worker_id && !options_.timing))
-    return;
-  const auto& prefill = *choice.prefill;
-  out += R"(,"nvext":{)";
-  if (options_.worker_id) {
-    append(out,
-           R"("worker_id":{{"prefill_worker_id":{},"prefill_dp_rank":0,"decode_worker_id":{},"decode_dp_rank":0}}{})",
-           prefill.prefill_worker(), prefill.decode_worker(), options_.timing ? "," : "");
-  }
-  if (options_.timing) {
-    append(out, R"("timing":{{"request_received_ms":{},"prefill_wait_time_ms":{},"prefill_time_ms":{},)",
-           since_epoch<std::chrono::milliseconds>(received_.date), finite(prefill.wait_ms()),
-           finite(prefill.compute_ms()));
-    append(out, R"("ttft_ms":{},"total_time_ms":{},"kv_hit_rate":{},)",
-           milliseconds_in(*first_token_ - received_.instant), milliseconds_in(now - received_.instant),
-           prefill.cached_tokens() / std::max<double>(prefill.prompt_tokens(), 1));
-    append(out, R"("kv_transfer_estimated_latency_ms":{},"kv_transferred_blocks":{}}})", finite(prefill.transfer_ms()),
-           prefill.transferred_blocks());
-  }
-  out += '}';
-}
-
-http::header_list reply_writer::headers(std::string content_type) const {
-  return {{"Content-Type", std::move(content_type)}, {"X-Request-Id", id_}};
+void reply_writer::append_extras(std::string& out, const choice_state& choice, time_point now) const {
+  if (choice.prefill)
+    append_nvext(out, options_.extras, *choice.prefill,
+                 {.received_ms = since_epoch<std::chrono::milliseconds>(received_.date),
+                  .first_token_ms = to_milliseconds(*first_token_ - received_.instant),
+                  .total_ms = to_milliseconds(now - received_.instant)});
 }
 
 }  // namespace dynamo::openai

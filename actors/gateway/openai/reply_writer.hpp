@@ -10,6 +10,7 @@
 
 #include "actors/gateway/http/responder.hpp"
 #include "actors/gateway/openai/call.hpp"
+#include "actors/gateway/openai/wire.hpp"
 
 namespace dynamo::openai {
 
@@ -23,8 +24,8 @@ struct arrival {
 /// that the graph refuses gets an ordinary HTTP error even if it asked for a stream.
 class reply_writer {
 public:
-  reply_writer(std::shared_ptr<http::responder> client, const reply_options& options, std::string id,
-               std::string_view model, const arrival& received);
+  reply_writer(std::shared_ptr<http::responder> client, reply_stamp stamp, const reply_options& options,
+               std::string_view id, std::string_view model, const arrival& received);
 
   void write(const text_event& event, time_point now);
 
@@ -44,12 +45,11 @@ private:
   void append_frame(std::string& out, std::uint32_t index, time_point now);
   void close_choices(std::string& out) const;
   void append_choice(std::string& out, std::uint32_t index) const;
-  void append_nvext(std::string& out, const choice_state& choice, time_point now) const;
-  http::header_list headers(std::string content_type) const;
+  void append_extras(std::string& out, const choice_state& choice, time_point now) const;
 
   std::shared_ptr<http::responder> client_;
+  reply_stamp stamp_;
   reply_options options_;
-  std::string id_;
   std::string opening_;  // Of the reply or of each chunk, up to the first choice.
   arrival received_;
   std::optional<time_point> first_token_;

@@ -1,53 +1,31 @@
 #include "actors/gateway/openai/routes.hpp"
 
-#include <absl/strings/match.h>
 #include <fmt/format.h>
 
 #include <algorithm>
 #include <array>
-#include <cstdlib>
 #include <ctime>
 
-#include "actors/gateway/openai/http_gateway.hpp"
-#include "actors/gateway/openai/reply_writer.hpp"
-#include "actors/gateway/openai/wire.hpp"
+#include "actors/gateway/openai/generate_route.hpp"
 
 namespace dynamo::openai {
 namespace {
 
-constexpr std::string_view model_path = "/v1/models/";
-
-/// Lets a connection pause its request, and cancel it by going away.
-class request_producer final : public http::producer {
-public:
-  explicit request_producer(request_handle handle) : handle_{std::move(handle)} {}
-  void set_paused(bool paused) override { handle_.set_paused(paused); }
-
-private:
-  request_handle handle_;
-};
-
-std::string environment_variable(const std::string& name) {
-  const char* value = std::getenv(name.c_str());
-  return value == nullptr ? "" : value;
-}
-
-/// Takes a time that depends on the length of `offered` alone. `key` is not empty.
-bool is_same_key(std::string_view offered, std::string_view key) {
-  auto difference = offered.size() ^ key.size();
-  for (std::size_t i = 0; i < offered.size(); ++i)
-    difference |= static_cast<unsigned char>(offered[i] ^ key[i % key.size()]);
-  return difference == 0;
+reply_stamp stamp_for(const http::request& message, const frontend_set* frontends) {
+  reply_stamp stamp{.request_id = request_id_of(message).value_or(fresh_id("req"))};
+  if (frontends != nullptr)
+    stamp.overload_status = static_cast<int>(frontends->catalog().settings.overload_status());
+  return stamp;
 }
 
 }  // namespace
 
 routes::routes(bool loopback, scaler scale)
-    : loopback_{loopback}, scale_{std::move(scale)}, created_seconds_{std::time(nullptr)} {}
+    : graph_{loopback, std::move(scale)}, created_seconds_{std::time(nullptr)} {}
 
 void routes::attach(std::shared_ptr<const frontend_set> frontends) {
   const std::scoped_lock lock{mutex_};
-  frontends_ = std::move(frontends);
+  frontends_.swap(frontends);
 }
 
 std::shared_ptr<const frontend_set> routes::attached() const {
@@ -64,44 +42,52 @@ void routes::handle(http::request message, const std::shared_ptr<http::responder
   static constexpr auto table = std::to_array<route>({
       {"POST", "/v1/chat/completions", &routes::chat},
       {"POST", "/v1/completions", &routes::complete},
-      {"GET", "/v1/models", &routes::list_models},
-      {"GET", model_path, &routes::show_model},
+      {"GET", "/v1/models", &routes::show_models},
+      {"GET", "/v1/models/", &routes::show_models},
       {"GET", "/v1/graph", &routes::show_graph},
+      {"PATCH", "/v1/graph/nodes/", &routes::scale_node},
+      {"GET", "/metrics", &routes::show_metrics},
       {"GET", "/health", &routes::health},
       {"GET", "/live", &routes::live},
   });
 
   visit current{std::move(message), client, attached()};
+  current.stamp = stamp_for(current.message, current.frontends.get());
   const std::string_view path = current.message.path;
   const auto method = current.message.method == "HEAD" ? "GET" : std::string_view{current.message.method};
   const auto* found = std::ranges::find_if(table, [&](const route& entry) {
     return entry.path.ends_with('/') ? path.starts_with(entry.path) : path == entry.path;
   });
   if (found == table.end()) {
-    client->reply(error_response(404, "there is no route " + excerpt(path)));
+    current.reply(error_response(404, "there is no route " + excerpt(path)));
   } else if (found->method != method) {
     auto reply = error_response(405, fmt::format("{} takes {}, not {}", excerpt(path), found->method, method));
     reply.headers.emplace_back("Allow", found->method == "GET" ? "GET, HEAD" : found->method);
-    client->reply(std::move(reply));
+    current.reply(std::move(reply));
   } else if (!current.frontends && found->answer != &routes::live) {
-    client->reply(error_response(503, "the server is still loading its model"));
+    current.reply(error_response(503, "the server is still loading its model"));
   } else {
+    current.argument = path.substr(found->path.size());
     (this->*found->answer)(current);
   }
 }
 
-http::response routes::describe(const http::refusal& why) const {
-  return error_response(why.status, why.message);
+http::response routes::describe(const http::refusal& why, const http::request& so_far) const {
+  return stamp_for(so_far, attached().get()).apply(error_response(why.status, why.message));
 }
 
 void routes::live(visit& current) const {
-  current.client->reply(json_response(R"({"status":"live"})"));
+  current.reply(json_response(R"({"status":"live"})"));
 }
 
 void routes::health(visit& current) const {
   const auto status = current.frontends->can_serve();
-  current.client->reply(status.ok() ? json_response(R"({"status":"healthy"})")
-                                    : error_response(503, message_of(status)));
+  current.reply(status.ok() ? json_response(R"({"status":"healthy"})") : error_response(503, message_of(status)));
+}
+
+void routes::show_metrics(visit& current) const {
+  current.reply(
+      {.headers = {{"Content-Type", "text/plain; version=0.0.4; charset=utf-8"}}, .body = current.frontends->scrape()});
 }
 
 std::string routes::model_card(const frontend& text_side) const {
@@ -109,79 +95,24 @@ std::string routes::model_card(const frontend& text_side) const {
                      quote(text_side.name()), created_seconds_, text_side.context_tokens());
 }
 
-void routes::list_models(visit& current) const {
+void routes::show_models(visit& current) const {
+  if (!current.argument.empty()) {
+    const auto found = current.frontends->find(current.argument);
+    current.reply(found.ok() ? json_response(model_card(**found)) : error_response(found.status()));
+    return;
+  }
   std::vector<std::string> cards;
   for (const auto& each : current.frontends->all())
     cards.push_back(model_card(*each));
-  current.client->reply(json_response(fmt::format(R"({{"object":"list","data":[{}]}})", fmt::join(cards, ","))));
+  current.reply(json_response(fmt::format(R"({{"object":"list","data":[{}]}})", fmt::join(cards, ","))));
 }
 
-void routes::show_model(visit& current) const {
-  const auto name = current.message.path.substr(model_path.size());
-  if (name.empty()) {
-    list_models(current);
-    return;
-  }
-  const auto found = current.frontends->find(name);
-  current.client->reply(found.ok() ? json_response(model_card(**found)) : error_response(found.status()));
+void routes::chat(visit& current) const {
+  generate(current, endpoint::chat);
 }
 
-std::optional<http::response> routes::refuse_non_admin(const visit& current) const {
-  const auto& variable = current.frontends->catalog().settings.admin_key_env();
-  const auto key = environment_variable(variable);
-  if (loopback_)
-    return std::nullopt;
-  if (key.empty())
-    return error_response(
-        403,
-        fmt::format(
-            "beyond loopback this route needs an admin key: start the server with one in the environment variable {}",
-            variable));
-  constexpr std::string_view scheme = "Bearer ";
-  const std::string offered{current.message.header("authorization")};
-  if (absl::StartsWithIgnoreCase(offered, std::string{scheme}) && is_same_key(offered.substr(scheme.size()), key))
-    return std::nullopt;
-  auto reply = error_response(
-      401,
-      fmt::format("this route needs the header 'Authorization: Bearer KEY', with the key that the server has in {}",
-                  variable));
-  reply.headers.emplace_back("WWW-Authenticate", "Bearer");
-  return reply;
-}
-
-void routes::show_graph(visit& current) const {
-  if (auto refusal = refuse_non_admin(current))
-    current.client->reply(*std::move(refusal));
-  else
-    current.client->reply(
-        json_response(describe_graph(current.frontends->catalog().spec, current.frontends->topology())));
-}
-
-void routes::generate(visit& current, endpoint route) const {
-  const arrival received{std::chrono::system_clock::now(), std::chrono::steady_clock::now()};
-  auto parsed = parse_call(route, std::exchange(current.message.body, {}),
-                           static_cast<int>(current.frontends->catalog().settings.max_json_depth()));
-  if (!parsed.ok()) {
-    current.client->reply(error_response(parsed.status()));
-    return;
-  }
-  const auto text_side = current.frontends->find(parsed->model);
-  if (!text_side.ok()) {
-    current.client->reply(error_response(text_side.status()));
-    return;
-  }
-
-  auto& request = parsed->request;
-  request.id =
-      fmt::format("{}-{:014x}{:014x}", route == endpoint::chat ? "chatcmpl" : "cmpl", random_id(), random_id());
-  reply_writer writer{current.client, parsed->reply, request.id, (*text_side)->name(), received};
-  auto handle = (*text_side)->submit(request, [reply = std::move(writer)](const text_event& event) mutable {
-    reply.write(event, std::chrono::steady_clock::now());
-  });
-  if (handle.ok())
-    current.client->follow(std::make_unique<request_producer>(*std::move(handle)));
-  else
-    current.client->reply(error_response(parsed->names.respell(handle.status())));
+void routes::complete(visit& current) const {
+  generate(current, endpoint::completions);
 }
 
 }  // namespace dynamo::openai

@@ -1,12 +1,15 @@
 #include "actors/gateway/openai/wire.hpp"
 
+#include <absl/strings/ascii.h>
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <cmath>
 #include <iterator>
 
 #include "actors/gateway/frontend/text_request.hpp"
 #include "text/utf8.hpp"
+#include "transport/error.hpp"
 
 namespace dynamo::openai {
 namespace {
@@ -47,6 +50,8 @@ error_class classify(int status) {
       return {"invalid_request_error", "unknown_url"};
     case 405:
       return {"invalid_request_error", "method_not_allowed"};
+    case 409:
+      return {"invalid_request_error", "conflict"};
     case 413:
       return {"invalid_request_error", "request_too_large"};
     case 429:
@@ -98,7 +103,11 @@ http::response error_response(int status, std::string_view message, std::string_
 
 http::response error_response(const absl::Status& error) {
   const auto with = [&](int status, std::string_view code = {}) {
-    return error_response(status, message_of(error), field_of(error), code);
+    auto reply = error_response(status, message_of(error), field_of(error), code);
+    for (auto& [name, value] : reply.headers)
+      if (name == "Retry-After")
+        value = std::to_string(std::max(retry_after_seconds(error), 1U));
+    return reply;
   };
   switch (error.code()) {
     case absl::StatusCode::kInvalidArgument:
@@ -116,6 +125,27 @@ http::response error_response(const absl::Status& error) {
     default:
       return with(500);
   }
+}
+
+http::response reply_stamp::apply(http::response reply) const {
+  reply.headers.emplace_back("X-Request-Id", request_id);
+  if (reply.status == 429)
+    reply.status = overload_status;
+  return reply;
+}
+
+std::optional<std::string> request_id_of(const http::request& message) {
+  constexpr std::size_t max_bytes = 128;
+  for (const auto* name : {"x-request-id", "x-dynamo-request-id"}) {
+    const auto id = message.header(name);
+    if (!id.empty() && id.size() <= max_bytes && std::ranges::all_of(id, absl::ascii_isprint))
+      return std::string{id};
+  }
+  return std::nullopt;
+}
+
+std::string fresh_id(std::string_view prefix) {
+  return fmt::format("{}-{:014x}{:014x}", prefix, random_id(), random_id());
 }
 
 }  // namespace dynamo::openai

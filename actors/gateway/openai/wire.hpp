@@ -1,6 +1,7 @@
 /// JSON written straight into text, since a document for each streamed token would cost more than all the rest.
 #pragma once
 
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -24,5 +25,19 @@ http::response error_response(int status, std::string_view message, std::string_
 
 /// The same for an error of the parser, the frontend or the graph.
 http::response error_response(const absl::Status& error);
+
+/// What every reply to one request gets.
+struct reply_stamp {
+  std::string request_id;
+  int overload_status = 429;
+
+  /// Adds the id, and turns a 429 into `overload_status`.
+  http::response apply(http::response reply) const;
+};
+
+/// The id that the client has given its request, if it is short and safe to repeat.
+std::optional<std::string> request_id_of(const http::request& message);
+
+std::string fresh_id(std::string_view prefix);
 
 }  // namespace dynamo::openai

@@ -54,9 +54,21 @@ inline pb::GraphSpec one_model_graph(const pb::GatewaySettings& options = gatewa
   return spec;
 }
 
+/// A ready replica. A worker has the model org/tiny.
+inline pb::Replica replica_of(replica_id id, const std::string& node, pb::Role role) {
+  pb::Replica replica;
+  replica.set_id(id);
+  replica.set_node(node);
+  replica.set_role(role);
+  replica.set_state(pb::Replica::READY);
+  replica.set_model(role == pb::PREFILL || role == pb::DECODE ? "key of org/tiny" : "");
+  return replica;
+}
+
 /// Those of the graph's first node.
-inline std::shared_ptr<const frontend_set> frontends_of(const pb::GraphSpec& spec, dispatcher& graph) {
-  return std::make_shared<const frontend_set>(must(model_catalog::load(spec, spec.nodes(0), nullptr)), graph);
+inline std::shared_ptr<const frontend_set> frontends_of(const pb::GraphSpec& spec, dispatcher& graph,
+                                                        const frontend_set* previous = nullptr) {
+  return std::make_shared<const frontend_set>(must(model_catalog::load(spec, spec.nodes(0), nullptr)), graph, previous);
 }
 
 /// One token for each byte, as `tokenizer::bytes` has them.
@@ -83,6 +95,11 @@ public:
     change([&] { script_ = std::move(updates); });
   }
 
+  /// Every later `submit` returns this.
+  void refuse_with(const absl::Status& refusal) {
+    change([&] { refusal_ = refusal; });
+  }
+
   /// Also works after a cancellation, like an update that was under way.
   void send(std::size_t number, const pb::SequenceUpdate& update) { await(number).on_update(update); }
 
@@ -105,14 +122,18 @@ public:
 
   absl::Status submit(std::vector<submission> choices) override {
     std::vector<pb::SequenceUpdate> updates;
+    absl::Status refusal;
     change([&] {
+      refusal = refusal_;
+      if (!refusal.ok())
+        return;
       entries_.insert(entries_.end(), choices.begin(), choices.end());
       updates = script_;
     });
     for (const auto& choice : choices)
       for (const auto& update : updates)
         choice.on_update(update);
-    return absl::OkStatus();
+    return refusal;
   }
   void cancel(sequence_id id) override {
     change([&] { cancelled_.insert(id); });
@@ -154,6 +175,7 @@ private:
   std::mutex mutex_;
   std::condition_variable changed_;
   std::vector<pb::SequenceUpdate> script_;
+  absl::Status refusal_;
   std::deque<submission> entries_;
   std::set<sequence_id> cancelled_;
   std::set<sequence_id> paused_;

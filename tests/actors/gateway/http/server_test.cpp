@@ -39,7 +39,9 @@ public:
     }
   }
 
-  http::response describe(const http::refusal& why) const override { return {why.status, {}, why.message}; }
+  http::response describe(const http::refusal& why, const http::request& /*so_far*/) const override {
+    return {why.status, {}, why.message};
+  }
 
   http_reply ask(std::string_view request) const { return socket_client{url}.ask(request); }
 

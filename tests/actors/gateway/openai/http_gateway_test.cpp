@@ -1,113 +1,13 @@
-#include "actors/gateway/openai/http_gateway.hpp"
-
-#include <absl/strings/str_split.h>
-
 #include <cmath>
-#include <cstdlib>
-#include <nlohmann/json.hpp>
 #include <random>
 
-#include "actors/gateway/openai/routes.hpp"
+#include "actors/gateway/openai/call.hpp"
+#include "actors/gateway/openai/served_api.hpp"
 #include "actors/gateway/openai/wire.hpp"
-#include "actors/gateway/scripted_dispatcher.hpp"
-#include "actors/gateway/socket_client.hpp"
 #include "text/utf8.hpp"
 
 namespace dynamo::test {
 namespace {
-
-constexpr std::string_view chat_path = "/v1/chat/completions";
-constexpr std::string_view completions_path = "/v1/completions";
-
-/// A request for either route, with further `fields`. Of two equal keys the last counts.
-std::string request_text(std::string_view path, std::string_view fields = "") {
-  return post_text(
-      path, fmt::format(R"({{"model":"org/tiny","messages":[{{"role":"user","content":"hi"}}],"prompt":"hi"{}{}}})",
-                        fields.empty() ? "" : ",", fields));
-}
-
-/// The frames of a stream, which must end with [DONE].
-std::vector<json> frames_of(const std::string& body) {
-  REQUIRE(body.ends_with("data: [DONE]\n\n"));
-  std::vector<json> frames;
-  for (const auto frame : absl::StrSplit(body, "\n\n", absl::SkipEmpty{}))
-    if (frame != "data: [DONE]")
-      frames.push_back(json::parse(frame.substr(6)));
-  return frames;
-}
-
-std::string joined_content(const std::vector<json>& frames, int index = 0) {
-  std::string text;
-  for (const auto& frame : frames)
-    for (const auto& choice : frame.at("choices"))
-      text += choice.at("index") == index ? choice.at("delta").value("content", "") : "";
-  return text;
-}
-
-/// Checks the status and OpenAI's shape.
-json error_of(const http_reply& reply, int status) {
-  REQUIRE_MESSAGE(reply.status == status, reply.body);
-  CHECK(contains(reply.head, "Content-Type: application/json"));
-  auto error = json::parse(reply.body).at("error");
-  CHECK((error.at("message").is_string() && error.at("type").is_string() && error.at("code").is_string()));
-  CHECK(error.contains("param"));
-  return error;
-}
-
-bool says(const json& error, std::string_view part) {
-  return contains(error.at("message").get<std::string>(), part);
-}
-
-/// The gateway over the model whose tokens are bytes.
-struct served {
-  explicit served(const pb::GatewaySettings& options = gateway_settings())
-      : gateway{must(http_gateway::listen(options, {}))} {
-    gateway->attach(frontends_of(one_model_graph(options), graph));
-  }
-
-  /// Every sequence says this, a token at a time.
-  void say(std::string_view bytes) {
-    std::vector<pb::SequenceUpdate> updates(bytes.size());
-    for (std::size_t i = 0; i < bytes.size(); ++i)
-      updates[i] = tokens_of(bytes.substr(i, 1), i + 1 == bytes.size() ? pb::LENGTH : pb::UNFINISHED);
-    graph.answer_with(updates);
-  }
-
-  socket_client connect() const { return socket_client{gateway->url()}; }
-  http_reply ask(std::string_view request) const { return connect().ask(request); }
-
-  socket_client begin(std::string_view fields) const {
-    auto client = connect();
-    client.send(request_text(chat_path, fields));
-    return client;
-  }
-
-  json reply(std::string_view fields = "", std::string_view path = chat_path) const {
-    const auto answer = ask(request_text(path, fields));
-    REQUIRE_MESSAGE(answer.status == 200, answer.body);
-    return json::parse(answer.body);
-  }
-
-  std::vector<json> stream(const std::string& fields = R"("n":1)", std::string_view path = chat_path) const {
-    const auto answer = ask(request_text(path, R"("stream":true,)" + fields));
-    REQUIRE_MESSAGE(contains(answer.head, "text/event-stream"), answer.body);
-    return frames_of(answer.body);
-  }
-
-  /// Feeds sequence 0 until it is paused, and returns the number of bytes that took.
-  std::size_t flood() {
-    const auto update = tokens_of(std::string(4096, 'x'));
-    std::size_t sent_bytes = 0;
-    for (; !graph.is_paused(0) && !graph.is_cancelled(0); sent_bytes += 4096) {
-      REQUIRE(sent_bytes < (32 << 20));
-      graph.send(0, update);
-    }
-    return sent_bytes;
-  }
-
-  scripted_dispatcher graph;
-  std::unique_ptr<http_gateway> gateway;
-};
 
 pb::SequenceUpdate scored_tokens() {
   auto update = tokens_of("a\xC3\xA9", pb::LENGTH);
@@ -323,7 +223,7 @@ TEST_CASE("every error has OpenAI's shape") {
 
 TEST_CASE("a body with too many values is refused before it is parsed, and text is not mistaken for values") {
   const auto parse = [](const std::string& body) {
-    return openai::parse_call(openai::endpoint::completions, body, 64).status();
+    return openai::parse_call(endpoint::completions, {.body = body}, 64).status();
   };
   const std::string commas(3 << 20, ',');
   CHECK(fails_with(parse("[" + commas), "limit of 2097152 JSON values"));
@@ -365,34 +265,6 @@ TEST_CASE("a failure in mid-stream is an error frame and then [DONE], and the co
   REQUIRE(frames.size() == 1);
   CHECK(frames[0].at("error").at("message") == "the worker died");
   CHECK(client.ask(get_text("/live")).status == 200);
-}
-
-TEST_CASE("nvext reports the workers and the timing, on the reply or the finishing chunk") {
-  served api;
-  auto first = tokens_of("a");
-  auto& prefill = *first.mutable_prefill();
-  prefill.set_prompt_tokens(8);
-  prefill.set_cached_tokens(2);
-  prefill.set_prefill_worker(9007199254740991);
-  prefill.set_decode_worker(7);
-  prefill.set_compute_ms(1.5);
-  prefill.set_transferred_blocks(3);
-  api.graph.answer_with({first, tokens_of("b", pb::LENGTH)});
-
-  const auto* both = R"("nvext":{"extra_fields":["worker_id","timing"]})";
-  const auto frames = api.stream(both);
-  CHECK_FALSE(frames.front().contains("nvext"));
-  for (const auto& nvext : {frames.back().at("nvext"), api.reply(both).at("nvext")}) {
-    CHECK(nvext.at("worker_id").dump() ==
-          R"({"prefill_worker_id":9007199254740991,"prefill_dp_rank":0,"decode_worker_id":7,"decode_dp_rank":0})");
-    const auto& timing = nvext.at("timing");
-    CHECK(timing.at("prefill_time_ms") == 1.5);
-    CHECK(timing.at("kv_hit_rate") == 0.25);
-    CHECK(timing.at("kv_transferred_blocks") == 3);
-    CHECK(timing.at("ttft_ms") <= timing.at("total_time_ms"));
-  }
-  CHECK(api.reply(R"("nvext":{"extra_fields":["timing"]})").at("nvext").size() == 1);
-  CHECK(api.reply(R"("nvext":{"extra_fields":["worker_id"]})").at("nvext").size() == 1);
 }
 
 TEST_CASE("a client that leaves at any moment cancels all its choices") {
@@ -457,72 +329,6 @@ TEST_CASE("stopping delivers the last frames, and cancels what still runs") {
   api.graph.send(1, tokens_of("late", pb::LENGTH));
   CHECK(frames_of(ended.read_reply().body).back().contains("error"));
   CHECK(running.read_rest().empty());
-}
-
-TEST_CASE("the gateway is live at once, and healthy when the graph can serve") {
-  scripted_dispatcher graph;
-  const auto gateway = must(http_gateway::listen(gateway_settings(), {}));
-  socket_client client{gateway->url()};
-  CHECK(client.ask(get_text("/live")).body == R"({"status":"live"})");
-  for (const auto& request : {get_text("/health"), get_text("/v1/models"), request_text(chat_path)})
-    error_of(client.ask(request), 503);
-
-  gateway->attach(frontends_of(one_model_graph(), graph));
-  CHECK(client.ask(get_text("/health")).status == 200);
-  const auto model = json::parse(client.ask(get_text("/v1/models")).body).at("data")[0];
-  CHECK(model.at("id") == "org/tiny");
-  CHECK(json::parse(client.ask(get_text("/v1/models/org%2Ftiny")).body) == model);
-  CHECK(client.ask(get_text("/v1/graph")).status == 200);
-  graph.unserved = {"key of org/tiny"};
-  error_of(client.ask(get_text("/health")), 503);
-}
-
-TEST_CASE("the graph is described node by node") {
-  pb::GraphSpec spec;
-  pb::Topology topology;
-  for (const auto& [name, role] : {std::pair{"router", pb::ROUTER}, {"decode", pb::DECODE}}) {
-    auto& node = *spec.add_nodes();
-    node.set_name(name);
-    node.set_kind(name);
-    auto& replica = *topology.add_replicas();
-    replica.set_node(name);
-    replica.set_role(role);
-    replica.set_id(role);
-    replica.set_pid(50);
-  }
-  topology.mutable_replicas(1)->set_state(pb::Replica::READY);
-  auto& load = *topology.mutable_replicas(1)->mutable_load();
-  load.set_active_requests(1);
-  load.set_used_blocks(2);
-  load.set_cached_blocks(3);
-  load.set_total_blocks(9);
-  spec.add_edges()->set_from("router");
-  spec.mutable_edges(0)->set_to("decode");
-  CHECK(json::parse(describe_graph(spec, topology)) == json::parse(R"({"nodes": [
-    {"name": "router", "kind": "router", "replicas": [{"id": 2, "pid": 50, "rank_pids": [], "state": "starting",
-      "active_requests": 0, "kv": {"used_blocks": 0, "cached_blocks": 0, "total_blocks": 0}}]},
-    {"name": "decode", "kind": "decode", "replicas": [{"id": 4, "pid": 50, "rank_pids": [50], "state": "ready",
-      "active_requests": 1, "kv": {"used_blocks": 2, "cached_blocks": 3, "total_blocks": 9}}]}],
-    "edges": [{"from": "router", "to": "decode"}]})"));
-}
-
-TEST_CASE("beyond loopback the graph route needs the admin key") {
-  scripted_dispatcher graph;
-  const auto answer = [&](const std::string& path, const std::string& authorization) {
-    openai::routes api{false, {}};
-    api.attach(frontends_of(one_model_graph(), graph));
-    const auto client = std::make_shared<http::responder>([] {});
-    api.handle({"GET", path, {{"authorization", authorization}}}, client);
-    return *client->take().head;
-  };
-  CHECK(answer("/v1/graph", "Bearer ").status == 403);
-  CHECK(contains(answer("/v1/graph", "").body, "DYNAMO_TEST_ADMIN_KEY"));
-  ::setenv("DYNAMO_TEST_ADMIN_KEY", "key", 1);
-  for (const auto* wrong : {"", "key", "Bearer ", "Bearer ke", "Bearer keykey", "Bearer kex"})
-    CHECK(answer("/v1/graph", wrong).status == 401);
-  CHECK(answer("/v1/graph", "bearer key").status == 200);
-  CHECK(answer("/v1/models", "").status == 200);
-  ::unsetenv("DYNAMO_TEST_ADMIN_KEY");
 }
 
 }  // namespace dynamo::test

@@ -1,0 +1,160 @@
+#include "actors/gateway/frontend/request_account.hpp"
+
+#include <cmath>
+
+#include "actors/gateway/metrics/gateway_meters.hpp"
+#include "actors/gateway/metrics/model_meters.hpp"
+#include "base/log.hpp"
+
+namespace dynamo {
+namespace {
+
+std::string_view endpoint_name(endpoint route) {
+  if (route == endpoint::embedded)
+    return "embedded";
+  return route == endpoint::chat ? "chat_completions" : "completions";
+}
+
+std::string_view error_type(const absl::Status& outcome) {
+  switch (outcome.code()) {
+    case absl::StatusCode::kOk:
+      return "";
+    case absl::StatusCode::kCancelled:
+      return metrics::cancelled_error;
+    case absl::StatusCode::kInvalidArgument:
+    case absl::StatusCode::kOutOfRange:
+    case absl::StatusCode::kPermissionDenied:
+      return "validation";
+    case absl::StatusCode::kNotFound:
+      return "not_found";
+    case absl::StatusCode::kResourceExhausted:
+      return metrics::overload_error;
+    case absl::StatusCode::kUnavailable:
+      return "unavailable";
+    default:
+      return "internal";
+  }
+}
+
+double seconds_in(time_point::duration duration) {
+  return std::chrono::duration<double>{duration}.count();
+}
+
+double rounded_milliseconds(time_point::duration duration) {
+  return std::round(to_milliseconds(duration) * 10) / 10;
+}
+
+}  // namespace
+
+request_account::request_account(request_meters meters, request_origin origin, time_point now)
+    : meters_{std::move(meters)}, origin_{std::move(origin)} {
+  if (origin_.id.empty())
+    origin_.id = fmt::format("{:x}", random_id());
+  origin_.received = origin_.received.value_or(now);
+  ++meters_.model->active_requests;
+  ++meters_.model->queued_requests;
+}
+
+request_account::~request_account() {
+  finish(absl::InternalError("the request was dropped"), std::chrono::steady_clock::now());
+}
+
+void request_account::on_update(std::uint32_t choice, const pb::SequenceUpdate& update, std::size_t tokens,
+                                time_point now) {
+  const std::scoped_lock lock{mutex_};
+  if (finished_)
+    return;
+  if (choice >= choices_.size())
+    choices_.resize(choice + 1);
+  auto& pace = choices_[choice];
+  if (update.failovers() > 0 || update.moves() > 0) {
+    auto& model = *meters_.model;
+    (pace.last_token ? model.failovers_in_output : model.failovers_before_output) += update.failovers();
+    model.moves += update.moves();
+    failovers_ += update.failovers();
+    moves_ += update.moves();
+  }
+  if (update.has_prefill())
+    on_placed(pace, update.prefill(), now);
+  if (tokens > 0)
+    on_tokens(pace, tokens, now);
+}
+
+void request_account::on_placed(choice_pace& choice, const pb::Prefill& prefill, time_point now) {
+  prefill_worker_ = prefill.prefill_worker();
+  decode_worker_ = prefill.decode_worker();
+  if (!choice.last_token)
+    meters_.gateway->worker(prefill_worker_)->first_token_seconds = seconds_in(now - *origin_.received);
+  choice.worker = meters_.gateway->worker(decode_worker_);
+  if (prefill.has_routing())
+    meters_.gateway->router(prefill.routing().router())->observe(prefill.routing());
+}
+
+void request_account::on_tokens(choice_pace& choice, std::size_t tokens, time_point now) {
+  auto& model = *meters_.model;
+  usage_.completion_tokens += tokens;
+  model.output_tokens += tokens;
+  if (!first_token_) {
+    first_token_ = now;
+    --model.queued_requests;
+    model.first_token_seconds.Observe(seconds_in(now - *origin_.received));
+  }
+  if (const auto before = std::exchange(choice.last_token, now)) {
+    const auto gap = seconds_in(now - *before) / static_cast<double>(tokens);
+    for (std::size_t i = 0; i < tokens; ++i)
+      model.inter_token_seconds.Observe(gap);
+    if (choice.worker)
+      choice.worker->inter_token_seconds.store(gap, std::memory_order_relaxed);
+  }
+}
+
+void request_account::on_prompt(std::uint64_t tokens, std::uint64_t cached_tokens) {
+  const std::scoped_lock lock{mutex_};
+  usage_.prompt_tokens += tokens;
+  usage_.cached_tokens += cached_tokens;
+}
+
+void request_account::finish(const absl::Status& outcome, time_point now) {
+  const std::scoped_lock lock{mutex_};
+  if (std::exchange(finished_, true))
+    return;
+  auto& model = *meters_.model;
+  model.request_seconds.Observe(seconds_in(now - *origin_.received));
+  if (first_token_) {
+    model.input_sequence_tokens.Observe(static_cast<double>(usage_.prompt_tokens));
+    model.cached_tokens.Observe(static_cast<double>(usage_.cached_tokens));
+    model.output_sequence_tokens.Observe(static_cast<double>(usage_.completion_tokens));
+  } else {
+    --model.queued_requests;
+  }
+  if (absl::IsCancelled(outcome) && origin_.route != endpoint::embedded)
+    ++meters_.gateway->disconnected_clients;
+  model.count({endpoint_name(origin_.route), origin_.streams, error_type(outcome)});
+  --model.active_requests;
+  write_log(outcome, now);
+}
+
+void request_account::write_log(const absl::Status& outcome, time_point now) const {
+  std::vector<log_field> fields{{"request_id", origin_.id},
+                                {"model", meters_.model->name()},
+                                {"endpoint", endpoint_name(origin_.route)},
+                                {"status", outcome.ok() ? "success" : "error"}};
+  if (!outcome.ok())
+    fields.emplace_back("error_type", error_type(outcome));
+  // The messages of other errors may quote the request.
+  if (absl::IsUnavailable(outcome) || absl::IsResourceExhausted(outcome))
+    fields.emplace_back("reason", std::string_view{outcome.message().data(), outcome.message().size()});
+  if (first_token_)
+    fields.insert(fields.end(), {{"prompt_tokens", usage_.prompt_tokens},
+                                 {"cached_tokens", usage_.cached_tokens},
+                                 {"completion_tokens", usage_.completion_tokens},
+                                 {"prefill_worker", prefill_worker_},
+                                 {"decode_worker", decode_worker_},
+                                 {"ttft_ms", rounded_milliseconds(*first_token_ - *origin_.received)}});
+  fields.insert(
+      fields.end(),
+      {{"total_ms", rounded_milliseconds(now - *origin_.received)}, {"failovers", failovers_}, {"moves", moves_}});
+  log_event(origin_.route == endpoint::embedded ? spdlog::level::debug : spdlog::level::info, "request ended", fields);
+}
+
+}  // namespace dynamo

@@ -1,0 +1,111 @@
+#include "actors/gateway/metrics/graph_series.hpp"
+
+#include <algorithm>
+#include <cmath>
+
+#include "actors/gateway/graph_view.hpp"
+#include "actors/topology.hpp"
+
+namespace dynamo::metrics {
+namespace {
+
+labels component_labels(const pb::Replica& replica) {
+  // "backend" is Dynamo's word for a decode worker.
+  const auto* worker = replica.role() == pb::PREFILL ? "prefill" : "backend";
+  return {{"dynamo_namespace", "dynamo"},
+          {"dynamo_component", replica.role() == pb::ROUTER ? "router" : worker},
+          {"dynamo_endpoint", "generate"},
+          {"worker_id", std::to_string(replica.id())},
+          {"node", replica.node()}};
+}
+
+void expose_requests(exposition& out, const labels& component, const pb::Load& load) {
+  out.counter("dynamo_component_requests_total", "Sequences that a replica has received", component, load.requests());
+  out.gauge("dynamo_component_inflight_requests", "Sequences that a replica holds", component, load.active_requests());
+}
+
+void expose_worker(exposition& out, const pb::Replica& worker, const std::string& model, const worker_meters& seen) {
+  const auto& load = worker.load();
+  const auto component = with(component_labels(worker), {{"model", model}});
+  expose_requests(out, component, load);
+  out.counter("dynamo_component_errors_total", "Sequences that a worker has failed",
+              with(component, {{"error_type", "generate"}}), load.errors());
+  out.histogram("dynamo_component_request_duration_seconds", "Time that a sequence has spent on a worker", component,
+                load.finished_requests(), load.request_seconds());
+  const auto rank = with(component, {{"dp_rank", "0"}});
+  out.gauge("dynamo_component_total_blocks", "Blocks in a worker's KV pool", rank, load.total_blocks());
+  out.gauge("dynamo_component_gpu_cache_usage_percent", "The part of a KV pool that is in use, from 0 to 1", rank,
+            load.used_blocks() / std::max<double>(load.total_blocks(), 1));
+
+  const labels names{{"worker_id", std::to_string(worker.id())},
+                     {"dp_rank", "0"},
+                     {"worker_type", worker.role() == pb::PREFILL ? "prefill" : "decode"}};
+  out.gauge("dynamo_frontend_worker_active_decode_blocks", "KV blocks in use on a worker", names, load.used_blocks());
+  out.gauge("dynamo_frontend_worker_active_prefill_tokens", "Prompt tokens that a worker has yet to compute", names,
+            load.prefill_tokens());
+  if (const double seconds = seen.first_token_seconds; !std::isnan(seconds))
+    out.gauge("dynamo_frontend_worker_last_time_to_first_token_seconds",
+              "The latest time to a first token whose prompt a worker computed", names, seconds);
+  if (const double seconds = seen.inter_token_seconds; !std::isnan(seconds))
+    out.gauge("dynamo_frontend_worker_last_inter_token_latency_seconds",
+              "The latest time between two tokens from a worker", names, seconds);
+}
+
+void expose_router(exposition& out, const pb::Replica& router, const router_meters& seen) {
+  const auto& load = router.load();
+  const labels id{{"router_id", std::to_string(router.id())}};
+  const auto component = with(component_labels(router), id);
+  expose_requests(out, component, load);
+  out.counter("dynamo_component_kv_cache_events_applied", "Blocks stored or removed in a router's index",
+              with(component, {{"status", "ok"}}), load.block_events());
+  out.histogram("dynamo_component_router_kv_hit_rate", "The part of a prompt that a router expected to be cached",
+                component, seen.hit_rate);
+  out.counter("dynamo_router_kv_event_gaps_total", "Gaps that a router has found in workers' block events", id,
+              load.block_event_gaps());
+  out.gauge("dynamo_frontend_router_queue_pending_requests", "Sequences in a router's queue", id,
+            load.queued_requests());
+  out.counter("dynamo_frontend_router_queue_backpressure_total", "Sequences that a router has refused for overload", id,
+              load.refused_requests());
+  out.histogram("dynamo_router_overhead_block_hashing_ms", "Time to hash a prompt", id, seen.hashing_ms);
+  out.histogram("dynamo_router_overhead_indexer_find_matches_ms", "Time to look a prompt up in the index", id,
+                seen.matching_ms);
+  out.histogram("dynamo_router_overhead_scheduling_ms", "Time to choose among the workers", id, seen.choosing_ms);
+  out.histogram("dynamo_router_overhead_total_ms", "Time for a whole routing decision", id, seen.total_ms);
+}
+
+void expose_node(exposition& out, const node_view& node) {
+  const labels names{{"node", node.name}, {"kind", node.kind}};
+  std::map<std::string_view, int> states{{"waiting", 0}, {"starting", 0}, {"ready", 0}, {"draining", 0}};
+  for (const auto* replicas : {&node.members, &node.expected})
+    for (const auto& replica : *replicas)
+      ++states[replica.id() == 0 ? "waiting" : state_name(replica.state())];
+  for (const auto& [state, count] : states)
+    out.gauge("dynamo_graph_replicas", "Replicas of a node", with(names, {{"state", std::string{state}}}), count);
+  out.counter("dynamo_graph_restarts_total", "Restarts of a node's replicas", names, node.health.restarts());
+  out.gauge("dynamo_graph_crash_loop", "1 while a node's replicas keep failing", names,
+            node.health.crash_loop() ? 1 : 0);
+}
+
+}  // namespace
+
+void expose_graph(exposition& out, const pb::GraphSpec& spec, const pb::Topology& topology, gateway_meters& seen) {
+  std::map<std::string, std::uint32_t> largest_pools;
+  for (const auto& node : view_graph(spec, topology)) {
+    expose_node(out, node);
+    for (const auto& replica : node.members) {
+      if (replica.role() == pb::ROUTER)
+        expose_router(out, replica, *seen.router(replica.id()));
+      if (!is_worker(replica.role()))
+        continue;
+      const auto model = model_name(spec, replica.model());
+      expose_worker(out, replica, model.value_or(""), *seen.worker(replica.id()));
+      if (model)
+        largest_pools[*model] = std::max(largest_pools[*model], replica.load().total_blocks());
+    }
+  }
+  for (const auto& [model, blocks] : largest_pools)
+    out.gauge("dynamo_frontend_model_total_kv_blocks", "Blocks in the largest KV pool among a model's workers",
+              {{"model", model}}, blocks);
+}
+
+}  // namespace dynamo::metrics

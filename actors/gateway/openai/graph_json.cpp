@@ -1,0 +1,47 @@
+#include "actors/gateway/openai/graph_json.hpp"
+
+#include <fmt/format.h>
+
+#include "actors/gateway/openai/wire.hpp"
+#include "actors/topology.hpp"
+
+namespace dynamo::openai {
+namespace {
+
+std::string describe_replica(const pb::Replica& replica) {
+  const auto& load = replica.load();
+  const bool has_rank = is_worker(replica.role()) && replica.pid() != 0;
+  return fmt::format(R"({{"id":{},{}"pid":{},"rank_pids":[{}],"state":"{}","active_requests":{},)"
+                     R"("kv":{{"used_blocks":{},"cached_blocks":{},"total_blocks":{}}}}})",
+                     replica.id(), replica.host().empty() ? "" : fmt::format(R"("host":{},)", quote(replica.host())),
+                     replica.pid(), has_rank ? std::to_string(replica.pid()) : "", state_name(replica.state()),
+                     load.active_requests(), load.used_blocks(), load.cached_blocks(), load.total_blocks());
+}
+
+}  // namespace
+
+std::string describe_node(const node_view& node) {
+  std::vector<std::string> replicas;
+  for (const auto* group : {&node.members, &node.expected})
+    for (const auto& replica : *group)
+      if (replica.id() != 0)
+        replicas.push_back(describe_replica(replica));
+  const auto model =
+      is_worker(node.role) ? fmt::format(R"("model":{},)", node.model ? quote(*node.model) : "null") : "";
+  const auto& failure = node.health.last_failure();
+  return fmt::format(R"({{"name":{},"kind":{},{}"restarts":{},"crash_loop":{},"last_failure":{},"replicas":[{}]}})",
+                     quote(node.name), quote(node.kind), model, node.health.restarts(), node.health.crash_loop(),
+                     failure.empty() ? "null" : quote(failure), fmt::join(replicas, ","));
+}
+
+std::string describe_graph(const pb::GraphSpec& spec, const pb::Topology& topology) {
+  std::vector<std::string> nodes;
+  for (const auto& node : view_graph(spec, topology))
+    nodes.push_back(describe_node(node));
+  std::vector<std::string> edges;
+  for (const auto& edge : spec.edges())
+    edges.push_back(fmt::format(R"({{"from":{},"to":{}}})", quote(edge.from()), quote(edge.to())));
+  return fmt::format(R"({{"nodes":[{}],"edges":[{}]}})", fmt::join(nodes, ","), fmt::join(edges, ","));
+}
+
+}  // namespace dynamo::openai

@@ -1,0 +1,15 @@
+#pragma once
+
+#include <string>
+
+#include "actors/gateway/graph_view.hpp"
+
+namespace dynamo::openai {
+
+/// The body of `GET /v1/graph`.
+std::string describe_graph(const pb::GraphSpec& spec, const pb::Topology& topology);
+
+/// One of its `nodes`.
+std::string describe_node(const node_view& node);
+
+}  // namespace dynamo::openai

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <optional>
+
+#include "actors/gateway/openai/visit.hpp"
+#include "actors/gateway/scaler.hpp"
+
+namespace dynamo::openai {
+
+/// The routes under /v1/graph, which are for operators.
+class graph_routes {
+public:
+  /// Unless the server listens on `loopback`, they need the admin key.
+  graph_routes(bool loopback, scaler scale) : loopback_{loopback}, scale_{std::move(scale)} {}
+
+  http::response show(const visit& current) const;
+  http::response scale(const visit& current) const;
+
+private:
+  std::optional<http::response> refuse_non_admin(const visit& current) const;
+
+  const bool loopback_;
+  const scaler scale_;
+};
+
+}  // namespace dynamo::openai

@@ -1,0 +1,71 @@
+#include "actors/gateway/openai/nvext_reply.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cmath>
+#include <vector>
+
+#include "actors/gateway/openai/wire.hpp"
+
+namespace dynamo::openai {
+namespace {
+
+std::string number(double value) {
+  return std::isfinite(value) ? fmt::to_string(value) : "null";
+}
+
+std::string describe_workers(const pb::Prefill& prefill) {
+  return fmt::format(
+      R"("worker_id":{{"prefill_worker_id":{},"prefill_dp_rank":0,"decode_worker_id":{},"decode_dp_rank":0}})",
+      prefill.prefill_worker(), prefill.decode_worker());
+}
+
+std::string describe_timing(const pb::Prefill& prefill, const request_times& times) {
+  return fmt::format(R"("timing":{{"request_received_ms":{},"prefill_wait_time_ms":{},"prefill_time_ms":{},)"
+                     R"("ttft_ms":{},"total_time_ms":{},"kv_hit_rate":{},"router_queue_depth":{},)"
+                     R"("kv_transfer_estimated_latency_ms":{},"kv_transferred_blocks":{}}})",
+                     times.received_ms, number(prefill.wait_ms()), number(prefill.compute_ms()), times.first_token_ms,
+                     times.total_ms, prefill.cached_tokens() / std::max<double>(prefill.prompt_tokens(), 1),
+                     prefill.routing().queue_depth(), number(prefill.transfer_ms()), prefill.transferred_blocks());
+}
+
+std::string_view task_name(pb::Candidate::Task task) {
+  if (task == pb::Candidate::AGGREGATED)
+    return "aggregated";
+  return task == pb::Candidate::PREFILL ? "prefill" : "decode";
+}
+
+std::string describe_routing(const pb::Routing& routing) {
+  std::vector<std::string> candidates;
+  for (const auto& each : routing.candidates())
+    candidates.push_back(fmt::format(
+        R"({{"worker_id":{},"task":"{}","overlap_blocks":{},"cost":{},"full":{},"chosen":{}}})", each.worker(),
+        task_name(each.task()), each.overlap_blocks(), number(each.cost()), each.full(), each.chosen()));
+  std::string predictions;
+  if (routing.has_disaggregated_seconds())
+    predictions += R"("disaggregated_seconds":)" + number(routing.disaggregated_seconds()) + ',';
+  if (routing.has_aggregated_seconds())
+    predictions += R"("aggregated_seconds":)" + number(routing.aggregated_seconds()) + ',';
+  return fmt::format(
+      R"("routing":{{"policy":{},"router_id":{},"prompt_blocks":{},"queue_time_ms":{},{}"candidates":[{}]}})",
+      quote(routing.policy()), routing.router(), routing.prompt_blocks(), number(routing.queue_ms()), predictions,
+      fmt::join(candidates, ","));
+}
+
+}  // namespace
+
+void append_nvext(std::string& out, const extra_fields& wanted, const pb::Prefill& prefill,
+                  const request_times& times) {
+  std::vector<std::string> members;
+  if (wanted.worker_id)
+    members.push_back(describe_workers(prefill));
+  if (wanted.timing)
+    members.push_back(describe_timing(prefill, times));
+  if (wanted.routing && prefill.has_routing())
+    members.push_back(describe_routing(prefill.routing()));
+  if (!members.empty())
+    out += fmt::format(R"(,"nvext":{{{}}})", fmt::join(members, ","));
+}
+
+}  // namespace dynamo::openai

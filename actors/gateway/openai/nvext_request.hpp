@@ -1,0 +1,11 @@
+#pragma once
+
+#include "actors/gateway/openai/call.hpp"
+#include "actors/gateway/openai/field_reader.hpp"
+
+namespace dynamo::openai {
+
+/// Reads Dynamo's extensions: the `nvext` object, and the headers that win over it. After the other fields.
+void read_nvext(const field_reader& nvext, const http::request& message, call& parsed);
+
+}  // namespace dynamo::openai
