@@ -4,10 +4,9 @@
 
 namespace dynamo {
 
-void fail_job(node_context& context, const pb::Job& job, const absl::Status& cause) {
-  tell<pb::ToGateway>(context, job.gateway(), [&](auto& message) {
-    *message.mutable_report()->add_updates() = failed_update(job.sequence().id(), cause);
-  });
+void fail_job(node_context& context, replica_id gateway, sequence_id id, const absl::Status& cause) {
+  tell<pb::ToGateway>(context, gateway,
+                      [&](auto& message) { *message.mutable_report()->add_updates() = failed_update(id, cause); });
 }
 
 void pass_along(node_context& context, pb::ToRouter message) {
@@ -19,9 +18,12 @@ void pass_along(node_context& context, pb::ToRouter message) {
       context.send(next, std::move(message));
       return;
     }
-    // A job may not skip a stage. Its gateway sees the same loss and sends it again.
-    if (message.has_job())
+    // A job may not skip a stage. Its gateway may still have a link to the replica that is gone from here.
+    if (message.has_job()) {
+      tell<pb::ToGateway>(context, message.job().gateway(),
+                          [&](auto& reply) { reply.mutable_lost()->set_id(message.job().sequence().id()); });
       return;
+    }
   }
 }
 

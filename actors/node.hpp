@@ -24,7 +24,8 @@ public:
   /// The live replicas, this one included.
   virtual const topology& members() const = 0;
 
-  /// Messages from one replica to another arrive in order. One to a replica that has left is dropped.
+  /// Messages from one replica to another arrive in order, and none is lost unless each sees the other leave. One to a
+  /// replica that is no member is dropped.
   virtual void send(replica_id to, pb::ToGateway message) = 0;
   virtual void send(replica_id to, pb::ToRouter message) = 0;
   virtual void send(replica_id to, pb::ToWorker message) = 0;
@@ -64,10 +65,10 @@ void tell(node_context& context, replica_id to, Fill fill) {
   context.send(to, std::move(message));
 }
 
-/// Tells the gateway that owns `job` that it cannot go on.
-void fail_job(node_context& context, const pb::Job& job, const absl::Status& cause);
+/// Tells the gateway that owns a sequence that it cannot go on.
+void fail_job(node_context& context, replica_id gateway, sequence_id id, const absl::Status& cause);
 
-/// Hands a job or a cancellation to the first live replica on its path. With none, it is dropped.
+/// Hands a job or a cancellation to the first live replica on its path. A job that cannot go on goes back.
 void pass_along(node_context& context, pb::ToRouter message);
 
 }  // namespace dynamo

@@ -14,13 +14,10 @@ inline bool is_worker(pb::Role role) {
   return role == pb::PREFILL || role == pb::DECODE;
 }
 
-/// One way from a router through the workers.
-struct worker_route {
-  replica_id prefill = 0;  ///< 0 if the decode worker computes the prompt itself.
-  replica_id decode = 0;
-  std::int64_t max_prompt_tokens = 0;  ///< What the smaller KV pool holds.
-  std::int64_t max_total_tokens = 0;   ///< What the decode worker's holds.
-};
+/// How many tokens a worker's KV pool holds.
+inline std::int64_t pool_tokens(const pb::Replica& worker) {
+  return std::int64_t{worker.load().total_blocks()} * worker.kv_format().block_size();
+}
 
 /// Answers questions about the live replicas. It never changes, so copies share their content, and pointers last as
 /// long as any copy does.
@@ -40,18 +37,7 @@ public:
   /// The replicas that an edge leads to from `from`, in any state.
   std::vector<const pb::Replica*> after(const pb::Replica& from) const;
 
-  /// Those of them that can take a request now: they are ready, they can exchange KV with `from` if it is a prefill
-  /// worker, and they have such a successor themselves unless they decode.
-  std::vector<const pb::Replica*> next_hops(const pb::Replica& from) const;
-
-  std::vector<worker_route> routes_from(const pb::Replica& router) const;
-
-  /// Why a request has no way through the graph.
-  absl::Status no_path() const;
-
 private:
-  bool is_next_hop(const pb::Replica& from, const pb::Replica& to) const;
-
   struct content;
   std::shared_ptr<const content> content_;
 };

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "base/types.hpp"
+#include "engine/timing/work.hpp"
 #include "kernels/sampling.hpp"
 
 namespace dynamo {
@@ -26,6 +27,17 @@ struct batch_plan {
   std::vector<sample_request> samples;  ///< In order of their rows. None for a chunk in the middle of a prompt.
   std::vector<logit_edit> edits;
   std::vector<std::uint32_t> masks;
+
+  step_work work() const {
+    step_work sum;
+    for (const auto& sequence : sequences) {
+      if (sequence.token_count == 1)
+        sum.add_stream(sequence.first_position);
+      else
+        sum.add_prompt(sequence.first_position, sequence.first_position + sequence.token_count);
+    }
+    return sum;
+  }
 
   /// Keeps the memory.
   void clear() {

@@ -69,17 +69,13 @@ private:
 
 absl::StatusOr<std::unique_ptr<executor>> make_echo_executor(const executor_options& options) {
   const auto block_bytes = slot_bytes * options.block_size;
-  const auto blocks = std::min<std::uint64_t>(options.kv_cache_bytes / block_bytes,
-                                              std::numeric_limits<int>::max() / options.block_size);
-  if (blocks == 0)
-    return invalid("kv_cache is {}, and one block takes {}", format_bytes(options.kv_cache_bytes),
-                   format_bytes(block_bytes));
+  DYNAMO_ASSIGN_OR_RETURN(const int blocks, count_blocks(options, block_bytes));
   // calloc leaves the pages untouched until they are used.
   echo_executor::memory pool{static_cast<std::byte*>(std::calloc(blocks, block_bytes)), std::free};
   if (!pool)
     return make_error(absl::StatusCode::kResourceExhausted, "there is no memory for a kv_cache of {}",
                       format_bytes(options.kv_cache_bytes));
-  return std::make_unique<echo_executor>(std::move(pool), static_cast<int>(blocks), options.block_size);
+  return std::make_unique<echo_executor>(std::move(pool), blocks, options.block_size);
 }
 
 }  // namespace dynamo

@@ -29,12 +29,16 @@ struct executor_options {
   cpu_share cpu;
 };
 
+/// How many blocks of that size the pool gets.
+absl::StatusOr<int> count_blocks(const executor_options& options, std::uint64_t block_bytes);
+
 struct executor_info {
   std::string weights_fingerprint;  ///< Equal for copies of a model; differs if its weights or its arithmetic do.
   int context_length = 0;
   int vocab_size = 0;
-  bool echoes = false;  ///< The output is the prompt, so it ends with it and stop tokens do not apply.
-  std::string device;   ///< For the log, such as "cpu (AVX2, 2 threads)".
+  bool echoes = false;     ///< The output is the prompt, so it ends with it and stop tokens do not apply.
+  int default_output = 0;  ///< For an engine that never stops of itself: the length of an output with no limit.
+  std::string device;      ///< For the log, such as "cpu (AVX2, 2 threads)".
   kv_layout kv;
 };
 

@@ -5,10 +5,10 @@
 #include <algorithm>
 #include <utility>
 
-#include "engine/kv/block_pool.hpp"
-
 namespace dynamo {
 namespace {
+
+constexpr std::chrono::milliseconds clearing_period{20};
 
 absl::Status shutting_down() {
   return absl::UnavailableError("the server is shutting down");
@@ -16,24 +16,56 @@ absl::Status shutting_down() {
 
 }  // namespace
 
-gateway_node::gateway_node(std::shared_ptr<node_context> context, std::size_t max_sequences)
-    : context_{std::move(context)}, max_sequences_{max_sequences}, tracker_{*context_} {}
+gateway_node::gateway_node(std::shared_ptr<node_context> context, const pb::GatewaySettings& settings)
+    : context_{std::move(context)}, tracker_{*context_}, max_sequences_{settings.max_sequences()} {
+  tracker_.configure(settings);
+}
 
 void gateway_node::on_topology() {
   const auto& members = context_->members();
+  auto view = std::make_shared<const service_view>(members, context_->id());
   {
     const std::lock_guard lock{mutex_};
-    members_ = members.proto();
-    has_path_ = !members.next_hops(*members.find(context_->id())).empty();
-    max_prompt_tokens_ = 0;
-    for (const auto* router : members.with_role(pb::ROUTER))
-      for (const auto& way : members.routes_from(*router))
-        max_prompt_tokens_ = std::max(max_prompt_tokens_, way.max_prompt_tokens);
+    view_ = view;
     absl::erase_if(loads_, [&](const auto& entry) { return !members.has(entry.first); });
     changed_.notify_all();
   }
-  tracker_.on_topology();
-  context_->report_ready();
+  tracker_.on_topology(std::move(view));
+  std::erase_if(cleared_, [&](replica_id id) { return !members.has(id); });
+  watch_draining();
+  if (!members.proto().linking() && members.find(context_->id())->state() == pb::Replica::STARTING)
+    context_->report_ready();
+}
+
+std::vector<const pb::Replica*> gateway_node::uncleared() const {
+  std::vector<const pb::Replica*> result;
+  for (const auto& replica : context_->members().proto().replicas())
+    if (replica.state() == pb::Replica::DRAINING && replica.role() != pb::GATEWAY && !cleared_.contains(replica.id()))
+      result.push_back(&replica);
+  return result;
+}
+
+/// Never at once: sequences that were admitted under the topology before may still be in the mailbox.
+void gateway_node::watch_draining() {
+  if (!uncleared().empty() && !std::exchange(clearing_due_, true))
+    context_->post_after(clearing_period, [this] { clear_draining(); });
+}
+
+void gateway_node::clear_draining() {
+  clearing_due_ = false;
+  const auto draining = uncleared();
+  const auto needed = tracker_.needed(draining);
+  const auto clear = [](auto& message) { message.set_cleared(true); };
+  for (const auto* replica : draining) {
+    if (needed.contains(replica->id()))
+      continue;
+    cleared_.insert(replica->id());
+    if (is_worker(replica->role()))
+      tell<pb::ToWorker>(*context_, replica->id(), clear);
+    else
+      tell<pb::ToRouter>(*context_, replica->id(), clear);
+  }
+  watch_draining();
 }
 
 void gateway_node::receive(pb::ToGateway& message) {
@@ -52,7 +84,8 @@ void gateway_node::receive(pb::ToGateway& message) {
       tracker_.on_lost(message.lost());
       break;
     case pb::ToGateway::kAssigned:
-    case pb::ToGateway::kSetback:
+      tracker_.on_assigned(message.assigned());
+      break;
     case pb::ToGateway::BODY_NOT_SET:
       break;
   }
@@ -62,10 +95,8 @@ absl::Status gateway_node::submit(std::vector<submission> choices) {
   const std::lock_guard lock{mutex_};
   if (draining_)
     return shutting_down();
-  if (!has_path_)
-    return dynamo::topology{members_}.no_path();
   for (const auto& choice : choices)
-    DYNAMO_RETURN_IF_ERROR(check_fits_pool(choice.sequence.prompt_size(), max_prompt_tokens_));
+    DYNAMO_RETURN_IF_ERROR(view_->check(choice.sequence));
   if (in_flight_.size() + choices.size() > max_sequences_)
     return make_error(
         choices.size() > max_sequences_ ? absl::StatusCode::kInvalidArgument : absl::StatusCode::kResourceExhausted,
@@ -74,13 +105,16 @@ absl::Status gateway_node::submit(std::vector<submission> choices) {
     in_flight_.insert(choice.sequence.id());
   // Posted under the lock, so that it reaches the actor before the end of a drain does.
   context_->post([this, choices = std::move(choices)]() mutable {
-    for (auto& choice : choices)
-      tracker_.submit(std::move(choice.sequence), [this, on_update = std::move(choice.on_update)](const auto& update) {
+    for (auto& choice : choices) {
+      const auto observe = [this, on_update = std::move(choice.on_update)](const auto& update) {
         // First, so that a client who has its last token finds the place free.
         if (update.finish() != pb::UNFINISHED)
           free_place(update.id());
         on_update(update);
-      });
+      };
+      // The router's verdict on the first choice stands for the request.
+      tracker_.submit(std::move(choice.sequence), observe, /*has_place=*/&choice != choices.data());
+    }
   });
   return absl::OkStatus();
 }
@@ -95,8 +129,11 @@ void gateway_node::set_paused(sequence_id id, bool paused) {
 }
 
 pb::Topology gateway_node::topology() const {
-  const std::lock_guard lock{mutex_};
-  auto result = members_;
+  std::unique_lock lock{mutex_};
+  const auto view = view_;
+  lock.unlock();
+  auto result = view->members().proto();
+  lock.lock();
   for (auto& replica : *result.mutable_replicas()) {
     if (const auto load = loads_.find(replica.id()); load != loads_.end())
       *replica.mutable_load() = load->second;
@@ -111,23 +148,25 @@ pb::Topology gateway_node::topology() const {
 void gateway_node::configure(const pb::GatewaySettings& settings) {
   const std::lock_guard lock{mutex_};
   max_sequences_ = settings.max_sequences();
+  context_->post([this, settings] { tracker_.configure(settings); });
 }
 
-absl::Status gateway_node::can_serve(const std::string& /*model*/) const {
+absl::Status gateway_node::can_serve(const std::string& model) const {
   const std::lock_guard lock{mutex_};
   if (draining_)
     return shutting_down();
-  return has_path_ ? absl::OkStatus() : dynamo::topology{members_}.no_path();
+  const auto known = view_->of(model);
+  return known.usable && known.may_come ? absl::OkStatus() : view_->no_path(model);
 }
 
 void gateway_node::await(const std::function<bool(const dynamo::topology&)>& condition) const {
   std::unique_lock lock{mutex_};
-  changed_.wait(lock, [&] { return condition(dynamo::topology{members_}); });
+  changed_.wait(lock, [&] { return condition(view_->members()); });
 }
 
 void gateway_node::await_topology(std::uint64_t version) const {
   std::unique_lock lock{mutex_};
-  changed_.wait(lock, [&] { return members_.version() >= version; });
+  changed_.wait(lock, [&] { return view_->members().proto().version() >= version; });
 }
 
 void gateway_node::drain(std::chrono::milliseconds timeout) {

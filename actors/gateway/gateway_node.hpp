@@ -7,6 +7,7 @@
 #include <condition_variable>
 #include <memory>
 #include <mutex>
+#include <set>
 
 #include "actors/gateway/dispatcher.hpp"
 #include "actors/gateway/sequence_tracker.hpp"
@@ -17,7 +18,7 @@ namespace dynamo {
 /// The gateway actor. It admits sequences from any thread, and keeps a view of the graph that any thread may read.
 class gateway_node final : public node<pb::ToGateway>, public dispatcher {
 public:
-  gateway_node(std::shared_ptr<node_context> context, std::size_t max_sequences);
+  gateway_node(std::shared_ptr<node_context> context, const pb::GatewaySettings& settings);
 
   void on_topology() override;
   void receive(pb::ToGateway& message) override;
@@ -25,13 +26,11 @@ public:
   absl::Status submit(std::vector<submission> choices) override;
   void cancel(sequence_id id) override;
   void set_paused(sequence_id id, bool paused) override;
+  absl::Status can_serve(const std::string& model) const override;
   pb::Topology topology() const override;
 
   /// Takes new limits. Thread-safe.
   void configure(const pb::GatewaySettings& settings);
-
-  /// Why a request for the model would not be served at once.
-  absl::Status can_serve(const std::string& model) const override;
 
   /// Waits until `condition` holds of this gateway's topology. Not for the actor's thread.
   void await(const std::function<bool(const dynamo::topology&)>& condition) const;
@@ -45,19 +44,23 @@ public:
 
 private:
   void free_place(sequence_id id);
+  std::vector<const pb::Replica*> uncleared() const;
+  void watch_draining();
+  void clear_draining();
 
+  // These belong to the actor.
   std::shared_ptr<node_context> context_;
-  std::size_t max_sequences_;
   sequence_tracker tracker_;
+  std::set<replica_id> cleared_;
+  bool clearing_due_ = false;
 
   mutable std::mutex mutex_;
   mutable std::condition_variable changed_;
+  std::size_t max_sequences_;
   absl::flat_hash_set<sequence_id> in_flight_;
   bool draining_ = false;
   bool drained_ = false;
-  bool has_path_ = false;
-  std::int64_t max_prompt_tokens_ = 0;  // Of the route with the largest pools.
-  pb::Topology members_;
+  std::shared_ptr<const service_view> view_ = std::make_shared<const service_view>();
   absl::flat_hash_map<replica_id, pb::Load> loads_;
 };
 

@@ -41,8 +41,7 @@ absl::StatusOr<std::unique_ptr<gateway_service>> gateway_service::listen(const p
 any_node gateway_service::make_node(std::shared_ptr<node_context> context) {
   const std::scoped_lock lock{mutex_};
   DYNAMO_ASSERT(node_ == nullptr);
-  node_ = std::make_shared<gateway_node>(std::move(context), first_gateway_.gateway().max_sequences());
-  node_->configure(first_gateway_.gateway());
+  node_ = std::make_shared<gateway_node>(std::move(context), first_gateway_.gateway());
   return node_;
 }
 

@@ -3,14 +3,46 @@
 #include <algorithm>
 #include <utility>
 
+#include "base/log.hpp"
 #include "transport/error.hpp"
 
 namespace dynamo {
+namespace {
 
-void sequence_tracker::submit(pb::Sequence sequence, dispatcher::observer on_update) {
+using namespace std::chrono_literals;
+
+constexpr std::size_t departures_remembered = 4096;
+constexpr std::size_t workers_avoided = 8;
+constexpr auto first_delay = 5ms;
+constexpr auto longest_delay = 500ms;
+
+/// An attempt that has lasted this long was not turned back at once, so its end begins a new run of setbacks.
+constexpr auto settled_attempt = 1s;
+
+/// Lets the sequences that died with a suspect get under way, so that they do not share its next step too.
+constexpr auto suspect_delay = 100ms;
+
+template <class List, class Value>
+void remember(List& latest, Value value, std::size_t bound) {
+  if (latest.size() == bound)
+    latest.erase(latest.begin());
+  latest.push_back(std::move(value));
+}
+
+}  // namespace
+
+void sequence_tracker::configure(const pb::GatewaySettings& settings) {
+  max_attempts_ = settings.max_attempts();
+  failover_timeout_ = std::chrono::milliseconds{settings.failover_timeout_ms()};
+}
+
+void sequence_tracker::submit(pb::Sequence sequence, dispatcher::observer on_update, bool has_place) {
   auto [entry, is_new] = sequences_.try_emplace(sequence.id());
   DYNAMO_ASSERT(is_new);
-  entry->second = {.sequence = std::move(sequence), .on_update = std::move(on_update)};
+  entry->second = {.sequence = std::move(sequence),
+                   .on_update = std::move(on_update),
+                   .serial = ++submissions_,
+                   .has_place = has_place};
   start_attempt(entry->second);
 }
 
@@ -44,118 +76,270 @@ void sequence_tracker::on_update(replica_id from, pb::SequenceUpdate& update) {
       tell<pb::ToWorker>(context_, from, [&](auto& message) { message.set_cancel(update.id()); });
     return;
   }
-  entry->worker = from;
+  if (update.finish() == pb::MOVED) {
+    if (entry->current.heard)
+      entry->kv_source = from;
+    entry->sequence.clear_pinned_prefill_worker();
+    entry->sequence.clear_pinned_decode_worker();
+    ++entry->new_moves;
+    end_attempt(*entry);
+    start_attempt(*entry);
+    return;
+  }
+  entry->current.decode = from;
+  entry->current.heard = true;
+  entry->kv_source = 0;
+  entry->setbacks = 0;
   for (const auto& token : update.tokens())
     entry->sequence.add_output(token.id());
-  update.set_id(entry->sequence.id());
-  entry->on_update(update);
-  if (update.finish() == pb::UNFINISHED)
-    top_up_credit(*entry);
-  else
-    forget(*entry);
+  deliver(*entry, update);
 }
 
-void sequence_tracker::on_lost(sequence_id attempt) {
-  if (auto* entry = find_attempt(attempt))
-    resume(*entry);
+void sequence_tracker::on_assigned(const pb::Assigned& assigned) {
+  auto* entry = find_attempt(assigned.id());
+  if (entry == nullptr || entry->current.heard)
+    return;
+  const auto worker = assigned.decode_worker();
+  entry->current.prefill = assigned.prefill_worker();
+  entry->current.decode = worker;
+  // If the link has broken since the attempt began, the worker's answer may be lost even though it is back.
+  const auto* gone = departure_during(entry->current);
+  if (gone != nullptr || !context_.members().has(worker))
+    retry(*entry, {&worker, 1}, gone != nullptr && gone->died);
 }
 
-void sequence_tracker::on_topology() {
+void sequence_tracker::on_lost(const pb::Lost& lost) {
+  // Once the worker is heard from, the gateway's own link to it counts and not the router's.
+  if (auto* entry = find_attempt(lost.id()); entry != nullptr && !entry->current.heard)
+    retry(*entry, {lost.workers().data(), static_cast<std::size_t>(lost.workers_size())}, lost.died());
+}
+
+void sequence_tracker::on_topology(std::shared_ptr<const service_view> view) {
+  const auto before = std::exchange(view_, std::move(view));
   const auto is_live = [&](replica_id id) { return context_.members().has(id); };
-  for (auto next = sequences_.begin(); next != sequences_.end();) {
-    // Until the first update only the router knows the workers, and it reports their loss.
-    auto& entry = next++->second;
-    if (entry.worker != 0 ? !is_live(entry.worker) : !std::ranges::all_of(entry.path, is_live)) {
-      cancel_attempt(entry);
-      resume(entry);
-    }
+  for (const auto& replica : before->members().proto().replicas())
+    if (is_worker(replica.role()) && !is_live(replica.id()))
+      remember(departures_, departure{++departure_count_, replica.id(), replica.state() != pb::Replica::DRAINING},
+               departures_remembered);
+
+  std::vector<tracked*> affected;
+  for (auto& [id, entry] : sequences_) {
+    const auto& now = entry.current;
+    if (entry.held || (now.decode != 0 && !is_live(now.decode)) ||
+        (!now.heard && !std::ranges::all_of(now.path, is_live)))
+      affected.push_back(&entry);
+  }
+  // Suspects are named first, and then all go on in the order in which they came.
+  std::ranges::sort(affected, {}, [](const tracked* entry) { return std::pair{entry->current.heard, entry->serial}; });
+  for (auto* entry : affected) {
+    const auto worker = entry->current.decode;
+    if (std::exchange(entry->held, false))
+      start_after(*entry, entry->suspect ? suspect_delay : 0ms);
+    else if (const auto* gone = departure_during(entry->current))
+      retry(*entry, {&worker, 1}, gone->died);
+    else
+      retry(*entry, {}, /*died=*/false);
   }
 }
 
-std::vector<replica_id> sequence_tracker::choose_path() const {
-  const auto& members = context_.members();
-  std::vector<replica_id> path;
-  for (const auto* hop = members.find(context_.id()); hop != nullptr && hop->role() != pb::ROUTER;) {
-    const auto next = members.next_hops(*hop);
-    if (next.empty())
-      return {};
-    hop = next[paths_chosen_ % next.size()];
-    path.push_back(hop->id());
+std::set<replica_id> sequence_tracker::needed(std::span<const pb::Replica* const> draining) const {
+  std::set<replica_id> result;
+  std::set<std::string> stranded;  // Models that have sequences and no ready path.
+  for (const auto& [id, entry] : sequences_) {
+    const auto& now = entry.current;
+    result.insert({now.decode, entry.kv_source});
+    if (!now.heard) {
+      result.insert(now.path.begin(), now.path.end());
+      result.insert(now.prefill);
+    }
+    if (!view_->of(entry.sequence.model()).ready)
+      stranded.insert(entry.sequence.model());
   }
-  return path;
+  for (const auto* replica : draining)
+    if (is_worker(replica->role()) ? stranded.contains(replica->model()) : !stranded.empty())
+      result.insert(replica->id());
+  return result;
 }
 
 void sequence_tracker::start_attempt(tracked& entry) {
-  ++paths_chosen_;
-  entry.path = choose_path();
-  if (entry.path.empty()) {
-    auto cause = context_.members().no_path();
-    if (entry.attempts > 0)
-      cause = make_error(cause.code(), "a replica has died while serving the request, and no other can take over: {}",
-                         message_of(cause));
-    fail(entry, cause);
+  ++entry.timer;
+  auto& sequence = entry.sequence;
+  auto path = view_->choose_path(sequence.model(), ++paths_chosen_);
+  entry.held = path.empty();
+  if (entry.held) {
+    hold(entry);
     return;
   }
-  ++entry.attempts;
-  entry.attempt = context_.fresh_id();
-  entry.worker = 0;
-  entry.credit = entry.sequence.output_size() + credit_window;
-  by_attempt_[entry.attempt] = &entry;
+  // A stream matters more than the wish for a worker that has gone.
+  const auto has_gone = [this](replica_id worker) { return worker != 0 && !context_.members().has(worker); };
+  if (has_gone(sequence.pinned_prefill_worker()) || has_gone(sequence.pinned_decode_worker())) {
+    sequence.clear_pinned_prefill_worker();
+    sequence.clear_pinned_decode_worker();
+  }
+  entry.current = {.id = context_.fresh_id(),
+                   .started = context_.now(),
+                   .departures_before = departure_count_,
+                   .path = std::move(path),
+                   .credit = sequence.output_size() + credit_window};
+  by_attempt_[entry.current.id] = &entry;
 
   pb::ToRouter message;
-  message.mutable_path()->Assign(entry.path.begin(), entry.path.end());
+  message.mutable_path()->Assign(entry.current.path.begin(), entry.current.path.end());
   auto& job = *message.mutable_job();
-  *job.mutable_sequence() = entry.sequence;
-  job.mutable_sequence()->set_id(entry.attempt);
+  *job.mutable_sequence() = sequence;
+  job.mutable_sequence()->set_id(entry.current.id);
   job.set_gateway(context_.id());
-  job.set_credit(entry.credit);
+  job.set_credit(entry.current.credit);
+  job.mutable_avoid()->Assign(entry.avoid.begin(), entry.avoid.end());
+  job.set_kv_source(entry.kv_source);
+  job.set_admitted(entry.has_place);
+  job.set_resumed(entry.resumed);
   pass_along(context_, std::move(message));
 }
 
-void sequence_tracker::cancel_attempt(const tracked& entry) {
-  if (entry.worker != 0) {
-    tell<pb::ToWorker>(context_, entry.worker, [&](auto& message) { message.set_cancel(entry.attempt); });
+void sequence_tracker::hold(tracked& entry) {
+  if (entry.setbacks == 0) {
+    entry.setbacks = 1;
+    entry.first_setback = context_.now();
+  }
+  const auto left = entry.first_setback + failover_timeout_ - context_.now();
+  if (view_->of(entry.sequence.model()).may_come && left > 0ms)
+    start_after(entry, left);  // A new topology cuts the wait short.
+  else
+    give_up(entry, left <= 0ms);
+}
+
+void sequence_tracker::give_up(tracked& entry, bool timed_out) {
+  const auto& model = entry.sequence.model();
+  auto cause = view_->of(model).ready ? "the gateway, the router and the workers cannot all reach one another"
+                                      : message_of(view_->no_path(model));
+  if (timed_out)
+    cause += fmt::format(", after {}ms (the gateway's failover_timeout)", failover_timeout_.count());
+  if (entry.resumed)
+    cause = "a replica has died while serving the request, and no other can take over: " + cause;
+  fail(entry, absl::UnavailableError(cause));
+}
+
+void sequence_tracker::start_after(tracked& entry, time_point::duration delay) {
+  if (delay == 0ms) {
+    start_attempt(entry);
     return;
   }
-  pb::ToRouter message;
-  message.mutable_path()->Assign(entry.path.begin(), entry.path.end());
-  message.set_cancel(entry.attempt);
-  pass_along(context_, std::move(message));
-}
-
-void sequence_tracker::resume(tracked& entry) {
-  by_attempt_.erase(entry.attempt);
-  if (entry.attempts < max_attempts)
-    start_attempt(entry);
-  else
-    fail(entry,
-         make_error(absl::StatusCode::kUnavailable, "{} workers have died while serving the request", entry.attempts));
-}
-
-void sequence_tracker::top_up_credit(tracked& entry) {
-  const int delivered = entry.sequence.output_size();
-  if (entry.paused || entry.worker == 0 || entry.credit - delivered > credit_window / 2)
-    return;
-  entry.credit = delivered + credit_window;
-  tell<pb::ToWorker>(context_, entry.worker, [&](auto& message) {
-    message.mutable_credit()->set_id(entry.attempt);
-    message.mutable_credit()->set_credit(entry.credit);
+  context_.post_after(delay, [this, id = entry.sequence.id(), timer = ++entry.timer] {
+    if (const auto found = sequences_.find(id); found != sequences_.end() && found->second.timer == timer)
+      start_attempt(found->second);
   });
 }
 
+void sequence_tracker::cancel_attempt(const tracked& entry) {
+  const auto& now = entry.current;
+  if (now.id == 0)
+    return;
+  if (!now.heard) {
+    pb::ToRouter message;
+    message.mutable_path()->Assign(now.path.begin(), now.path.end());
+    message.set_cancel(now.id);
+    pass_along(context_, std::move(message));
+  }
+  // The router may have left, or given the sequence up.
+  tell<pb::ToWorker>(context_, now.decode, [&](auto& message) { message.set_cancel(now.id); });
+}
+
+void sequence_tracker::end_attempt(tracked& entry) {
+  // One that has been given a worker has had its turn in the queue.
+  entry.resumed = entry.resumed || entry.current.decode != 0 || entry.kv_source != 0;
+  entry.has_place = entry.has_place || entry.resumed;
+  by_attempt_.erase(entry.current.id);
+  entry.current = {};
+}
+
+void sequence_tracker::retry(tracked& entry, std::span<const replica_id> avoid, bool died) {
+  const auto now = context_.now();
+  const bool was_heard = entry.current.heard;
+  if (entry.setbacks == 0 || now - entry.current.started > settled_attempt) {
+    entry.setbacks = 0;
+    entry.first_setback = now;
+  }
+  const int earlier_setbacks = entry.setbacks++;
+  if (!avoid.empty() && (died || was_heard)) {
+    ++entry.new_failovers;
+    log_event(spdlog::level::warn, "resuming a sequence whose worker has gone",
+              {{"request_id", entry.sequence.request_id()},
+               {"worker_id", avoid.front()},
+               {"tokens", entry.sequence.output_size()}});
+  }
+  cancel_attempt(entry);
+  end_attempt(entry);
+  for (const auto worker : avoid)
+    remember(entry.avoid, worker, workers_avoided);
+  if (earlier_setbacks > 0)
+    entry.kv_source = 0;  // It may be what cannot be reached.
+
+  // A worker that dies while it computes a prompt is likelier to have died of that than of a stream that was running.
+  died = died && !avoid.empty();
+  entry.suspect = died && !was_heard;
+  if (entry.suspect)
+    remember(explained_, avoid.front(), departures_remembered);
+  if (entry.suspect || (died && std::ranges::find(explained_, avoid.front()) == explained_.end()))
+    entry.deaths.insert(avoid.front());
+
+  if (entry.deaths.size() >= max_attempts_)
+    fail(entry, make_error(absl::StatusCode::kUnavailable,
+                           "{} workers have died while serving the request (the gateway's max_attempts)",
+                           entry.deaths.size()));
+  else if (now - entry.first_setback > failover_timeout_)
+    give_up(entry, /*timed_out=*/true);
+  else if (entry.suspect)
+    start_after(entry, suspect_delay);
+  else
+    start_after(entry, earlier_setbacks == 0
+                           ? 0ms
+                           : std::min(first_delay * earlier_setbacks * earlier_setbacks, longest_delay));
+}
+
+void sequence_tracker::top_up_credit(tracked& entry) {
+  auto& now = entry.current;
+  const int delivered = entry.sequence.output_size();
+  if (entry.paused || !now.heard || now.credit - delivered > credit_window / 2)
+    return;
+  now.credit = delivered + credit_window;
+  tell<pb::ToWorker>(context_, now.decode, [&](auto& message) {
+    message.mutable_credit()->set_id(now.id);
+    message.mutable_credit()->set_credit(now.credit);
+  });
+}
+
+void sequence_tracker::deliver(tracked& entry, pb::SequenceUpdate& update) {
+  update.set_id(entry.sequence.id());
+  update.set_failovers(std::exchange(entry.new_failovers, 0));
+  update.set_moves(std::exchange(entry.new_moves, 0));
+  entry.on_update(update);
+  if (update.finish() == pb::UNFINISHED)
+    top_up_credit(entry);
+  else
+    forget(entry);
+}
+
 void sequence_tracker::fail(tracked& entry, const absl::Status& cause) {
-  entry.on_update(failed_update(entry.sequence.id(), cause));
-  forget(entry);
+  auto update = failed_update(entry.sequence.id(), cause);
+  deliver(entry, update);
 }
 
 void sequence_tracker::forget(const tracked& entry) {
-  by_attempt_.erase(entry.attempt);
+  by_attempt_.erase(entry.current.id);
   sequences_.erase(entry.sequence.id());
 }
 
-sequence_tracker::tracked* sequence_tracker::find_attempt(sequence_id attempt) {
-  const auto found = by_attempt_.find(attempt);
+sequence_tracker::tracked* sequence_tracker::find_attempt(sequence_id id) {
+  const auto found = by_attempt_.find(id);
   return found == by_attempt_.end() ? nullptr : found->second;
+}
+
+const sequence_tracker::departure* sequence_tracker::departure_during(const attempt& run) const {
+  for (auto each = departures_.rbegin(); each != departures_.rend() && each->number > run.departures_before; ++each)
+    if (each->id == run.decode)
+      return &*each;
+  return nullptr;
 }
 
 }  // namespace dynamo

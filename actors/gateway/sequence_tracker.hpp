@@ -2,10 +2,16 @@
 
 #include <absl/container/flat_hash_map.h>
 
+#include <deque>
 #include <map>
+#include <memory>
+#include <optional>
+#include <set>
+#include <span>
 #include <vector>
 
 #include "actors/gateway/dispatcher.hpp"
+#include "actors/gateway/service_view.hpp"
 #include "actors/node.hpp"
 
 namespace dynamo {
@@ -16,46 +22,89 @@ class sequence_tracker {
 public:
   /// How far a worker may run ahead of a reader that has paused.
   static constexpr int credit_window = 128;
-  /// A sequence that has lost this many workers may be what kills them.
-  static constexpr int max_attempts = 3;
 
   explicit sequence_tracker(node_context& context) : context_{context} {}
 
-  void submit(pb::Sequence sequence, dispatcher::observer on_update);
+  void configure(const pb::GatewaySettings& settings);
+
+  /// With `has_place`, the router's queue takes the sequence even if it is full.
+  void submit(pb::Sequence sequence, dispatcher::observer on_update, bool has_place);
   void cancel(sequence_id id);
   void set_paused(sequence_id id, bool paused);
   void fail_all(const absl::Status& cause);
 
   void on_update(replica_id from, pb::SequenceUpdate& update);
-  void on_lost(sequence_id attempt);
-  void on_topology();
+  void on_assigned(const pb::Assigned& assigned);
+  void on_lost(const pb::Lost& lost);
+  void on_topology(std::shared_ptr<const service_view> view);
+
+  /// Of the replicas that drain, those without which some sequence would have to start again or wait.
+  std::set<replica_id> needed(std::span<const pb::Replica* const> draining) const;
 
 private:
-  struct tracked {
-    pb::Sequence sequence;  // Under the submitter's id.
-    dispatcher::observer on_update;
-    bool paused = false;
-    int attempts = 0;
-    // Of the current attempt.
-    sequence_id attempt = 0;
+  struct attempt {
+    sequence_id id = 0;  // 0 between attempts.
+    time_point started;
+    std::uint64_t departures_before = 0;
     std::vector<replica_id> path;  // Stages, then the router.
-    replica_id worker = 0;         // Known from its first update on.
+    replica_id prefill = 0;
+    replica_id decode = 0;  // Known once it is assigned or heard from.
+    bool heard = false;     // From then on only the decode worker matters.
     int credit = 0;
   };
 
-  std::vector<replica_id> choose_path() const;
+  struct tracked {
+    pb::Sequence sequence;  // Under the submitter's id.
+    dispatcher::observer on_update;
+    std::uint64_t serial = 0;
+    bool has_place = false;
+    bool resumed = false;
+    bool paused = false;
+    bool held = false;  // It waits for a path.
+    attempt current;
+    replica_id kv_source = 0;
+    std::vector<replica_id> avoid;
+    std::set<replica_id> deaths;  // Those that it may have caused.
+    bool suspect = false;         // The last of them came while its prompt was being computed.
+    int setbacks = 0;             // In a row, with no progress between.
+    time_point first_setback;
+    std::uint64_t timer = 0;  // Only the latest of its timers counts.
+    int new_failovers = 0;    // These two are for its next update.
+    int new_moves = 0;
+  };
+
+  struct departure {
+    std::uint64_t number = 0;
+    replica_id id = 0;
+    bool died = false;
+  };
+
   void start_attempt(tracked& entry);
+  void hold(tracked& entry);
+  void give_up(tracked& entry, bool timed_out);
+  void start_after(tracked& entry, time_point::duration delay);
   void cancel_attempt(const tracked& entry);
-  void resume(tracked& entry);
+  void end_attempt(tracked& entry);
+  void retry(tracked& entry, std::span<const replica_id> avoid, bool died);
   void top_up_credit(tracked& entry);
+  void deliver(tracked& entry, pb::SequenceUpdate& update);
   void fail(tracked& entry, const absl::Status& cause);
   void forget(const tracked& entry);
-  tracked* find_attempt(sequence_id attempt);
+  tracked* find_attempt(sequence_id id);
+  /// That of its decode worker, if there has been one since it began.
+  const departure* departure_during(const attempt& run) const;
 
   node_context& context_;
+  std::size_t max_attempts_ = 0;
+  std::chrono::milliseconds failover_timeout_{};
+  std::shared_ptr<const service_view> view_ = std::make_shared<const service_view>();
   std::map<sequence_id, tracked> sequences_;
   absl::flat_hash_map<sequence_id, tracked*> by_attempt_;
-  std::size_t paths_chosen_ = 0;  // Replicas of a stage or a router take turns.
+  std::deque<departure> departures_;  // The latest.
+  std::deque<replica_id> explained_;  // The latest deaths that have a suspect.
+  std::uint64_t departure_count_ = 0;
+  std::uint64_t submissions_ = 0;
+  std::size_t paths_chosen_ = 0;
 };
 
 }  // namespace dynamo

@@ -1,33 +1,141 @@
 #include "actors/router/policy.hpp"
 
 #include <algorithm>
-#include <tuple>
+#include <cmath>
+#include <random>
+#include <vector>
 
 namespace dynamo {
 namespace {
 
-/// The decode worker with the fewest sequences, then the fewest prompt tokens, then the longest wait for its turn. The
-/// prompt goes to whichever has the least: one of its prefill workers or, if the graph allows it, itself.
-class least_loaded final : public routing_policy {
+/// A policy that is a function of one candidate.
+template <class Cost>
+class cheapest final : public routing_policy {
 public:
-  const route& choose(const pb::Sequence& /*sequence*/, std::span<const route> routes, time_point /*now*/) override {
-    return *std::ranges::min_element(routes, {}, [](const route& way) {
-      const auto& computes_prompt = way.prefill.id != 0 ? way.prefill : way.decode;
-      return std::pair{rank(way.decode.load), rank(computes_prompt.load)};
-    });
+  explicit cheapest(Cost cost) : cost_{std::move(cost)} {}
+
+  void score(task part, std::span<candidate> options, const worker_table& /*workers*/) override {
+    for (auto& option : options)
+      option.cost = cost_(part, option);
   }
 
 private:
-  static std::tuple<int, std::int64_t, std::uint64_t> rank(const booked_load& load) {
-    return {load.sequences, load.prompt_tokens, load.last_booking};
+  Cost cost_;
+};
+
+template <class Cost>
+std::unique_ptr<routing_policy> by_cost(Cost cost) {
+  return std::make_unique<cheapest<Cost>>(std::move(cost));
+}
+
+/// Sequences, with tokens as a fraction that decides between equal counts.
+double load_of(task /*part*/, const candidate& option) {
+  const auto& load = option.worker->load;
+  const double tokens = load.work.stream_context + load.work.prompt_tokens;
+  return load.sequences + tokens / (tokens + 1e6);
+}
+
+/// LMetric: the prompt tokens that the worker would have to compute, times the size that its batch would have.
+double product_of(task part, const candidate& option) {
+  const auto& load = option.worker->load;
+  const double tokens = part == pb::Candidate::DECODE ? 1 : load.work.prompt_tokens + option.new_tokens();
+  return tokens * (load.sequences + 1);
+}
+
+/// In blocks: `weight` times those to compute, plus those that would be active. As in NVIDIA Dynamo, a prefill worker
+/// is judged by the first term alone and the decode worker after it by the second.
+class dynamo_formula final : public routing_policy {
+public:
+  dynamo_formula(const pb::RouterSettings& settings, std::uint64_t seed)
+      : weight_{settings.overlap_weight()}, temperature_{settings.temperature()}, random_{seed} {}
+
+  void score(task part, std::span<candidate> options, const worker_table& workers) override {
+    for (auto& option : options) {
+      const auto& load = option.worker->load;
+      const auto& wanted = *option.wanted;
+      option.cost = 0;
+      if (part != pb::Candidate::DECODE)
+        option.cost += weight_ * (load.work.prompt_tokens + option.new_tokens()) / wanted.block_size;
+      if (part != pb::Candidate::PREFILL)
+        option.cost += load.blocks + wanted.blocks() -
+                       static_cast<int>(workers.shared_with_running(*option.worker, *wanted.chain, option.overlap));
+    }
   }
+
+  const candidate& pick(std::span<const candidate> options) override {
+    if (temperature_ == 0)
+      return routing_policy::pick(options);
+    const auto [least, most] = std::ranges::minmax(options, {}, &candidate::cost);
+    const double spread = (most.cost - least.cost) * temperature_;
+    odds_.clear();
+    double sum = 0;
+    for (const auto& option : options)
+      odds_.push_back(sum += spread > 0 ? std::exp((least.cost - option.cost) / spread) : 1);
+    const double drawn = std::uniform_real_distribution{0.0, sum}(random_);
+    return options[std::ranges::lower_bound(odds_, drawn) - odds_.begin()];
+  }
+
+private:
+  double weight_;
+  double temperature_;
+  std::mt19937_64 random_;
+  std::vector<double> odds_;  // Running sums.
 };
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<routing_policy>> make_routing_policy(std::string_view name) {
+double predict_seconds(task part, const candidate& option) {
+  const auto& worker = *option.worker;
+  const auto& wanted = *option.wanted;
+  const auto& costs = worker.costs;
+  const auto& running = worker.load.work;
+  const double streaming = costs.of_streams(running);
+
+  // The step that gives the first token, or the last chunk.
+  double seconds = costs.step + streaming;
+  const int evicted_tokens = std::max(option.new_tokens() - worker.free_blocks * wanted.block_size, 0);
+  seconds += worker.eviction_risk * costs.prompt_token * evicted_tokens;
+
+  if (part == pb::Candidate::DECODE) {
+    seconds += worker.transfer_token * option.new_tokens();
+  } else {
+    step_work prompt;
+    prompt.add_prompt(option.cached_tokens(), wanted.tokens);
+    // It waits for the prompts before it, and every stream waits for it.
+    seconds += costs.of_prompts(running) + costs.of_prompts(prompt) * (1 + running.streams);
+  }
+  if (part != pb::Candidate::PREFILL) {
+    step_work stream;
+    stream.add_stream(wanted.tokens);
+    // Each of its steps is longer for the other streams, and each of theirs for it.
+    seconds += wanted.expected_output * (streaming + costs.of_streams(stream) * running.streams);
+  }
+  return seconds;
+}
+
+const candidate& routing_policy::pick(std::span<const candidate> options) {
+  return *std::ranges::min_element(options, [](const candidate& a, const candidate& b) {
+    return a.cost < b.cost || (a.cost == b.cost && a.worker->last_booking < b.worker->last_booking);
+  });
+}
+
+absl::StatusOr<std::unique_ptr<routing_policy>> make_routing_policy(const pb::RouterSettings& settings,
+                                                                    std::uint64_t seed) {
+  const auto& name = settings.policy();
+  if (name == "cost")
+    return by_cost([](task part, const candidate& option) { return predict_seconds(part, option); });
+  if (name == "round-robin")
+    return by_cost([](task, const candidate&) { return 0.0; });
+  if (name == "random")
+    return by_cost([random = std::mt19937_64{seed}](task, const candidate&) mutable {
+      return std::uniform_real_distribution{}(random);
+    });
   if (name == "least-loaded")
-    return std::make_unique<least_loaded>();
+    return by_cost(load_of);
+  if (name == "product")
+    return by_cost(product_of);
+  if (name == "dynamo")
+    return std::make_unique<dynamo_formula>(settings, seed);
   return invalid("there is no routing policy '{}'", name);
 }
 

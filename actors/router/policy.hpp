@@ -3,41 +3,51 @@
 #include <cstdint>
 #include <memory>
 #include <span>
-#include <string_view>
 
+#include "actors/router/worker_table.hpp"
 #include "base/status.hpp"
-#include "base/types.hpp"
+#include "transport/proto/graph.pb.h"
 #include "transport/proto/sequence.pb.h"
 
 namespace dynamo {
 
-/// What the router has sent to a worker and not yet seen released. It is booked at the moment of choice, so a burst
-/// spreads out before any worker has reported.
-struct booked_load {
-  int sequences = 0;
-  std::int64_t prompt_tokens = 0;
-  std::uint64_t last_booking = 0;  ///< A serial number; higher is more recent.
+using task = pb::Candidate::Task;
+
+/// A sequence as workers of one KV format see it.
+struct demand {
+  int tokens = 0;  ///< The prompt, and what earlier attempts have generated.
+  int block_size = 0;
+  double expected_output = 0;
+  std::shared_ptr<const block_chain> chain;  ///< The blocks that a cache could supply.
+
+  int blocks() const { return (tokens + block_size - 1) / block_size; }
 };
 
-struct worker_view {
-  replica_id id = 0;
-  booked_load load;
+struct candidate {
+  const worker_view* worker = nullptr;
+  const demand* wanted = nullptr;
+  std::uint32_t overlap = 0;  ///< Leading blocks that it has.
+  double cost = 0;
+
+  int cached_tokens() const { return static_cast<int>(overlap) * wanted->block_size; }
+  int new_tokens() const { return wanted->tokens - cached_tokens(); }
 };
 
-/// One way through the workers, along declared edges.
-struct route {
-  worker_view prefill;  ///< Its id is 0 if the decode worker computes the prompt itself.
-  worker_view decode;
-};
+/// The time that giving `part` of a sequence to the worker would cost, to that sequence and to all others.
+double predict_seconds(task part, const candidate& option);
 
 class routing_policy {
 public:
   virtual ~routing_policy() = default;
 
-  /// Picks one of `routes`, which is not empty.
-  virtual const route& choose(const pb::Sequence& sequence, std::span<const route> routes, time_point now) = 0;
+  /// Sets each one's cost.
+  virtual void score(task part, std::span<candidate> options, const worker_table& workers) = 0;
+
+  /// Of at least one: the cheapest, and of those the one that has waited longest for its turn.
+  virtual const candidate& pick(std::span<const candidate> options);
 };
 
-absl::StatusOr<std::unique_ptr<routing_policy>> make_routing_policy(std::string_view name);
+absl::StatusOr<std::unique_ptr<routing_policy>> make_routing_policy(const pb::RouterSettings& settings,
+                                                                    std::uint64_t seed);
 
 }  // namespace dynamo

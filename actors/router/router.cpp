@@ -1,145 +1,217 @@
 #include "actors/router/router.hpp"
 
+#include <spdlog/spdlog.h>
+
 #include <algorithm>
 #include <utility>
+
+#include "transport/error.hpp"
 
 namespace dynamo {
 namespace {
 
-/// Keeps the routes whose `capacity` is at least `tokens`, or else the largest.
-void keep_large_enough(std::vector<worker_route>& routes, std::int64_t worker_route::* capacity, std::int64_t tokens) {
-  const auto least = std::min(tokens, std::ranges::max(routes, {}, capacity).*capacity);
-  std::erase_if(routes, [&](const worker_route& way) { return way.*capacity < least; });
-}
+constexpr std::chrono::milliseconds tick_period{100};
+constexpr std::int64_t max_retry_after_seconds = 60;
 
 }  // namespace
 
-router::router(std::shared_ptr<node_context> context, std::unique_ptr<routing_policy> policy)
-    : context_{std::move(context)}, policy_{std::move(policy)} {}
+router::router(std::shared_ptr<node_context> context, pb::RouterSettings settings,
+               std::unique_ptr<routing_policy> policy)
+    : context_{std::move(context)},
+      settings_{std::move(settings)},
+      life_{*context_},
+      gateways_{*context_},
+      placer_{std::move(policy), [this] { return context_->now(); }} {}
 
 void router::on_topology() {
   const auto& members = context_->members();
-  routes_ = members.routes_from(*members.find(context_->id()));
+  const auto before = std::exchange(before_, members);
+  placer_.on_topology(members, context_->id());
   for (auto next = bookings_.begin(); next != bookings_.end();) {
     const auto id = next->first;
     auto& held = next++->second;
-    if (!members.has(held.gateway) || !members.has(held.decode)) {
-      cancel(id, held);
-      close(id, /*lost=*/true);
+    if (!members.has(held.decode)) {
+      pb::Lost lost;
+      lost.set_id(id);
+      lost.add_workers(held.decode);
+      lost.set_died(before.find(held.decode)->state() != pb::Replica::DRAINING);
+      cancel(id);
+      give_back(lost);
     } else if (held.prefill != 0 && !members.has(held.prefill)) {
       // If the sequence has reached its decode worker, that one carries on alone.
-      unbook_prefill(held);
       held.prefill = 0;
       tell<pb::ToWorker>(*context_, held.decode, [id](auto& message) { message.set_inquire(id); });
     }
   }
-  std::erase_if(loads_, [&](const auto& entry) { return !members.has(entry.first); });
-  report_load();
-  context_->report_ready();
+  // Running sequences are the workers' to end, since they may still have a link to the gateway.
+  queue_.erase_if([&](const job_queue::entry& each) { return !members.has(each.job.gateway()); });
+  serve_queue();
+  life_.on_topology();
+  gateways_.on_topology();
+  gateways_.send(load_);
+  report();
 }
 
 void router::receive(pb::ToRouter& message) {
   switch (message.body_case()) {
     case pb::ToRouter::kJob:
-      assign(*message.mutable_job());
+      admit(*message.mutable_job());
       break;
     case pb::ToRouter::kCancel:
-      if (const auto found = bookings_.find(message.cancel()); found != bookings_.end())
-        cancel(found->first, found->second);
+      cancel(message.cancel());
       break;
-    case pb::ToRouter::kReleased:
-      release(message.released());
+    case pb::ToRouter::kStatus:
+      on_status(message.header().from(), message.status());
       break;
-    default:
+    case pb::ToRouter::kCleared:
+      life_.on_cleared(message.header().from());
+      break;
+    case pb::ToRouter::BODY_NOT_SET:
       break;
   }
-  report_load();
+  report();
 }
 
-void router::assign(pb::Job& job) {
-  if (routes_.empty()) {
-    fail_job(*context_, job, context_->members().no_path());
+void router::admit(pb::Job& job) {
+  const auto id = job.sequence().id();
+  if (bookings_.contains(id))
     return;
-  }
-  const auto& sequence = job.sequence();
-  auto fitting = routes_;
-  keep_large_enough(fitting, &worker_route::max_prompt_tokens, sequence.prompt_size());
-  keep_large_enough(fitting, &worker_route::max_total_tokens,
-                    std::int64_t{sequence.prompt_size()} + sequence.stop().max_tokens());
-  std::vector<route> candidates;
-  candidates.reserve(fitting.size());
-  for (const auto& way : fitting)
-    candidates.push_back({view_of(way.prefill), view_of(way.decode)});
-  const auto& chosen = policy_->choose(sequence, candidates, context_->now());
+  load_.set_requests(load_.requests() + 1);
+  counts_changed_ = true;
+  const auto gateway = job.gateway();
+  const bool may_refuse = !job.admitted();
+  job.mutable_sequence()->clear_text();
+  queue_.push(std::move(job), context_->now());
+  serve_queue();
+  if (may_refuse && queue_.size() > settings_.max_queue() && queue_.erase(id))
+    refuse(gateway, id,
+           fmt::format("every worker is full, and so is the queue of {} sequences (the router's max_queue)",
+                       settings_.max_queue()));
+}
 
-  const booking held{.gateway = job.gateway(),
-                     .prefill = chosen.prefill.id,
-                     .decode = chosen.decode.id,
-                     .prompt_tokens = sequence.prompt_size() + sequence.output_size(),
-                     .prefilling = chosen.prefill.id != 0};
-  if (!bookings_.try_emplace(sequence.id(), held).second)
-    return;
-  charge(held.decode, held, +1);
-  if (held.prefilling)
-    charge(held.prefill, held, +1);
+void router::serve_queue() {
+  queue_.serve([this](job_queue::entry& waiting) { return dispatch(waiting); });
+}
+
+bool router::dispatch(job_queue::entry& waiting) {
+  auto& job = waiting.job;
+  const auto id = job.sequence().id();
+  const auto now = context_->now();
+  auto placed = placer_.place(job);
+  if (absl::IsResourceExhausted(placed.status()))
+    return false;
+  if (absl::IsUnavailable(placed.status())) {
+    tell<pb::ToGateway>(*context_, job.gateway(), [id](auto& message) { message.mutable_lost()->set_id(id); });
+    return true;
+  }
+  if (!placed.ok()) {
+    fail_job(*context_, job.gateway(), id, placed.status());
+    return true;
+  }
+
+  const auto& held = bookings_[id] = {job.gateway(), placed->prefill, placed->decode};
   job.set_router(context_->id());
   job.set_decode_worker(held.decode);
-  job.mutable_sequence()->clear_text();
+  job.set_last_resort(placed->last_resort);
+  auto& routing = *job.mutable_routing() = std::move(placed->routing);
+  routing.set_router(context_->id());
+  routing.set_policy(settings_.policy());
+  routing.set_queue_depth(waiting.depth);
+  routing.set_queue_ms(to_milliseconds(now - waiting.arrived));
   tell<pb::ToWorker>(*context_, held.prefill != 0 ? held.prefill : held.decode,
                      [&](auto& message) { *message.mutable_job() = std::move(job); });
+  tell<pb::ToGateway>(*context_, held.gateway, [&](auto& message) {
+    auto& assigned = *message.mutable_assigned();
+    assigned.set_id(id);
+    assigned.set_prefill_worker(held.prefill);
+    assigned.set_decode_worker(held.decode);
+  });
+  return true;
 }
 
-void router::cancel(sequence_id id, const booking& held) {
-  for (const auto worker : {held.prefill, held.decode})
+void router::refuse(replica_id gateway, sequence_id id, std::string_view reason) {
+  load_.set_refused_requests(load_.refused_requests() + 1);
+  counts_changed_ = true;
+  // By then all that waits now is likely to have gone.
+  const std::int64_t wait = std::chrono::ceil<std::chrono::seconds>(queue_.longest_wait(context_->now())).count();
+  fail_job(*context_, gateway, id,
+           with_retry_after(make_error(absl::StatusCode::kResourceExhausted, "the server is overloaded: {}", reason),
+                            static_cast<std::uint32_t>(std::clamp<std::int64_t>(wait, 1, max_retry_after_seconds))));
+}
+
+void router::cancel(sequence_id id) {
+  const auto found = bookings_.find(id);
+  if (queue_.erase(id) || found == bookings_.end())
+    return;
+  for (const auto worker : {found->second.prefill, found->second.decode})
     tell<pb::ToWorker>(*context_, worker, [id](auto& message) { message.set_cancel(id); });
 }
 
-void router::release(const pb::Released& released) {
-  for (const auto id : released.prefilled())
-    if (const auto found = bookings_.find(id); found != bookings_.end())
-      unbook_prefill(found->second);
-  for (const auto id : released.ended())
-    close(id, /*lost=*/false);
-  for (const auto id : released.missing())
-    close(id, /*lost=*/true);
+void router::on_status(replica_id worker, const pb::WorkerStatus& status) {
+  auto& workers = placer_.workers();
+  const auto events = workers.on_status(worker, status, context_->now());
+  if (events.found_gap)
+    spdlog::warn("block events of worker {} are missing; asking it for a snapshot", worker);
+  if (events.needs_snapshot)
+    tell<pb::ToWorker>(*context_, worker, [](auto& message) { message.set_want_snapshot(true); });
+  load_.set_block_events(load_.block_events() + events.stored + events.removed);
+  load_.set_block_event_gaps(load_.block_event_gaps() + (events.found_gap ? 1 : 0));
+  counts_changed_ |= events.stored + events.removed > 0 || events.found_gap;
+
+  for (const auto id : status.prefilled()) {
+    if (const auto found = bookings_.find(id); found != bookings_.end() && found->second.prefill == worker)
+      workers.release(worker, id);
+    else
+      workers.note_prefilled(worker, id);
+  }
+  for (const auto id : status.ended())
+    close(id);
+  for (const auto& lost : status.missing())
+    give_back(lost);
+  if (const auto* record = context_->members().find(worker))
+    for (const auto tokens : status.output_lengths())
+      placer_.note_output(record->model(), static_cast<int>(tokens));
+  serve_queue();
 }
 
-void router::charge(replica_id worker, const booking& held, int sign) {
-  auto& load = loads_[worker];
-  load.sequences += sign;
-  load.prompt_tokens += sign * held.prompt_tokens;
-  if (sign > 0)
-    load.last_booking = ++serial_;
+void router::close(sequence_id id) {
+  if (const auto entry = bookings_.extract(id))
+    for (const auto worker : {entry.mapped().prefill, entry.mapped().decode})
+      placer_.workers().release(worker, id);
 }
 
-void router::unbook_prefill(booking& held) {
-  if (std::exchange(held.prefilling, false))
-    charge(held.prefill, held, -1);
+void router::give_back(const pb::Lost& lost) {
+  if (const auto found = bookings_.find(lost.id()); found != bookings_.end())
+    tell<pb::ToGateway>(*context_, found->second.gateway, [&](auto& message) { *message.mutable_lost() = lost; });
+  close(lost.id());
 }
 
-void router::close(sequence_id id, bool lost) {
-  const auto entry = bookings_.extract(id);
-  if (!entry)
-    return;
-  auto& held = entry.mapped();
-  unbook_prefill(held);
-  charge(held.decode, held, -1);
-  if (lost)
-    tell<pb::ToGateway>(*context_, held.gateway, [id](auto& message) { message.set_lost(id); });
+void router::tick() {
+  tick_due_ = false;
+  const auto too_old = context_->now() - std::chrono::milliseconds{settings_.queue_timeout_ms()};
+  queue_.erase_if([&](const job_queue::entry& each) {
+    if (each.job.resumed() || each.arrived > too_old)
+      return false;
+    refuse(each.job.gateway(), each.job.sequence().id(),
+           fmt::format("no worker has had room for {}ms (the router's queue_timeout)", settings_.queue_timeout_ms()));
+    return true;
+  });
+  serve_queue();
+  if (std::exchange(counts_changed_, false))
+    gateways_.send(load_);
+  report();
 }
 
-worker_view router::view_of(replica_id worker) const {
-  const auto found = loads_.find(worker);
-  return {worker, found == loads_.end() ? booked_load{} : found->second};
-}
-
-void router::report_load() {
-  if (std::exchange(reported_bookings_, bookings_.size()) == bookings_.size())
-    return;
-  for (const auto* gateway : context_->members().with_role(pb::GATEWAY))
-    tell<pb::ToGateway>(*context_, gateway->id(), [&](auto& message) {
-      message.mutable_report()->mutable_load()->set_active_requests(bookings_.size());
-    });
+void router::report() {
+  // The counts change with every step of every worker, so they wait for the tick.
+  const auto active = bookings_.size() + queue_.size();
+  if (active != load_.active_requests() || queue_.size() != load_.queued_requests()) {
+    load_.set_active_requests(active);
+    load_.set_queued_requests(queue_.size());
+    gateways_.send(load_);
+  }
+  if ((counts_changed_ || queue_.size() > 0) && !std::exchange(tick_due_, true))
+    context_->post_after(tick_period, [this] { tick(); });
 }
 
 }  // namespace dynamo

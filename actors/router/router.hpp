@@ -2,17 +2,21 @@
 
 #include <map>
 #include <memory>
-#include <vector>
+#include <string_view>
 
+#include "actors/lifecycle.hpp"
+#include "actors/load_reporter.hpp"
 #include "actors/node.hpp"
-#include "actors/router/policy.hpp"
+#include "actors/router/job_queue.hpp"
+#include "actors/router/placer.hpp"
 
 namespace dynamo {
 
-/// Picks the workers for each sequence, and keeps its load booked on them until they release it or leave the graph.
+/// Queues each sequence until a worker has room, places it, and keeps its load booked until the workers release it or
+/// leave the graph. A sequence that it cannot serve goes back to its gateway, which decides what to do.
 class router final : public node<pb::ToRouter> {
 public:
-  router(std::shared_ptr<node_context> context, std::unique_ptr<routing_policy> policy);
+  router(std::shared_ptr<node_context> context, pb::RouterSettings settings, std::unique_ptr<routing_policy> policy);
 
   void on_topology() override;
   void receive(pb::ToRouter& message) override;
@@ -22,27 +26,32 @@ private:
     replica_id gateway = 0;
     replica_id prefill = 0;  // 0 if there is none.
     replica_id decode = 0;
-    int prompt_tokens = 0;
-    bool prefilling = false;  // Its load is still booked on `prefill`.
   };
 
-  void assign(pb::Job& job);
-  void cancel(sequence_id id, const booking& held);
-  void release(const pb::Released& released);
-  void charge(replica_id worker, const booking& held, int sign);
-  void unbook_prefill(booking& held);
-  /// `lost` tells the gateway to send the sequence again.
-  void close(sequence_id id, bool lost);
-  worker_view view_of(replica_id worker) const;
-  void report_load();
+  void admit(pb::Job& job);
+  void serve_queue();
+  bool dispatch(job_queue::entry& waiting);
+  void refuse(replica_id gateway, sequence_id id, std::string_view reason);
+  void cancel(sequence_id id);
+  void on_status(replica_id worker, const pb::WorkerStatus& status);
+  void close(sequence_id id);
+  void give_back(const pb::Lost& lost);
+  void tick();
+
+  /// Follows every event.
+  void report();
 
   std::shared_ptr<node_context> context_;
-  std::unique_ptr<routing_policy> policy_;
-  std::vector<worker_route> routes_;
+  pb::RouterSettings settings_;
+  lifecycle life_;
+  load_reporter gateways_;
+  topology before_;  // Until `on_topology` has run.
+  placer placer_;
+  job_queue queue_;
   std::map<sequence_id, booking> bookings_;
-  std::map<replica_id, booked_load> loads_;
-  std::uint64_t serial_ = 0;
-  std::size_t reported_bookings_ = 0;
+  pb::Load load_;
+  bool counts_changed_ = false;
+  bool tick_due_ = false;
 };
 
 }  // namespace dynamo

@@ -7,17 +7,90 @@
 
 namespace dynamo {
 
-stage_node::stage_node(std::shared_ptr<node_context> context, inspector inspect, std::filesystem::path model_folder)
-    : context_{std::move(context)}, inspect_{std::move(inspect)}, model_folder_{std::move(model_folder)} {}
+stage_node::stage_node(std::shared_ptr<node_context> context, inspector inspect,
+                       std::map<std::string, std::filesystem::path> model_folders)
+    : context_{std::move(context)},
+      life_{*context_},
+      inspect_{std::move(inspect)},
+      model_folders_{std::move(model_folders)},
+      thread_{[this] { run(); }} {}
+
+stage_node::~stage_node() {
+  {
+    const std::lock_guard lock{mutex_};
+    stopping_ = true;
+  }
+  wake_.notify_one();
+  thread_.join();
+}
+
+void stage_node::on_topology() {
+  // Their gateways have sent them again, or are gone.
+  std::erase_if(waiting_, [this](const pb::ToRouter& each) { return !context_->members().has(each.job().gateway()); });
+  life_.on_topology();
+}
 
 void stage_node::receive(pb::ToRouter& message) {
   if (message.has_job()) {
-    if (const auto status = process(*message.mutable_job()->mutable_sequence()); !status.ok()) {
-      fail_job(*context_, message.job(), status);
-      return;
-    }
+    waiting_.push_back(std::move(message));
+    start_next();
+  } else if (message.has_cleared()) {
+    life_.on_cleared(message.header().from());
+  } else if (message.has_cancel()) {
+    const auto id = message.cancel();
+    if (id == current_id_)
+      current_cancelled_ = true;
+    else if (std::erase_if(waiting_, [id](const pb::ToRouter& each) { return each.job().sequence().id() == id; }) == 0)
+      pass_along(*context_, std::move(message));
   }
-  pass_along(*context_, std::move(message));
+}
+
+void stage_node::start_next() {
+  if (current_id_ != 0 || waiting_.empty())
+    return;
+  current_id_ = waiting_.front().job().sequence().id();
+  current_cancelled_ = false;
+  {
+    const std::lock_guard lock{mutex_};
+    handed_over_ = std::move(waiting_.front());
+  }
+  waiting_.pop_front();
+  wake_.notify_one();
+}
+
+void stage_node::finish(pb::ToRouter message, const absl::Status& verdict) {
+  if (!verdict.ok())
+    fail_job(*context_, message.job().gateway(), current_id_, verdict);
+  else if (!current_cancelled_)
+    pass_along(*context_, std::move(message));
+  current_id_ = 0;
+  start_next();
+}
+
+void stage_node::run() {
+  while (true) {
+    std::unique_lock lock{mutex_};
+    wake_.wait(lock, [this] { return stopping_ || handed_over_; });
+    if (stopping_ || !handed_over_)
+      return;
+    auto message = *std::exchange(handed_over_, std::nullopt);
+    lock.unlock();
+    auto verdict = process(*message.mutable_job()->mutable_sequence());
+    context_->post([this, message = std::move(message), verdict = std::move(verdict)]() mutable {
+      finish(std::move(message), verdict);
+    });
+  }
+}
+
+absl::StatusOr<const tokenizer*> stage_node::tokenizer_of(const std::string& model) {
+  const auto folder = model_folders_.find(model);
+  if (folder == model_folders_.end())
+    return absl::UnavailableError("a stage does not know the model yet");
+  auto& loaded = tokenizers_[model];
+  if (!loaded) {
+    DYNAMO_ASSIGN_OR_RETURN(loaded, folder->second.empty() ? tokenizer::bytes() : tokenizer::load(folder->second));
+  }
+  return loaded.get();
 }
 
 absl::Status stage_node::process(pb::Sequence& sequence) {
@@ -30,10 +103,8 @@ absl::Status stage_node::process(pb::Sequence& sequence) {
   if (prompt == text.prompt())
     return absl::OkStatus();
 
-  if (!tokenizer_) {
-    DYNAMO_ASSIGN_OR_RETURN(tokenizer_, model_folder_.empty() ? tokenizer::bytes() : tokenizer::load(model_folder_));
-  }
-  DYNAMO_ASSIGN_OR_RETURN(const auto tokens, tokenizer_->encode(prompt, text.add_special_tokens()));
+  DYNAMO_ASSIGN_OR_RETURN(const auto* vocabulary, tokenizer_of(sequence.model()));
+  DYNAMO_ASSIGN_OR_RETURN(const auto tokens, vocabulary->encode(prompt, text.add_special_tokens()));
   sequence.mutable_prompt()->Assign(tokens.begin(), tokens.end());
   text.set_prompt(std::move(prompt));
   return absl::OkStatus();

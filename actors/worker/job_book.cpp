@@ -6,12 +6,45 @@
 
 namespace dynamo {
 
+void job_book::on_topology() {
+  gateways_.on_topology();
+  for (auto& entry : jobs_)
+    entry.second.stays = false;
+}
+
 bool job_book::open(const pb::Job& job) {
-  return jobs_.try_emplace(job.sequence().id(), owners{job.gateway(), job.router()}).second;
+  const auto& sequence = job.sequence();
+  const auto [entry, is_new] = jobs_.try_emplace(sequence.id());
+  if (!is_new)
+    return false;
+  entry->second = {.gateway = job.gateway(),
+                   .router = job.router(),
+                   .generates = job.decode_worker() == context_.id(),
+                   .stays = job.last_resort(),
+                   .max_length = std::int64_t{sequence.prompt_size()} + sequence.stop().max_tokens(),
+                   .output_tokens = sequence.output_size(),
+                   .opened = context_.now(),
+                   .routing = job.routing()};
+  counts_.set_requests(counts_.requests() + 1);
+  return true;
+}
+
+void job_book::note_arrival(sequence_id id) {
+  statuses_[jobs_.at(id).router].add_arrived(id);
 }
 
 void job_book::add_update(pb::SequenceUpdate update) {
-  const auto gateway = jobs_.at(update.id()).gateway;
+  auto& job = jobs_.at(update.id());
+  const auto gateway = job.gateway;
+  job.output_tokens += update.tokens_size();
+  if (update.has_prefill() && job.routing) {
+    *update.mutable_prefill()->mutable_routing() = *std::exchange(job.routing, std::nullopt);
+    statuses_[job.router].add_prefilled(update.id());
+  }
+  if (update.finish() == pb::FAILED)
+    counts_.set_errors(counts_.errors() + 1);
+  else if (update.finish() != pb::UNFINISHED && update.finish() != pb::MOVED)
+    statuses_[job.router].add_output_lengths(job.output_tokens);
   if (update.finish() != pb::UNFINISHED)
     close(update.id());
   *reports_[gateway].add_updates() = std::move(update);
@@ -21,46 +54,57 @@ void job_book::fail(sequence_id id, const absl::Status& cause) {
   add_update(failed_update(id, cause));
 }
 
+pb::WorkerStatus* job_book::settle(sequence_id id) {
+  const auto job = jobs_.extract(id);
+  if (!job)
+    return nullptr;
+  counts_.set_finished_requests(counts_.finished_requests() + 1);
+  counts_.set_request_seconds(counts_.request_seconds() + to_milliseconds(context_.now() - job.mapped().opened) / 1000);
+  return &statuses_[job.mapped().router];
+}
+
 void job_book::close(sequence_id id) {
-  if (const auto job = jobs_.extract(id))
-    releases_[job.mapped().router].add_ended(id);
+  if (auto* status = settle(id))
+    status->add_ended(id);
 }
 
 void job_book::hand_over(sequence_id id) {
-  if (const auto job = jobs_.extract(id))
-    releases_[job.mapped().router].add_prefilled(id);
+  if (auto* status = settle(id))
+    status->add_prefilled(id);
 }
 
-void job_book::answer_inquiry(replica_id router, sequence_id id) {
-  if (!jobs_.contains(id))
-    releases_[router].add_missing(id);
+void job_book::report_missing(replica_id router, sequence_id id, std::initializer_list<replica_id> avoid) {
+  auto& lost = *statuses_[router].add_missing();
+  lost.set_id(id);
+  lost.mutable_workers()->Assign(avoid.begin(), avoid.end());
+}
+
+void job_book::give_back(sequence_id id, std::initializer_list<replica_id> avoid) {
+  report_missing(jobs_.at(id).router, id, avoid);
+  settle(id);
+}
+
+bool job_book::may_move(sequence_id id, std::int64_t pool_tokens) const {
+  const auto& job = jobs_.at(id);
+  return !job.stays && job.max_length <= pool_tokens;
 }
 
 std::vector<sequence_id> job_book::orphans() const {
   std::vector<sequence_id> result;
   for (const auto& [id, job] : jobs_)
-    if (!context_.members().has(job.gateway))
+    if (job.generates && !context_.members().has(job.gateway))
       result.push_back(id);
   return result;
 }
 
-void job_book::flush(pb::Load load) {
-  // Routers first: a client that has its last token may send its next request at once.
-  for (auto& entry : releases_)
-    tell<pb::ToRouter>(context_, entry.first, [&](auto& message) { message.mutable_released()->Swap(&entry.second); });
-  releases_.clear();
+std::map<replica_id, pb::WorkerStatus> job_book::take_statuses() {
+  return std::exchange(statuses_, {});
+}
 
+void job_book::flush(pb::Load load) {
+  load.MergeFrom(counts_);
   load.set_active_requests(jobs_.size());
-  if (auto encoded = load.SerializeAsString(); encoded != reported_load_) {
-    reported_load_ = std::move(encoded);
-    for (const auto* gateway : context_.members().with_role(pb::GATEWAY))
-      reports_.try_emplace(gateway->id());
-  }
-  for (auto& entry : reports_) {
-    *entry.second.mutable_load() = load;
-    tell<pb::ToGateway>(context_, entry.first, [&](auto& message) { message.mutable_report()->Swap(&entry.second); });
-  }
-  reports_.clear();
+  gateways_.send(load, std::exchange(reports_, {}));
 }
 
 }  // namespace dynamo

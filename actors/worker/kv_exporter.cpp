@@ -10,13 +10,23 @@ namespace dynamo {
 
 void kv_exporter::on_topology() {
   const auto& members = parts_.context.members();
-  for (const auto* peer : members.after(*members.find(parts_.context.id())))
-    if (greeted_.try_emplace(peer->id()).second)
-      tell<pb::ToWorker>(parts_.context, peer->id(), [&](auto& message) { *message.mutable_kv_hello() = parts_.pool; });
+  const auto& self = *members.find(parts_.context.id());
+  if (self.role() == pb::PREFILL)
+    for (const auto* peer : members.after(self))
+      if (peer->role() == pb::DECODE && peer->model() == self.model())
+        greet(peer->id());
   std::erase_if(greeted_, [&](const auto& entry) { return !members.has(entry.first); });
-  for (auto next = exports_.begin(); next != exports_.end();)
-    if (const auto& [id, open] = *next++; !members.has(open.peer))
+  for (auto next = exports_.begin(); next != exports_.end();) {
+    if (const auto& [id, open] = *next++; !members.has(open.peer)) {
+      parts_.jobs.give_back(id, {open.peer});  // The router may still see the peer, which may never have had the offer.
       close(id, pb::KvClosed::CANCELLED);
+    }
+  }
+}
+
+void kv_exporter::greet(replica_id peer) {
+  if (greeted_.try_emplace(peer).second)
+    tell<pb::ToWorker>(parts_.context, peer, [&](auto& message) { *message.mutable_kv_hello() = parts_.pool; });
 }
 
 void kv_exporter::on_hello_reply(replica_id from, const pb::Error& reply) {
@@ -39,20 +49,11 @@ std::optional<absl::Status> kv_exporter::handshake() const {
 void kv_exporter::offer(pb::Job& job) {
   const auto id = job.sequence().id();
   const auto peer = job.decode_worker();
-  if (const auto status = parts_.engine.check(job.sequence()); !status.ok()) {
-    if (job.sequence().output().empty()) {
-      parts_.jobs.fail(id, status);
-      return;
-    }
-    // A resumed sequence that has outgrown this pool may still fit the decode worker's.
-    tell<pb::ToWorker>(parts_.context, peer, [&](auto& message) { *message.mutable_job() = std::move(job); });
-    parts_.jobs.hand_over(id);
-    return;
-  }
   if (!parts_.context.members().has(peer)) {
-    parts_.jobs.hand_over(id);  // The router sees the same loss, and tells the gateway.
+    parts_.jobs.give_back(id, {parts_.context.id(), peer});
     return;
   }
+  greet(peer);
   const auto now = parts_.context.now();
   exports_[id] = {.peer = peer, .sequence = job.sequence(), .offered = now, .expires = now + parts_.lease};
   tell<pb::ToWorker>(parts_.context, peer, [&](auto& message) { *message.mutable_kv_offer() = std::move(job); });
@@ -63,9 +64,13 @@ void kv_exporter::on_want(const pb::KvWant& want) {
   if (found == exports_.end())
     return;
   auto& open = found->second;
+  open.acknowledged = true;
+  if (!parts_.engine.add(std::exchange(open.sequence, {}), duty::export_kv, 0, open.offered).ok()) {
+    close(want.id(), pb::KvClosed::LAPSED);  // It does not fit this pool, but the decode worker has found room.
+    return;
+  }
   computing_[want.id()] = static_cast<int>(want.first_block());
-  const auto added = parts_.engine.add(std::exchange(open.sequence, {}), duty::export_kv, 0, open.offered);
-  DYNAMO_ASSERT(added.ok());  // It was checked before it was offered.
+  parts_.jobs.note_arrival(want.id());
 }
 
 void kv_exporter::on_done(replica_id from, sequence_id id) {
@@ -74,9 +79,12 @@ void kv_exporter::on_done(replica_id from, sequence_id id) {
 }
 
 void kv_exporter::on_renew(const pb::KvRenew& renewal) {
-  for (const auto id : renewal.ids())
-    if (const auto found = exports_.find(id); found != exports_.end())
+  for (const auto id : renewal.ids()) {
+    if (const auto found = exports_.find(id); found != exports_.end()) {
       found->second.expires = parts_.context.now() + parts_.lease;
+      found->second.acknowledged = true;
+    }
+  }
 }
 
 void kv_exporter::cancel(sequence_id id) {
@@ -114,7 +122,9 @@ void kv_exporter::tick() {
   for (auto next = exports_.begin(); next != exports_.end();) {
     if (const auto& [id, open] = *next++; open.expires <= parts_.context.now()) {
       spdlog::warn("decode worker {} has let the lease on a prompt's KV lapse", open.peer);
-      close(id, pb::KvClosed::LAPSED);
+      if (!open.acknowledged)
+        parts_.jobs.give_back(id, {open.peer});
+      close(id, open.acknowledged ? pb::KvClosed::LAPSED : pb::KvClosed::CANCELLED);
     }
   }
   send_renewals(parts_.context, exports_);

@@ -7,7 +7,8 @@
 
 namespace dynamo {
 
-/// The prefill end of KV transfers. It computes a prompt only once the decode worker has room for it, so every block
+/// The sending end of KV transfers: a prefill worker, or a decode worker that drains.
+/// It computes a prompt only once the decode worker has room for it, so every block
 /// that it holds can be read at once and two full pools cannot wait for each other. Blocks are leased: if the decode
 /// worker falls silent they are freed, and it learns that what it read does not count.
 class kv_exporter {
@@ -41,9 +42,11 @@ private:
     pb::Sequence sequence;  // Until the scheduler has it.
     time_point offered;
     time_point expires;
+    bool acknowledged = false;  // The peer is known to have had the offer.
     bool all_announced = false;
   };
 
+  void greet(replica_id peer);
   void close(sequence_id id, pb::KvClosed::Outcome outcome);
 
   worker_parts& parts_;

@@ -43,7 +43,7 @@ void kv_importer::on_topology() {
   std::erase_if(sources_, [&](const auto& entry) {
     if (members.has(entry.first))
       return false;
-    parts_.transport->remove_peer(entry.first);
+    parts_.transport.remove_peer(entry.first);
     return true;
   });
 }
@@ -55,7 +55,7 @@ void kv_importer::on_hello(replica_id from, const pb::KvHello& hello) {
   auto verdict = check_same_format(hello.format(), parts_.pool.format());
   if (verdict.ok()) {
     sources_[from].pool = hello;
-    parts_.transport->add_peer(from, hello.memory());
+    parts_.transport.add_peer(from, hello.memory());
   } else {
     verdict = make_error(verdict.code(), "{} cannot send its KV to {}: {}", peer->node(),
                          parts_.context.members().find(parts_.context.id())->node(), message_of(verdict));
@@ -73,6 +73,7 @@ void kv_importer::on_offer(replica_id from, const pb::Job& job) {
     send_done(from, id);
     return;
   }
+  parts_.jobs.note_arrival(id);
   imports_[id] = {.peer = from, .expires = now + parts_.lease};
   if (!sources_.contains(from))
     compute_here(id, "it has not passed the handshake");
@@ -130,7 +131,7 @@ void kv_importer::read(sequence_id id, transfer& open, const pb::KvBlocks& chunk
     from.reads_due = parts_.context.now() + parts_.lease;
   const std::vector<block_id> held{targets.begin(), targets.end()};
   const auto peer = open.peer;
-  parts_.transport->read(peer, std::move(copies), [this, peer, id, held, post = parts_.post](absl::Status status) {
+  parts_.transport.read(peer, std::move(copies), [this, peer, id, held, post = parts_.post](absl::Status status) {
     post([this, peer, id, held, status = std::move(status)] {
       for (const auto block : held)
         parts_.engine.pool().release(block);
@@ -175,11 +176,13 @@ void kv_importer::on_closed(const pb::KvClosed& closed) {
     auto record = *open.record;
     record.set_prefill_worker(open.peer);
     record.set_transferred_blocks(open.blocks_read);
-    record.set_transfer_ms(to_milliseconds(parts_.context.now() - open.last_announced));
+    const auto waited = parts_.context.now() - open.last_announced;
+    record.set_transfer_ms(to_milliseconds(waited));
+    parts_.routers.add_transfer(open.blocks_read * parts_.engine.limits().block_size, waited);
     parts_.engine.finish_import(id, record);
     imports_.erase(found);
   } else {
-    compute_here(id, "the lease has lapsed");
+    compute_here(id, "the lease has lapsed, or the prompt does not fit its pool");
   }
 }
 
@@ -199,7 +202,7 @@ void kv_importer::tick() {
   for (auto& [peer, from] : sources_) {
     if (from.reads_in_flight > 0 && from.reads_due <= now) {
       from.reads_due = now + parts_.lease;
-      parts_.transport->abort_reads(peer);
+      parts_.transport.abort_reads(peer);
     }
   }
   for (auto next = imports_.begin(); next != imports_.end();)
@@ -209,8 +212,7 @@ void kv_importer::tick() {
 }
 
 void kv_importer::compute_here(sequence_id id, std::string_view reason) {
-  spdlog::warn("computing a prompt here, since its KV cannot come from prefill worker {}: {}", imports_.at(id).peer,
-               reason);
+  spdlog::warn("computing a prompt here, since its KV cannot come from worker {}: {}", imports_.at(id).peer, reason);
   cancel(id);
   parts_.engine.abandon_import(id);
 }

@@ -29,6 +29,9 @@ public:
   /// Ends the transfer, if there is one. The caller removes the sequence.
   void cancel(sequence_id id);
 
+  /// Tells the peer that no more of the sequence will be read.
+  void send_done(replica_id peer, sequence_id id);
+
   /// Asks for the KV of the sequences that the scheduler has given blocks since the last call.
   void request_reserved();
 
@@ -56,7 +59,6 @@ private:
   void on_read(replica_id peer, sequence_id id, const absl::Status& status);
   void confirm_if_complete(sequence_id id, const transfer& open);
   void compute_here(sequence_id id, std::string_view reason);
-  void send_done(replica_id peer, sequence_id id);
 
   worker_parts& parts_;
   std::map<replica_id, source> sources_;

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <iterator>
+#include <limits>
 #include <utility>
 
 namespace dynamo {
@@ -22,7 +23,7 @@ scheduler_limits limits_for(const pb::WorkerSettings& settings, const executor_i
           .prefill_chunk = static_cast<int>(settings.prefill_chunk())};
 }
 
-pb::KvHello describe_pool(const executor_info& device, const bulk_transport* transport) {
+pb::KvHello describe_pool(const executor_info& device, const bulk_transport& transport) {
   pb::KvHello pool;
   const auto& kv = device.kv;
   auto& format = *pool.mutable_format();
@@ -43,8 +44,7 @@ pb::KvHello describe_pool(const executor_info& device, const bulk_transport* tra
     slice.set_block_stride(layer.block_stride);
     slice.set_block_bytes(layer.block_bytes);
   }
-  if (transport != nullptr)
-    *pool.mutable_memory() = transport->handle();
+  *pool.mutable_memory() = transport.handle();
   return pool;
 }
 
@@ -56,12 +56,16 @@ worker::worker(std::shared_ptr<node_context> context, const pb::WorkerSettings& 
       engine_{limits_for(settings, device->info())},
       device_{std::move(device)},
       transport_{std::move(transport)},
+      life_{*context_},
       jobs_{*context_},
+      routers_{*context_, engine_.pool()},
+      watchdog_{*context_, std::chrono::milliseconds{settings.step_timeout_ms()}},
       parts_{.context = *context_,
              .engine = engine_,
              .jobs = jobs_,
-             .transport = transport_.get(),
-             .pool = describe_pool(device_->info(), transport_.get()),
+             .routers = routers_,
+             .transport = *transport_,
+             .pool = describe_pool(device_->info(), *transport_),
              .lease = std::chrono::milliseconds{settings.kv_lease_ms()},
              .post =
                  [this, mailbox = context_](std::function<void()> task) {
@@ -82,6 +86,12 @@ executor_options worker::options_for(const pb::WorkerSettings& settings) {
           .max_step_sequences = limits.max_batch};
 }
 
+void worker::describe(pb::Replica& record) const {
+  *record.mutable_kv_format() = parts_.pool.format();
+  *record.mutable_load() = load();
+  record.set_max_batch(engine_.limits().max_batch);
+}
+
 pb::Load worker::load() const {
   pb::Load load;
   load.set_used_blocks(engine_.pool().used());
@@ -93,9 +103,12 @@ pb::Load worker::load() const {
 void worker::on_topology() {
   for (const auto id : jobs_.orphans())
     cancel(id);
+  jobs_.on_topology();
+  routers_.on_topology();
   exporter_.on_topology();
   importer_.on_topology();
   finish_handshake();
+  look_for_heir();
   advance();
 }
 
@@ -103,7 +116,7 @@ void worker::receive(pb::ToWorker& message) {
   const auto from = message.header().from();
   switch (message.body_case()) {
     case pb::ToWorker::kJob:
-      if (accept(from, *message.mutable_job()))
+      if (accept(*message.mutable_job()))
         start(*message.mutable_job());
       break;
     case pb::ToWorker::kCancel:
@@ -120,8 +133,10 @@ void worker::receive(pb::ToWorker& message) {
       finish_handshake();
       break;
     case pb::ToWorker::kKvOffer:
-      if (accept(from, *message.mutable_kv_offer()))
+      if (accept(*message.mutable_kv_offer()))
         importer_.on_offer(from, message.kv_offer());
+      else
+        importer_.send_done(from, message.kv_offer().sequence().id());
       break;
     case pb::ToWorker::kKvWant:
       exporter_.on_want(message.kv_want());
@@ -140,26 +155,45 @@ void worker::receive(pb::ToWorker& message) {
       importer_.on_renew(message.kv_renew());
       break;
     case pb::ToWorker::kInquire:
-      jobs_.answer_inquiry(from, message.inquire());
+      if (!jobs_.has(message.inquire()))
+        jobs_.report_missing(from, message.inquire(), {});
       break;
-    default:
+    case pb::ToWorker::kWantSnapshot:
+      routers_.on_snapshot_wanted(from);
+      break;
+    case pb::ToWorker::kCleared:
+      life_.on_cleared(from);
+      break;
+    case pb::ToWorker::BODY_NOT_SET:
       break;
   }
   advance();
 }
 
-bool worker::accept(replica_id from, pb::Job& job) {
-  if (device_->info().echoes)
-    job.mutable_sequence()->mutable_stop()->clear_stop_tokens();
-  // What a replica sent just before it left is sent again by its gateway.
-  return context_->members().has(from) && context_->members().has(job.gateway()) && jobs_.open(job);
+bool worker::accept(pb::Job& job) {
+  auto& sequence = *job.mutable_sequence();
+  const auto& device = device_->info();
+  if (device.echoes)
+    sequence.mutable_stop()->clear_stop_tokens();
+  const bool unlimited = std::int64_t{sequence.prompt_size()} + sequence.stop().max_tokens() >= device.context_length;
+  if (unlimited && device.default_output > 0)
+    sequence.mutable_stop()->set_max_tokens(
+        std::max<std::uint32_t>(device.default_output, sequence.stop().min_tokens()));
+  if (job.decode_worker() == context_->id() && !context_->members().has(job.gateway())) {
+    jobs_.report_missing(job.router(), sequence.id(), {context_->id()});
+    return false;
+  }
+  return jobs_.open(job);
 }
 
 void worker::start(pb::Job& job) {
+  const auto id = job.sequence().id();
   if (job.decode_worker() != context_->id())
     exporter_.offer(job);
-  else if (const auto status = engine_.add(job.sequence(), duty::generate, job.credit(), context_->now()); !status.ok())
-    jobs_.fail(job.sequence().id(), status);
+  else if (const auto status = engine_.add(job.sequence(), duty::generate, job.credit(), context_->now()); status.ok())
+    jobs_.note_arrival(id);
+  else
+    jobs_.fail(id, status);
 }
 
 void worker::cancel(sequence_id id) {
@@ -170,13 +204,52 @@ void worker::cancel(sequence_id id) {
 }
 
 void worker::finish_handshake() {
-  const auto outcome = exporter_.handshake();
-  if (!outcome || std::exchange(handshake_over_, true))
-    return;
-  if (outcome->ok())
-    context_->report_ready();
-  else
+  const auto outcome = context_->members().proto().linking() ? std::nullopt : exporter_.handshake();
+  if (outcome && !std::exchange(handshake_over_, true) && !outcome->ok())
     context_->report_failure(*outcome);
+  life_.on_topology(/*prepared=*/outcome && outcome->ok());
+}
+
+void worker::look_for_heir() {
+  heir_tokens_ = 0;
+  if (!life_.draining())
+    return;
+  const auto& self = *context_->members().find(context_->id());
+  for (const auto* peer : context_->members().with_role(pb::DECODE))
+    if (peer->state() == pb::Replica::READY && peer->model() == self.model() &&
+        check_same_format(self.kv_format(), peer->kv_format()).ok())
+      heir_tokens_ = std::max(heir_tokens_, pool_tokens(*peer));
+  if (heir_tokens_ >= pool_tokens(self))
+    heir_tokens_ = std::numeric_limits<std::int64_t>::max();
+}
+
+/// A moved sequence leaves its blocks in the cache, where nothing evicts them, since no new work comes. Its next
+/// attempt has this worker for its prefill worker, and finds them there.
+void worker::move_sequences() {
+  for (const auto id : engine_.movable()) {
+    if (!jobs_.may_move(id, heir_tokens_))
+      continue;
+    engine_.remove(id);
+    pb::SequenceUpdate update;
+    update.set_id(id);
+    update.set_finish(pb::MOVED);
+    jobs_.add_update(std::move(update));
+  }
+}
+
+void worker::start_step() {
+  const auto started = context_->now();
+  const auto* plan = engine_.plan_step(started);
+  if (plan == nullptr)
+    return;
+  watchdog_.on_launch();
+  device_->launch(*plan, [this, plan, started, post = parts_.post](absl::StatusOr<std::vector<sample_result>> results) {
+    post([this, plan, started, results = std::move(results)] {
+      watchdog_.on_completion();
+      routers_.add_step(plan->work(), context_->now() - started);
+      finish_step(results);
+    });
+  });
 }
 
 void worker::finish_step(const absl::StatusOr<std::vector<sample_result>>& results) {
@@ -205,17 +278,22 @@ void worker::tick() {
 
 void worker::advance() {
   const auto preemptions = engine_.preemptions();
+  if (heir_tokens_ > 0)
+    move_sequences();
   engine_.admit();
   importer_.request_reserved();
-  if (const auto* plan = engine_.plan_step(context_->now()))
-    device_->launch(*plan, [this, post = parts_.post](absl::StatusOr<std::vector<sample_result>> results) {
-      post([this, results = std::move(results)] { finish_step(results); });
-    });
+  start_step();
   importer_.request_reserved();  // Planning may have preempted a sequence, and so made room.
   if (engine_.preemptions() != preemptions)
     spdlog::debug("worker {} is out of KV blocks and has preempted a sequence", context_->id());
   exporter_.announce_blocks();
-  jobs_.flush(load());
+
+  // Routers first: a client that has its last token may send its next request at once.
+  const auto on_hand = engine_.on_hand();
+  routers_.flush(on_hand, jobs_.take_statuses());
+  auto current = load();
+  current.set_prefill_tokens(static_cast<std::uint32_t>(on_hand.work.prompt_tokens));
+  jobs_.flush(std::move(current));
   if ((exporter_.busy() || importer_.busy()) && !std::exchange(tick_due_, true))
     context_->post_after(tick_period, [this] { tick(); });
 }

@@ -6,6 +6,7 @@
 
 #include "actors/node.hpp"
 #include "actors/worker/job_book.hpp"
+#include "actors/worker/router_feed.hpp"
 #include "engine/scheduler/scheduler.hpp"
 #include "transport/bulk.hpp"
 
@@ -16,8 +17,9 @@ struct worker_parts {
   node_context& context;
   scheduler& engine;
   job_book& jobs;
-  bulk_transport* transport;  ///< Null on a worker that is on no prefill -> decode edge.
-  pb::KvHello pool;           ///< This worker's own format and memory.
+  router_feed& routers;
+  bulk_transport& transport;
+  pb::KvHello pool;  ///< This worker's own format and memory.
   std::chrono::milliseconds lease;
   /// Runs a task on the actor, from any thread, and then lets the worker act on what it changed.
   std::function<void(std::function<void()>)> post;

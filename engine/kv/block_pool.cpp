@@ -1,6 +1,7 @@
 #include "engine/kv/block_pool.hpp"
 
 #include <iterator>
+#include <utility>
 
 namespace dynamo {
 
@@ -24,7 +25,9 @@ block_id block_pool::take_unused() {
   }
   const auto id = oldest_;
   unlink(id);
-  by_hash_.erase(blocks_[id].hash.value());
+  const auto hash = blocks_[id].hash.value();
+  by_hash_.erase(hash);
+  record(/*stored=*/false, hash);
   return id;
 }
 
@@ -64,8 +67,31 @@ void block_pool::release(block_id id) {
 
 void block_pool::publish(block_id id, const block_hash& hash) {
   DYNAMO_ASSERT(blocks_[id].holders > 0 && blocks_[id].hash.value_or(hash) == hash);
-  if (by_hash_.try_emplace(hash, id).second)
-    blocks_[id].hash = hash;
+  if (!by_hash_.try_emplace(hash, id).second)
+    return;
+  blocks_[id].hash = hash;
+  record(/*stored=*/true, hash);
+}
+
+std::vector<block_hash> block_pool::contents() const {
+  std::vector<block_hash> hashes;
+  hashes.reserve(by_hash_.size());
+  for (const auto& each : blocks_)
+    if (each.holders > 0 && each.hash)
+      hashes.push_back(*each.hash);
+  for (auto id = newest_; id != none; id = blocks_[id].older)
+    hashes.push_back(blocks_[id].hash.value());
+  return hashes;
+}
+
+std::vector<block_run> block_pool::take_changes() {
+  return std::exchange(changes_, {});
+}
+
+void block_pool::record(bool stored, const block_hash& hash) {
+  if (changes_.empty() || changes_.back().stored != stored)
+    changes_.push_back({.stored = stored});
+  changes_.back().hashes.push_back(hash);
 }
 
 void block_pool::unlink(block_id id) {

@@ -11,6 +11,12 @@
 
 namespace dynamo {
 
+/// Blocks that have entered a pool's cache, or left it, one after another.
+struct block_run {
+  bool stored = false;
+  std::vector<block_hash> hashes;
+};
+
 /// Keeps account of one worker's KV blocks; the executor holds their bytes. A block is used (someone holds it), cached
 /// (nobody does, but it can be found by its hash) or free. Cached blocks are evicted least recently released first.
 class block_pool {
@@ -21,6 +27,7 @@ public:
   int used() const { return used_; }
   int cached() const { return cached_; }
   int available() const { return total_ - used_; }
+  int free() const { return available() - cached_; }
 
   /// A block with one holder and no content. `available()` must be positive.
   block_id allocate();
@@ -36,6 +43,14 @@ public:
   /// Says that a used block is full and will not change. Does nothing if another block has that content.
   void publish(block_id id, const block_hash& hash);
 
+  bool contains(const block_hash& hash) const { return by_hash_.contains(hash); }
+
+  /// All that `acquire` would find, mostly in the order of their sequences.
+  std::vector<block_hash> contents() const;
+
+  /// How that set has changed since the last call.
+  std::vector<block_run> take_changes();
+
 private:
   static constexpr block_id none = -1;
 
@@ -48,6 +63,7 @@ private:
 
   block_id take_unused();
   void unlink(block_id id);
+  void record(bool stored, const block_hash& hash);
 
   int total_;
   int used_ = 0;
@@ -57,6 +73,7 @@ private:
   block_id oldest_ = none;
   block_id newest_ = none;
   absl::flat_hash_map<block_hash, block_id> by_hash_;
+  std::vector<block_run> changes_;
 };
 
 /// Refuses a prompt that is longer than a whole pool.

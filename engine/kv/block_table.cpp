@@ -32,6 +32,13 @@ int block_table::reuse_cached() {
   return computed_ - before;
 }
 
+int block_table::cached_tokens() const {
+  int tokens = 0;
+  while (tokens + size_ < length() && pool_.contains(hashes_[tokens / size_]))
+    tokens += size_;
+  return tokens;
+}
+
 void block_table::allocate_missing() {
   while (missing_blocks() > 0)
     blocks_.push_back(pool_.allocate());

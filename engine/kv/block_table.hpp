@@ -34,6 +34,9 @@ public:
   /// Takes from the cache as many of the next blocks as it has. Returns the number of tokens gained.
   int reuse_cached();
 
+  /// What `reuse_cached` would give a table that holds no block.
+  int cached_tokens() const;
+
   /// The pool must have `missing_blocks()` available.
   void allocate_missing();
 

@@ -56,6 +56,7 @@ struct scheduler::sequence {
   bool removed = false;
   bool answered = false;
   int cached_tokens = 0;
+  int expected_hit = 0;  // What the cache held of it when it came.
   time_point arrived;
   std::optional<time_point> first_planned;
   std::optional<pb::Prefill> imported;
@@ -67,6 +68,41 @@ struct scheduler::sequence {
 scheduler::scheduler(scheduler_limits limits) : limits_{std::move(limits)}, pool_{limits_.total_blocks} {}
 
 scheduler::~scheduler() = default;
+
+backlog scheduler::on_hand() const {
+  backlog sum{.blocks = pool_.used()};
+  const auto count = [&](const sequence* who) {
+    if (who->paused()) {
+      sum.blocks -= static_cast<int>(who->kv.blocks().size());
+      return;
+    }
+    ++sum.sequences;
+    const int length = who->kv.length();
+    const int done = who->admitted ? who->kv.computed() : who->expected_hit;
+    if (!who->admitted)
+      sum.blocks += who->kv.missing_blocks() - done / limits_.block_size;
+    if (who->what != duty::export_kv)
+      sum.work.add_stream(length);
+    if (who->what != duty::import_kv && length - done > 1)
+      sum.work.add_prompt(done, length);
+  };
+  for (const auto* who : admitted_) {
+    count(who);
+    std::ranges::for_each(who->followers, count);
+  }
+  std::ranges::for_each(waiting_, count);
+  sum.blocks = std::max(sum.blocks, 0);  // Paused sequences may share theirs.
+  return sum;
+}
+
+std::vector<sequence_id> scheduler::movable() const {
+  std::vector<sequence_id> ids;
+  for (const auto& [id, who] : sequences_)
+    if (who->what == duty::generate && (who->answered || !who->admitted))
+      ids.push_back(id);
+  std::ranges::sort(ids);
+  return ids;
+}
 
 absl::Status scheduler::check(const pb::Sequence& request) const {
   const int length = request.prompt_size() + request.output_size();
@@ -93,6 +129,7 @@ absl::Status scheduler::add(const pb::Sequence& request, duty what, int credit, 
   added.what = what;
   added.credit = credit;
   added.arrived = now;
+  added.expected_hit = added.kv.cached_tokens();
   waiting_.push_back(&added);
   return absl::OkStatus();
 }

@@ -50,6 +50,11 @@ public:
   const block_pool& pool() const { return pool_; }
   std::uint64_t preemptions() const { return preemptions_; }
 
+  backlog on_hand() const;
+
+  /// The sequences that could go on elsewhere with no work lost: they generate, or have not begun. By id.
+  std::vector<sequence_id> movable() const;
+
   /// Refuses a sequence that could never run here.
   absl::Status check(const pb::Sequence& request) const;
 

@@ -12,81 +12,14 @@
 #include <thread>
 #include <utility>
 
-#include "actors/router/router.hpp"
-#include "actors/stage/stage_node.hpp"
-#include "actors/worker/worker.hpp"
 #include "base/log.hpp"
-#include "engine/echo_executor.hpp"
-#include "engine/model/native_executor.hpp"
-#include "graph/api/kinds.hpp"
 #include "graph/supervisor/child_process.hpp"
+#include "graph/supervisor/node_factory.hpp"
 #include "transport/error.hpp"
 #include "transport/ucx.hpp"
 
 namespace dynamo {
 namespace {
-
-using context_ptr = std::shared_ptr<node_context>;
-
-/// Runs an embedding program's code, and turns what it throws into an error.
-template <class Call>
-auto guarded(const std::string& node, Call call) -> decltype(call()) {
-  try {
-    return call();
-  } catch (const std::exception& thrown) {
-    return make_error(absl::StatusCode::kInternal, "{} failed: {}", node, thrown.what());
-  } catch (...) {
-    return make_error(absl::StatusCode::kInternal, "{} failed with an unknown exception", node);
-  }
-}
-
-absl::StatusOr<any_node> make_stage(const pb::Launch& launch, context_ptr context) {
-  const auto& spec = launch.node();
-  const auto kind = find_kind(spec.kind());
-  if (!kind)
-    return invalid("the kind '{}' is unknown in a child process; call register_kind before init", spec.kind());
-  const auto make = [&]() -> absl::StatusOr<stage> { return kind->make({spec.stage().begin(), spec.stage().end()}); };
-  DYNAMO_ASSIGN_OR_RETURN(auto code, guarded(spec.name(), make));
-  auto inspect = [name = spec.name(), code = std::move(code)](const std::string& id, std::string& prompt,
-                                                              int& max_tokens) {
-    return guarded(name, [&]() -> absl::Status {
-      stage_request seen{.id = id, .prompt = std::move(prompt), .max_tokens = max_tokens};
-      if (const auto refusal = code(seen))
-        return absl::PermissionDeniedError(*refusal);
-      prompt = std::move(seen.prompt);
-      max_tokens = seen.max_tokens;
-      return absl::OkStatus();
-    });
-  };
-  return std::make_shared<stage_node>(std::move(context), std::move(inspect), launch.model_folder());
-}
-
-absl::StatusOr<any_node> make_router(const pb::Launch& launch, context_ptr context) {
-  DYNAMO_ASSIGN_OR_RETURN(auto policy, make_routing_policy(launch.node().router().policy()));
-  return std::make_shared<router>(std::move(context), std::move(policy));
-}
-
-absl::StatusOr<any_node> make_worker(const pb::Launch& launch, context_ptr context, pb::Replica& record) {
-  const auto& keys = launch.node().worker();
-  auto options = worker::options_for(keys);
-  options.cpu = {.threads = static_cast<int>(launch.threads()),
-                 .cores = {launch.cores().begin(), launch.cores().end()},
-                 .may_spin = launch.may_spin()};
-  auto made =
-      keys.engine() == pb::ECHO ? make_echo_executor(options) : make_native_executor(launch.model_folder(), options);
-  DYNAMO_ASSIGN_OR_RETURN(auto device, std::move(made));
-  std::unique_ptr<bulk_transport> transport;
-  if (launch.moves_kv()) {
-    DYNAMO_ASSIGN_OR_RETURN(transport, make_bulk_transport(device->kv_memory(), launch.network().host()));
-  }
-  const auto& info = device->info();
-  spdlog::info("{} {}: {}, KV for {} tokens", launch.node().name(), launch.id(), info.device,
-               std::int64_t{info.kv.blocks} * info.kv.block_size);
-  auto result = std::make_shared<worker>(std::move(context), keys, std::move(device), std::move(transport));
-  *record.mutable_kv_format() = result->kv_format();
-  *record.mutable_load() = result->load();
-  return result;
-}
 
 void tell_supervisor(const pb::ToSupervisor& event) {
   static std::mutex writing;
@@ -129,17 +62,8 @@ void start_replica(actor_host& host, const pb::Launch& launch, const actor_host:
   pb::ToSupervisor event;
   auto& record = *event.mutable_started();
   const auto role = launch.node().role();
-  const auto make = [&](context_ptr context) -> absl::StatusOr<any_node> {
-    switch (role) {
-      case pb::GATEWAY:
-        return make_gateway(std::move(context));
-      case pb::STAGE:
-        return make_stage(launch, std::move(context));
-      case pb::ROUTER:
-        return make_router(launch, std::move(context));
-      default:
-        return make_worker(launch, std::move(context), record);
-    }
+  const auto make = [&](std::shared_ptr<node_context> context) {
+    return role == pb::GATEWAY ? make_gateway(std::move(context)) : make_node(launch, std::move(context), record);
   };
   const auto status = guarded(launch.node().name(), [&] { return host.start(launch.id(), make, events); });
   if (status.ok()) {

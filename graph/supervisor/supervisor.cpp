@@ -35,7 +35,8 @@ std::vector<pb::Launch> plan_launches(const pb::GraphSpec& graph, const std::str
       auto& launch = launches.emplace_back();
       launch.set_id(random_id());
       *launch.mutable_node() = node;
-      launch.set_model_folder(model_folder);
+      *launch.mutable_models() = graph.models();
+      launch.mutable_models(0)->set_folder(model_folder);
       launch.set_moves_kv(moves_kv(graph, node));
       if (computes(node))
         wanted_threads.push_back(static_cast<int>(node.worker().threads()));

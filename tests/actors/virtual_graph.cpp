@@ -4,7 +4,9 @@
 #include <cstring>
 
 #include "actors/router/router.hpp"
+#include "actors/worker/worker.hpp"
 #include "engine/echo_executor.hpp"
+#include "engine/sim/sim_engine.hpp"
 #include "support/environment.hpp"
 #include "transport/error.hpp"
 
@@ -14,6 +16,8 @@ using namespace std::chrono_literals;
 
 struct virtual_graph::replica {
   pb::Replica record;
+  std::map<replica_id, std::pair<pb::Replica, int>> peers;  // With the epoch of the link as it knows it.
+  std::map<replica_id, int> breaks_pending;
   topology members;
   std::shared_ptr<context> world;
   any_node logic;
@@ -31,25 +35,32 @@ public:
   sequence_id fresh_id() override { return ++graph_.last_id_; }
   const topology& members() const override { return self_.members; }
   void send(replica_id to, pb::ToGateway message) override { enqueue(to, std::move(message)); }
-  void send(replica_id to, pb::ToRouter message) override { enqueue(to, std::move(message)); }
+  void send(replica_id to, pb::ToRouter message) override {
+    if (graph_.on_status && message.has_status())
+      graph_.on_status(*message.mutable_status());
+    enqueue(to, std::move(message));
+  }
   void send(replica_id to, pb::ToWorker message) override { enqueue(to, std::move(message)); }
-  void post(std::function<void()> task) override { graph_.queues_[{id(), id()}].emplace_back(0, std::move(task)); }
+  void post(std::function<void()> task) override { graph_.queues_[{id(), id()}].push_back(std::move(task)); }
   void post_after(time_point::duration delay, std::function<void()> task) override {
     graph_.timers_.emplace(now() + delay, [this, task] { post(task); });
   }
-  void report_ready() override { self_.record.set_state(pb::Replica::READY); }
+  void report_ready() override {
+    if (self_.record.state() == pb::Replica::STARTING)
+      graph_.set_state(id(), pb::Replica::READY);
+  }
   void report_drained() override { graph_.kill(id()); }
   void report_failure(const absl::Status& cause) override { graph_.failures[id()] = cause; }
 
 private:
   template <class Message>
   void enqueue(replica_id to, Message message) {
-    if (!members().has(to))
+    const auto peer = self_.peers.find(to);
+    if (peer == self_.peers.end() || peer->second.second != graph_.link_of(id(), to).epoch)
       return;
     message.mutable_header()->set_from(id());
     const auto receiver = std::get<std::shared_ptr<node<Message>>>(graph_.replicas_.at(to)->logic);
-    graph_.queues_[{to, id()}].emplace_back(members().proto().version(),
-                                            [receiver, message]() mutable { receiver->receive(message); });
+    graph_.queues_[{to, id()}].emplace_back([receiver, message]() mutable { receiver->receive(message); });
   }
 
   virtual_graph& graph_;
@@ -80,16 +91,27 @@ private:
   replica_id owner_;
 };
 
-virtual_graph::virtual_graph(unsigned seed, std::size_t max_sequences) : random{seed} {
-  auto& front = add(gateway_id, pb::GATEWAY);
-  front.logic = gateway_ = std::make_shared<gateway_node>(front.world, max_sequences);
-  auto& middle = add(router_id, pb::ROUTER);
-  middle.logic = std::make_shared<router>(middle.world, must(make_routing_policy("least-loaded")));
+virtual_graph::options virtual_graph::routed_by(const std::string& policy) {
+  options chosen;
+  chosen.gateway.set_max_sequences(4096);
+  chosen.gateway.set_max_attempts(3);
+  chosen.gateway.set_failover_timeout_ms(60000);
+  chosen.router.set_policy(policy);
+  chosen.router.set_overlap_weight(1);
+  chosen.router.set_max_queue(4096);
+  chosen.router.set_queue_timeout_ms(600000);
+  return chosen;
+}
+
+virtual_graph::virtual_graph(unsigned seed, options chosen) : random{seed}, options_{std::move(chosen)} {
+  add_gateway();
+  add_router();
 }
 
 virtual_graph::~virtual_graph() = default;
 
-virtual_graph::replica& virtual_graph::add(replica_id id, pb::Role role) {
+virtual_graph::replica& virtual_graph::add(pb::Role role) {
+  const replica_id id = replicas_.size() + 1;
   auto& added = *(replicas_[id] = std::make_unique<replica>());
   added.record.set_id(id);
   added.record.set_role(role);
@@ -98,83 +120,207 @@ virtual_graph::replica& virtual_graph::add(replica_id id, pb::Role role) {
   return added;
 }
 
+replica_id virtual_graph::join(replica& added) {
+  const auto id = added.record.id();
+  for (const auto& [other, each] : replicas_)
+    if (other != id && !each->dead)
+      set_linked(id, other, true);
+  return id;
+}
+
+replica_id virtual_graph::add_gateway() {
+  auto& added = add(pb::GATEWAY);
+  added.logic = std::make_shared<gateway_node>(added.world, options_.gateway);
+  return join(added);
+}
+
+replica_id virtual_graph::add_router() {
+  auto& added = add(pb::ROUTER);
+  added.logic =
+      std::make_shared<router>(added.world, options_.router, must(make_routing_policy(options_.router, random())));
+  return join(added);
+}
+
 pb::WorkerSettings virtual_graph::pool_of(int blocks, int block_size) {
   pb::WorkerSettings settings;
+  settings.set_engine(pb::ECHO);
   settings.set_kv_cache_bytes(1024UL * blocks * block_size);
+  settings.set_kv_dtype("f16");
   settings.set_block_size(block_size);
   settings.set_prefill_chunk(8);
   settings.set_max_batch(8);
   settings.set_kv_lease_ms(lease.count());
+  settings.set_step_timeout_ms(60000);
   return settings;
 }
 
-replica_id virtual_graph::add_worker(pb::Role role, const pb::WorkerSettings& settings) {
-  const replica_id id = replicas_.size() + 1;
-  auto& added = add(id, role);
-  auto device = must(make_echo_executor(worker::options_for(settings)));
+pb::WorkerSettings virtual_graph::sim_of(int blocks) {
+  auto settings = pool_of(blocks);
+  settings.set_engine(pb::SIM);
+  settings.set_prefill_chunk(0);
+  settings.mutable_sim()->set_step_ms(5);
+  settings.mutable_sim()->set_prefill_rate(1000);
+  settings.mutable_sim()->set_decode_rate(10000);
+  settings.mutable_sim()->set_transfer_rate(1 << 30);
+  return settings;
+}
+
+replica_id virtual_graph::add_worker(pb::Role role, const pb::WorkerSettings& settings, const std::string& model) {
+  auto& added = add(role);
+  const auto wanted = worker::options_for(settings);
+  const sim_timer timer = std::bind_front(&node_context::post_after, added.world.get());
+  const bool simulated = settings.engine() == pb::SIM;
+  auto device = must(simulated ? make_sim_executor({}, wanted, settings.sim(), timer) : make_echo_executor(wanted));
   added.memory = device->kv_memory();
-  const auto logic =
-      std::make_shared<worker>(added.world, settings, std::move(device), std::make_unique<transport>(*this, id));
-  *added.record.mutable_kv_format() = logic->kv_format();
-  *added.record.mutable_load() = logic->load();
+  const auto logic = std::make_shared<worker>(
+      added.world, settings, std::move(device),
+      simulated ? make_sim_transport(settings.sim(), timer) : std::make_unique<transport>(*this, added.record.id()));
+  logic->describe(added.record);
+  added.record.set_model(model);
   added.logic = logic;
-  return id;
+  return join(added);
 }
 
 void virtual_graph::start() {
-  std::vector<std::string> chain{"GATEWAY", "ROUTER", "DECODE"};
-  if (std::ranges::any_of(replicas_, [](const auto& entry) { return entry.second->record.role() == pb::PREFILL; }))
-    chain.insert(chain.end() - 1, "PREFILL");
-  for (std::size_t i = 1; i < chain.size(); ++i) {
-    auto& edge = *members_.add_edges();
-    edge.set_from(chain[i - 1]);
-    edge.set_to(chain[i]);
+  const auto add_edge = [this](const char* from, const char* to) {
+    edges_.emplace_back().set_from(from);
+    edges_.back().set_to(to);
+  };
+  add_edge("GATEWAY", "ROUTER");
+  const bool splits =
+      std::ranges::any_of(replicas_, [](const auto& entry) { return entry.second->record.role() == pb::PREFILL; });
+  if (splits) {
+    add_edge("ROUTER", "PREFILL");
+    add_edge("PREFILL", "DECODE");
   }
-  for (int round = 0; round < 2; ++round) {
-    publish();
-    run_for(0ms);
+  if (!splits || options_.conditional)
+    add_edge("ROUTER", "DECODE");
+  run_for(0ms);
+  linking_ = false;
+  refresh_all();
+  run_for(0ms);
+}
+
+void virtual_graph::refresh(replica& self) const {
+  pb::Topology members;
+  members.set_linking(linking_);
+  members.mutable_edges()->Assign(edges_.begin(), edges_.end());
+  for (const auto& [id, each] : replicas_) {
+    if (const auto peer = self.peers.find(id); peer != self.peers.end())
+      *members.add_replicas() = peer->second.first;
+    else if (each.get() == &self)
+      *members.add_replicas() = self.record;
+    else if (!each->dead && each->record.state() != pb::Replica::DRAINING)
+      *members.add_expected() = each->record;
+  }
+  for (const auto role : expected_) {
+    auto& awaited = *members.add_expected();
+    awaited.set_node(pb::Role_Name(role));
+    awaited.set_role(role);
+  }
+  self.members = topology{std::move(members)};
+  std::visit([](const auto& logic) { logic->on_topology(); }, self.logic);
+}
+
+void virtual_graph::refresh_all() {
+  for (const auto& [id, each] : replicas_)
+    if (!each->dead)
+      queues_[{id, id}].emplace_back([this, self = each.get()] { refresh(*self); });
+}
+
+void virtual_graph::send_record(replica_id to, replica_id from) {
+  queues_[{to, from}].emplace_back([this, to, record = replicas_.at(from)->record, epoch = link_of(to, from).epoch] {
+    auto& self = *replicas_.at(to);
+    self.peers[record.id()] = {record, epoch};
+    refresh(self);
+  });
+}
+
+void virtual_graph::set_state(replica_id id, pb::Replica::State state) {
+  auto& self = *replicas_.at(id);
+  self.record.set_state(state);
+  queues_[{id, id}].emplace_back([this, &self] { refresh(self); });
+  for (const auto& [other, each] : replicas_)
+    if (other != id && link_of(id, other).up)
+      send_record(other, id);
+}
+
+void virtual_graph::set_linked(replica_id a, replica_id b, bool linked) {
+  auto& between = link_of(a, b);
+  if (between.up == linked || (linked && (is_dead(a) || is_dead(b))))
+    return;
+  between = {linked, between.epoch + 1};
+  for (const auto& [to, from] : {std::pair{a, b}, {b, a}}) {
+    if (linked) {
+      send_record(to, from);
+      continue;
+    }
+    auto& queue = queues_[{to, from}];
+    // An earlier break that has yet to be noticed stays in the queue.
+    auto& kept = replicas_.at(to)->breaks_pending[from];
+    if (kept == 0)
+      queue.resize(random() % (queue.size() + 1));
+    ++kept;
+    queue.emplace_back([this, self = replicas_.at(to).get(), gone = from] {
+      --self->breaks_pending[gone];
+      self->peers.erase(gone);
+      refresh(*self);
+    });
   }
 }
 
-void virtual_graph::publish() {
-  members_.set_version(members_.version() + 1);
-  members_.clear_replicas();
-  for (const auto& [id, each] : replicas_)
-    if (!each->dead)
-      *members_.add_replicas() = each->record;
-  for (const auto& [id, each] : replicas_)
-    queues_[{id, 0}].emplace_back(0, [self = each.get(), members = members_] {
-      self->members = topology{members};
-      std::visit([](const auto& logic) { logic->on_topology(); }, self->logic);
-    });
+void virtual_graph::set_expected(pb::Role role, bool expected) {
+  if (expected)
+    expected_.insert(role);
+  else
+    expected_.erase(role);
+  refresh_all();
 }
 
 const outcome& virtual_graph::submit(sequence_id id, const std::vector<token_id>& prompt) {
+  return submit(make_sequence(id, prompt, static_cast<int>(prompt.size()) + 1));
+}
+
+const outcome& virtual_graph::submit(pb::Sequence sequence, replica_id through) {
+  const auto id = sequence.id();
   auto& result = outcomes_[id];
   const auto observe = [&result](const pb::SequenceUpdate& update) {
     CHECK(result.finish == pb::UNFINISHED);
     result.add(update);
   };
-  if (const auto status = gateway_->submit({{make_sequence(id, prompt, static_cast<int>(prompt.size()) + 1), observe}});
-      !status.ok())
+  if (const auto status = gateway(through).submit({{std::move(sequence), observe}}); !status.ok())
     observe(failed_update(id, status));
   return result;
 }
 
-pb::Load virtual_graph::load(replica_id id) const {
-  return topology{gateway_->topology()}.find(id)->load();
+gateway_node& virtual_graph::gateway(replica_id id) {
+  return dynamic_cast<gateway_node&>(*std::get<0>(replicas_.at(id)->logic));
 }
 
-bool virtual_graph::is_idle() const {
-  const auto members = gateway_->topology();
+pb::Load virtual_graph::load(replica_id id) {
+  return topology{gateway().topology()}.find(id)->load();
+}
+
+bool virtual_graph::is_idle() {
+  const auto members = gateway().topology();
   return std::all_of(members.replicas().begin(), members.replicas().end(), [](const pb::Replica& each) {
     return each.load().active_requests() == 0 && each.load().used_blocks() == 0;
   });
 }
 
+bool virtual_graph::is_dead(replica_id id) const {
+  return replicas_.at(id)->dead;
+}
+
 void virtual_graph::kill(replica_id id) {
   replicas_.at(id)->dead = true;
-  publish();
+  for (const auto& [other, each] : replicas_)
+    set_linked(id, other, false);
+  refresh_all();
+}
+
+void virtual_graph::drain(replica_id id) {
+  set_state(id, pb::Replica::DRAINING);
 }
 
 void virtual_graph::set_frozen(replica_id id, bool frozen) {
@@ -186,36 +332,49 @@ bool virtual_graph::can_run(replica_id id) const {
 }
 
 bool virtual_graph::step() {
-  std::vector<std::function<void()>> due;
-  for (auto& entry : queues_) {
-    const auto to = entry.first.first;
-    if (!entry.second.empty() && can_run(to) && entry.second.front().first <= replicas_[to]->members.proto().version())
-      due.emplace_back([&queue = entry.second] {
-        const auto task = std::move(queue.front().second);
-        queue.pop_front();
-        task();
-      });
-  }
-  for (auto pending = reads_.begin(); pending != reads_.end() && !reads_stall; ++pending) {
+  std::erase_if(queues_, [this](const auto& entry) { return entry.second.empty() || is_dead(entry.first.first); });
+  std::vector<std::deque<std::function<void()>>*> queues;
+  for (auto& entry : queues_)
+    if (can_run(entry.first.first))
+      queues.push_back(&entry.second);
+  std::vector<std::list<pending_read>::iterator> reads;
+  for (auto pending = reads_.begin(); pending != reads_.end() && !reads_stall; ++pending)
     if (can_run(pending->reader) && can_run(pending->source))
-      due.emplace_back([this, pending] {
-        for (const auto& copy : pending->copies) {
-          std::memcpy(&replicas_[pending->reader]->memory[copy.to], &replicas_[pending->source]->memory[copy.from],
-                      copy.bytes);
-          bytes_read += copy.bytes;
-        }
-        pending->done(absl::OkStatus());
-        reads_.erase(pending);
-      });
+      reads.push_back(pending);
+  if (queues.empty() && reads.empty())
+    return false;
+
+  if (const auto drawn = random() % (queues.size() + reads.size()); drawn < queues.size()) {
+    const auto task = std::move(queues[drawn]->front());
+    queues[drawn]->pop_front();
+    task();
+  } else {
+    const auto pending = reads[drawn - queues.size()];
+    for (const auto& copy : pending->copies) {
+      std::memcpy(&replicas_[pending->reader]->memory[copy.to], &replicas_[pending->source]->memory[copy.from],
+                  copy.bytes);
+      bytes_read += copy.bytes;
+    }
+    pending->done(absl::OkStatus());
+    reads_.erase(pending);
   }
-  if (!due.empty())
-    due[random() % due.size()]();
-  return !due.empty();
+  return true;
+}
+
+void virtual_graph::fire_timer() {
+  const auto timer = timers_.extract(timers_.begin());
+  now_ = timer.key();
+  timer.mapped()();
 }
 
 void virtual_graph::run_until(const std::function<bool()>& condition) {
-  while (!condition())
-    REQUIRE(step());
+  const auto deadline = now_ + 1h;
+  while (!condition()) {
+    if (step())
+      continue;
+    REQUIRE((!timers_.empty() && now_ < deadline));
+    fire_timer();
+  }
 }
 
 void virtual_graph::run_for(std::chrono::milliseconds duration) {
@@ -225,9 +384,7 @@ void virtual_graph::run_for(std::chrono::milliseconds duration) {
     }
     if (timers_.empty() || timers_.begin()->first > end)
       break;
-    const auto timer = timers_.extract(timers_.begin());
-    now_ = timer.key();
-    timer.mapped()();
+    fire_timer();
   }
   now_ = end;
 }

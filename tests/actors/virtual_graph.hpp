@@ -4,42 +4,69 @@
 #include <list>
 #include <map>
 #include <random>
+#include <set>
 
 #include "actors/gateway/gateway_node.hpp"
-#include "actors/worker/worker.hpp"
 #include "support/sequences.hpp"
+#include "transport/bulk.hpp"
 
 namespace dynamo::test {
 
-/// The shipped gateway, router and workers on the echo engine, with a virtual clock and a seeded order of events.
-/// Messages keep their order only between one pair of replicas, and a read's bytes land at any later time.
+/// The shipped gateways, routers and workers, with a virtual clock and a seeded order of events. Each pair of replicas
+/// has a link that carries messages and news of one another in order. Nothing is ordered between links, and a read's
+/// bytes land at any later time.
 class virtual_graph {
 public:
   static constexpr replica_id gateway_id = 1;
   static constexpr replica_id router_id = 2;
   static constexpr std::chrono::milliseconds lease{1000};
 
-  explicit virtual_graph(unsigned seed, std::size_t max_sequences = 1000);
+  struct options {
+    pb::GatewaySettings gateway;
+    pb::RouterSettings router;
+    bool conditional = false;  ///< The router leads to the decode workers even if there are prefill workers.
+  };
+
+  /// The defaults of a graph file, with this policy.
+  static options routed_by(const std::string& policy = "cost");
+
+  explicit virtual_graph(unsigned seed, options chosen = routed_by());
   ~virtual_graph();
 
-  /// Blocks hold 4 tokens, and a step 8 tokens of a prompt.
+  /// An echo worker. Blocks hold 4 tokens, and a step 8 tokens of a prompt.
   static pb::WorkerSettings pool_of(int blocks, int block_size = 4);
 
-  /// Prefill workers follow the router and lead to every decode worker. Without any, those follow the router.
-  replica_id add_worker(pb::Role role, const pb::WorkerSettings& settings);
+  /// A sim worker with such blocks. A step takes 5 ms, and 1 ms for each prompt token and 0.1 ms for each stream.
+  static pb::WorkerSettings sim_of(int blocks);
+
+  /// Prefill workers follow the router and lead to every decode worker. Without any, those follow the router. Replicas
+  /// may be added before `start` or after.
+  replica_id add_worker(pb::Role role, const pb::WorkerSettings& settings, const std::string& model = {});
+  replica_id add_router();
+  replica_id add_gateway();
   void start();
 
-  /// The outcome grows as events run.
+  /// The outcome grows as events run. The output may be one token longer than the prompt.
   const outcome& submit(sequence_id id, const std::vector<token_id>& prompt);
-  gateway_node& gateway() { return *gateway_; }
-  pb::Load load(replica_id id) const;
-  bool is_idle() const;
+  const outcome& submit(pb::Sequence sequence, replica_id through = gateway_id);
+  gateway_node& gateway(replica_id id = gateway_id);
+  pb::Load load(replica_id id);
+  bool is_idle();
+  bool is_dead(replica_id id) const;
+  time_point now() const { return now_; }
 
   void kill(replica_id id);
   void set_frozen(replica_id id, bool frozen);
+  /// It leaves once it reports that it has drained.
+  void drain(replica_id id);
+  /// Breaking a link loses the latest of what was on it.
+  void set_linked(replica_id a, replica_id b, bool linked);
+  /// Whether gateways are told that a replica of this role is on its way.
+  void set_expected(pb::Role role, bool expected);
 
   /// Runs one event that is due, if there is one.
   bool step();
+  /// Lets time pass if need be.
   void run_until(const std::function<bool()>& condition);
   void run_for(std::chrono::milliseconds duration);
 
@@ -47,6 +74,8 @@ public:
   bool reads_stall = false;
   std::size_t bytes_read = 0;
   std::map<replica_id, absl::Status> failures;
+  /// Sees each status on its way to a router, and may change it.
+  std::function<void(pb::WorkerStatus&)> on_status;
 
   struct replica;
   class context;
@@ -59,17 +88,31 @@ public:
   };
 
 private:
-  replica& add(replica_id id, pb::Role role);
-  void publish();
-  bool can_run(replica_id id) const;
+  struct link {
+    bool up = false;
+    int epoch = 0;
+  };
 
+  replica& add(pb::Role role);
+  replica_id join(replica& added);
+  link& link_of(replica_id a, replica_id b) { return links_[std::minmax(a, b)]; }
+  void set_state(replica_id id, pb::Replica::State state);
+  void send_record(replica_id to, replica_id from);
+  void refresh(replica& self) const;
+  void refresh_all();
+  bool can_run(replica_id id) const;
+  void fire_timer();
+
+  options options_;
   std::map<replica_id, std::unique_ptr<replica>> replicas_;
-  std::shared_ptr<gateway_node> gateway_;
-  pb::Topology members_;
+  std::map<std::pair<replica_id, replica_id>, link> links_;
+  std::vector<pb::Edge> edges_;  // Empty until `start`.
+  std::set<pb::Role> expected_;
+  bool linking_ = true;
   time_point now_;
   sequence_id last_id_ = 1000000;
-  /// By receiver, then sender. A replica's own tasks come from itself, and topologies from 0.
-  std::map<std::pair<replica_id, replica_id>, std::deque<std::pair<std::uint64_t, std::function<void()>>>> queues_;
+  /// By receiver, then sender. A replica's own tasks come from itself.
+  std::map<std::pair<replica_id, replica_id>, std::deque<std::function<void()>>> queues_;
   std::multimap<time_point, std::function<void()>> timers_;
   std::list<pending_read> reads_;
   std::map<sequence_id, outcome> outcomes_;

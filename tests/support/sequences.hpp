@@ -41,6 +41,8 @@ struct outcome {
   pb::Finish finish = pb::UNFINISHED;
   pb::Prefill prefill;
   pb::Error error;
+  unsigned failovers = 0;
+  unsigned moves = 0;
 
   void add(const pb::SequenceUpdate& update) {
     for (const auto& token : update.tokens())
@@ -49,6 +51,8 @@ struct outcome {
       prefill = update.prefill();
     finish = update.finish();
     error = update.error();
+    failovers += update.failovers();
+    moves += update.moves();
   }
 };
 

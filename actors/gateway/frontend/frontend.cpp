@@ -7,6 +7,7 @@
 #include "actors/gateway/frontend/model_catalog.hpp"
 #include "actors/gateway/frontend/running_request.hpp"
 #include "actors/gateway/frontend/text_model.hpp"
+#include "base/scramble.hpp"
 #include "base/units.hpp"
 #include "kernels/sampling.hpp"
 #include "text/utf8.hpp"
@@ -186,13 +187,6 @@ absl::StatusOr<std::uint32_t> token_budget(const text_model& model, const text_r
     return context_overflow(model, field,
                             fmt::format("the prompt has {} and `{}` asks for {} more", prompt_tokens, field, wanted));
   return static_cast<std::uint32_t>(what.max_tokens.value_or(room));
-}
-
-/// SplitMix64's finaliser. It maps no two numbers to one.
-std::uint64_t scramble(std::uint64_t bits) {
-  bits = (bits ^ (bits >> 30U)) * 0xBF58476D1CE4E5B9U;
-  bits = (bits ^ (bits >> 27U)) * 0x94D049BB133111EBU;
-  return bits ^ (bits >> 31U);
 }
 
 }  // namespace

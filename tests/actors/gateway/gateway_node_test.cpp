@@ -6,6 +6,16 @@ namespace dynamo::test {
 
 using namespace std::chrono_literals;
 
+namespace {
+
+virtual_graph::options limited_to(unsigned sequences) {
+  auto chosen = virtual_graph::routed_by();
+  chosen.gateway.set_max_sequences(sequences);
+  return chosen;
+}
+
+}  // namespace
+
 TEST_CASE("a paused reader stops its worker within the credit window") {
   virtual_graph graph{1};
   graph.add_worker(pb::DECODE, virtual_graph::pool_of(300));
@@ -20,7 +30,7 @@ TEST_CASE("a paused reader stops its worker within the credit window") {
 }
 
 TEST_CASE("sequences past the limit are refused at once") {
-  virtual_graph graph{1, 2};
+  virtual_graph graph{1, limited_to(2)};
   graph.add_worker(pb::DECODE, virtual_graph::pool_of(64));
   graph.start();
   graph.submit(1, counting(5));
@@ -33,7 +43,7 @@ TEST_CASE("sequences past the limit are refused at once") {
 }
 
 TEST_CASE("a sequence's place is free by the time of its last update") {
-  virtual_graph graph{1, 1};
+  virtual_graph graph{1, limited_to(1)};
   graph.add_worker(pb::DECODE, virtual_graph::pool_of(64));
   graph.start();
   const outcome* next = nullptr;
@@ -52,7 +62,7 @@ TEST_CASE("a sequence's place is free by the time of its last update") {
 }
 
 TEST_CASE("a request is admitted with all its choices or none") {
-  virtual_graph graph{1, 2};
+  virtual_graph graph{1, limited_to(2)};
   graph.add_worker(pb::DECODE, virtual_graph::pool_of(4));
   graph.start();
   const auto choice = [](sequence_id id, int length) {
@@ -72,11 +82,11 @@ TEST_CASE("a stream outlives its worker while there is another, up to a limit") 
       graph.add_worker(pb::DECODE, virtual_graph::pool_of(300));
     graph.start();
     const auto& result = graph.submit(1, counting(500));
-    for (int deaths = 0; deaths < std::min(workers, sequence_tracker::max_attempts); ++deaths) {
+    for (int deaths = 0; deaths < std::min(workers, 3); ++deaths) {
       graph.run_until([&] { return std::ssize(result.tokens) >= 100 * (deaths + 1); });
       graph.kill(result.prefill.decode_worker());
     }
-    graph.run_for(0ms);
+    graph.run_for(1s);
     CHECK(result.tokens == counting(static_cast<int>(result.tokens.size())));
     CHECK(fails_with(from_proto(result.error), workers == 5 ? "3 workers have died" : "no other can take over"));
     CHECK(graph.gateway().can_serve("").ok() == (workers == 5));

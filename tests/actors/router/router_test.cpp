@@ -28,20 +28,14 @@ TEST_CASE("a burst spreads evenly before any worker has answered") {
   CHECK(graph.is_idle());
 }
 
-TEST_CASE("new work avoids a busy worker, and a pool that is too small for it") {
+TEST_CASE("a pool that is too small for the prompt is passed over") {
   virtual_graph graph{1};
-  const auto small = graph.add_worker(pb::DECODE, virtual_graph::pool_of(8));
+  graph.add_worker(pb::DECODE, virtual_graph::pool_of(8));
   const auto large = graph.add_worker(pb::DECODE, virtual_graph::pool_of(200));
   graph.start();
-  const auto& lasting = graph.submit(1, counting(300));
-  graph.gateway().set_paused(1, true);
+  const auto& result = graph.submit(1, counting(300));
   graph.run_for(0ms);
-  CHECK(lasting.prefill.decode_worker() == large);
-  for (const sequence_id id : {2, 3}) {
-    const auto& brief = graph.submit(id, counting(10));
-    graph.run_for(0ms);
-    CHECK(brief.prefill.decode_worker() == small);
-  }
+  CHECK(result.prefill.decode_worker() == large);
 }
 
 TEST_CASE("a pool that would cut the output short is passed over") {

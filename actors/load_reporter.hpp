@@ -1,0 +1,27 @@
+#pragma once
+
+#include <map>
+#include <set>
+#include <string>
+
+#include "actors/node.hpp"
+
+namespace dynamo {
+
+/// Keeps every gateway informed of one replica's load.
+class load_reporter {
+public:
+  explicit load_reporter(node_context& context) : context_{context} {}
+
+  void on_topology();
+
+  /// Sends `reports`, each with `load`, and `load` alone to the other gateways that have not seen it.
+  void send(const pb::Load& load, std::map<replica_id, pb::Report> reports = {});
+
+private:
+  node_context& context_;
+  std::string reported_;
+  std::set<replica_id> informed_;
+};
+
+}  // namespace dynamo

@@ -1,0 +1,142 @@
+#include "actors/route_map.hpp"
+
+#include <algorithm>
+#include <utility>
+
+namespace dynamo {
+namespace {
+
+bool are_alike(const pb::Replica& a, const pb::Replica& b) {
+  return a.node() == b.node() && a.role() == b.role() && a.model() == b.model() &&
+         a.load().total_blocks() == b.load().total_blocks() && check_same_format(a.kv_format(), b.kv_format()).ok();
+}
+
+/// Edges go by name, and a reload may give a name to a node of another kind while the old one drains.
+bool may_lead(pb::Role from, pb::Role to) {
+  if (from == pb::GATEWAY || from == pb::STAGE)
+    return to == pb::STAGE || to == pb::ROUTER;
+  return from == pb::ROUTER ? is_worker(to) : from == pb::PREFILL && to == pb::DECODE;
+}
+
+bool stands(const replica_group& group, standing least) {
+  if (least == standing::usable)
+    return !group.usable.empty();
+  return group.has_ready || (least == standing::coming && (group.has_starting || group.is_expected));
+}
+
+}  // namespace
+
+route_map::route_map(topology members) : members_{std::move(members)} {
+  const auto group_of = [this](const pb::Replica& replica, bool is_expected) -> replica_group& {
+    // From the back, since the replicas of a node are neighbours.
+    const auto found = std::find_if(groups_.rbegin(), groups_.rend(), [&](const replica_group& group) {
+      return group.is_expected == is_expected && are_alike(*group.sample, replica);
+    });
+    return found != groups_.rend()
+               ? *found
+               : groups_.emplace_back(replica_group{.sample = &replica, .is_expected = is_expected});
+  };
+  for (const auto& replica : members_.proto().replicas()) {
+    auto& group = group_of(replica, false);
+    group.has_ready |= replica.state() == pb::Replica::READY;
+    if (replica.state() == pb::Replica::STARTING)
+      group.has_starting = true;
+    else
+      group.usable.push_back(&replica);
+  }
+  for (const auto& replica : members_.proto().expected())
+    group_of(replica, true);
+}
+
+std::set<std::string> route_map::models() const {
+  std::set<std::string> keys;
+  for (const auto& group : groups_)
+    if (is_worker(group.sample->role()))
+      keys.insert(group.sample->model());
+  return keys;
+}
+
+bool route_map::has_path(const pb::Replica& from, const std::string& model, standing least) const {
+  std::vector<const pb::Replica*> open{&from};
+  std::vector<bool> reached(groups_.size());
+  while (!open.empty()) {
+    const auto& last = *open.back();
+    open.pop_back();
+    if (last.role() == pb::DECODE)
+      return true;
+    for (std::size_t index = 0; index < groups_.size(); ++index) {
+      if (!reached[index] && follows(last, groups_[index], model, least)) {
+        reached[index] = true;
+        open.push_back(groups_[index].sample);
+      }
+    }
+  }
+  return false;
+}
+
+bool route_map::follows(const pb::Replica& from, const replica_group& to, const std::string& model,
+                        standing least) const {
+  const auto& next = *to.sample;
+  if (!stands(to, least) || (is_worker(next.role()) && next.model() != model) || !members_.has_edge(from, next) ||
+      !may_lead(from.role(), next.role()))
+    return false;
+  const bool formats_known = from.has_kv_format() && next.has_kv_format();
+  return from.role() != pb::PREFILL || !formats_known || check_same_format(from.kv_format(), next.kv_format()).ok();
+}
+
+bool route_map::is_next(const pb::Replica& from, const replica_group& to, const std::string& model,
+                        standing least) const {
+  return follows(from, to, model, least) && has_path(*to.sample, model, least);
+}
+
+std::vector<const pb::Replica*> route_map::next_hops(const pb::Replica& from, const std::string& model) const {
+  std::vector<const pb::Replica*> hops;
+  for (const auto least : {standing::ready, standing::usable}) {
+    for (const auto& group : groups_)
+      if (is_next(from, group, model, least))
+        hops.insert(hops.end(), group.usable.begin(), group.usable.end());
+    if (!hops.empty())
+      break;
+  }
+  const auto drains = [](const pb::Replica* hop) { return hop->state() == pb::Replica::DRAINING; };
+  if (!std::ranges::all_of(hops, drains))
+    std::erase_if(hops, drains);
+  return hops;
+}
+
+std::vector<worker_route> route_map::routes_from(const pb::Replica& router, const std::string& model) const {
+  std::vector<worker_route> routes;
+  for (const auto& first : groups_) {
+    if (!is_next(router, first, model, standing::usable))
+      continue;
+    const auto first_pool = pool_tokens(*first.sample);
+    if (first.sample->role() == pb::DECODE)
+      routes.push_back({nullptr, &first, first_pool, first_pool});
+    for (const auto& second : groups_) {
+      const auto second_pool = pool_tokens(*second.sample);
+      if (is_next(*first.sample, second, model, standing::usable))
+        routes.push_back({&first, &second, std::min(first_pool, second_pool), second_pool});
+    }
+  }
+  return routes;
+}
+
+absl::Status route_map::no_path(const std::string& model) const {
+  const auto& members = members_.proto();
+  for (const auto& edge : members.edges()) {
+    const auto is_not_at_fault = [&](const replica_group& group) {
+      return group.sample->node() == edge.to() &&
+             (group.has_ready || (is_worker(group.sample->role()) && group.sample->model() != model));
+    };
+    if (std::ranges::any_of(groups_, is_not_at_fault))
+      continue;
+    const bool crashes = std::any_of(members.health().begin(), members.health().end(), [&](const pb::NodeHealth& each) {
+      return each.node() == edge.to() && each.crash_loop();
+    });
+    return make_error(absl::StatusCode::kUnavailable, "the node '{}' has no replica that is ready{}", edge.to(),
+                      crashes ? ", and is in a crash loop" : "");
+  }
+  return absl::UnavailableError("no worker is ready to serve the request");
+}
+
+}  // namespace dynamo

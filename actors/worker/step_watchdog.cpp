@@ -1,0 +1,35 @@
+#include "actors/worker/step_watchdog.hpp"
+
+#include <utility>
+
+namespace dynamo {
+namespace {
+
+constexpr int ticks_in_timeout = 8;
+
+}  // namespace
+
+void step_watchdog::on_launch() {
+  running_ = true;
+  ticks_in_step_ = 0;
+  schedule_tick();
+}
+
+void step_watchdog::tick() {
+  tick_due_ = false;
+  if (!running_)
+    return;
+  // The first tick may come at any point of the step.
+  if (++ticks_in_step_ <= ticks_in_timeout)
+    schedule_tick();
+  else
+    context_.report_failure(make_error(absl::StatusCode::kDeadlineExceeded,
+                                       "a step has taken more than {}ms (the node's step_timeout)", timeout_.count()));
+}
+
+void step_watchdog::schedule_tick() {
+  if (!std::exchange(tick_due_, true))
+    context_.post_after(time_point::duration{timeout_} / ticks_in_timeout, [this] { tick(); });
+}
+
+}  // namespace dynamo

@@ -1,0 +1,27 @@
+/// An engine that takes time and computes nothing. It has no thread and no memory, so thousands fit on one machine.
+#pragma once
+
+#include <filesystem>
+#include <functional>
+#include <memory>
+
+#include "engine/executor.hpp"
+#include "transport/bulk.hpp"
+#include "transport/proto/graph.pb.h"
+
+namespace dynamo {
+
+/// Runs a task after a delay, on whatever clock the caller keeps.
+using sim_timer = std::function<void(time_point::duration, std::function<void()>)>;
+
+/// A token follows from the one before it, its position and the seed, so a resumed sequence goes on as it would have.
+/// The model in `folder` gives the context length and the size of a token's KV; with none that is 1 KiB, and tokens are
+/// letters.
+absl::StatusOr<std::unique_ptr<executor>> make_sim_executor(const std::filesystem::path& folder,
+                                                            const executor_options& options,
+                                                            const pb::SimSettings& timing, sim_timer timer);
+
+/// Reads take their time one after another, and move nothing.
+std::unique_ptr<bulk_transport> make_sim_transport(const pb::SimSettings& timing, sim_timer timer);
+
+}  // namespace dynamo

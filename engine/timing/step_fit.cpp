@@ -1,0 +1,96 @@
+#include "engine/timing/step_fit.hpp"
+
+#include <algorithm>
+#include <numeric>
+
+namespace dynamo {
+namespace {
+
+using vector = step_fit::vector;
+using matrix = step_fit::matrix;
+constexpr auto terms = step_fit::terms;
+
+constexpr double prompt_steps_remembered = 64;
+constexpr double other_steps_remembered = 512;
+constexpr double pull_of_typical = 0.003;  // As much as this share of a step.
+constexpr double shortest_step = 1e-6;
+
+/// Gaussian elimination. The matrix is positive definite, so it needs no pivoting.
+vector solve(matrix left, vector right) {
+  for (std::size_t pivot = 0; pivot < terms; ++pivot) {
+    for (std::size_t row = 0; row < terms; ++row) {
+      if (row == pivot)
+        continue;
+      const double factor = left[row][pivot] / left[pivot][pivot];
+      for (std::size_t column = pivot; column < terms; ++column)
+        left[row][column] -= factor * left[pivot][column];
+      right[row] -= factor * right[pivot];
+    }
+  }
+  for (std::size_t row = 0; row < terms; ++row)
+    right[row] /= left[row][row];
+  return right;
+}
+
+/// Holds the most negative term at zero, until none is.
+vector solve_non_negative(matrix left, vector right) {
+  while (true) {
+    const auto solution = solve(left, right);
+    const auto worst = static_cast<std::size_t>(std::ranges::min_element(solution) - solution.begin());
+    if (!(solution[worst] < 0))
+      return solution;
+    for (std::size_t other = 0; other < terms; ++other)
+      left[worst][other] = left[other][worst] = other == worst ? 1 : 0;
+    right[worst] = 0;
+  }
+}
+
+double total(const vector& values) {
+  return std::accumulate(values.begin(), values.end(), 0.0);
+}
+
+}  // namespace
+
+void step_fit::add(const step_work& work, double seconds) {
+  vector shares{typical.step, typical.stream * work.streams, typical.stream_context * work.stream_context,
+                typical.prompt_token * work.prompt_tokens, typical.prompt_context * work.prompt_context};
+  for (auto& share : shares)
+    share /= std::max(seconds, shortest_step);
+  const bool has_prompt = work.prompt_tokens > 0;
+  auto& into = has_prompt ? with_prompts_ : without_prompts_;
+  const double kept = 1 - 1 / (has_prompt ? prompt_steps_remembered : other_steps_remembered);
+  into.weight = into.weight * kept + 1;
+  for (std::size_t row = 0; row < terms; ++row) {
+    into.targets[row] = into.targets[row] * kept + shares[row];
+    for (std::size_t column = 0; column < terms; ++column)
+      into.products[row][column] = into.products[row][column] * kept + shares[row] * shares[column];
+  }
+}
+
+step_costs step_fit::costs() const {
+  matrix left{};
+  vector right{};
+  double all_products = 0;
+  for (std::size_t row = 0; row < terms; ++row) {
+    right[row] = with_prompts_.targets[row] + without_prompts_.targets[row];
+    for (std::size_t column = 0; column < terms; ++column)
+      left[row][column] = with_prompts_.products[row][column] + without_prompts_.products[row][column];
+    all_products += total(left[row]);
+  }
+  if (all_products == 0)
+    return typical;
+
+  const double scale = total(right) / all_products;  // The best fit that keeps the typical proportions.
+  for (std::size_t row = 0; row < terms; ++row) {
+    left[row][row] += pull_of_typical / (scale * scale);
+    right[row] += pull_of_typical / scale;
+  }
+  const auto factors = solve_non_negative(left, right);
+  return {.step = typical.step * factors[0],
+          .stream = typical.stream * factors[1],
+          .stream_context = typical.stream_context * factors[2],
+          .prompt_token = typical.prompt_token * factors[3],
+          .prompt_context = typical.prompt_context * factors[4]};
+}
+
+}  // namespace dynamo

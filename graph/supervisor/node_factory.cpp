@@ -1,0 +1,86 @@
+#include "graph/supervisor/node_factory.hpp"
+
+#include <spdlog/spdlog.h>
+
+#include <utility>
+
+#include "actors/router/router.hpp"
+#include "actors/stage/stage_node.hpp"
+#include "actors/worker/worker.hpp"
+#include "engine/echo_executor.hpp"
+#include "engine/model/native_executor.hpp"
+#include "engine/sim/sim_engine.hpp"
+#include "graph/api/kinds.hpp"
+
+namespace dynamo {
+namespace {
+
+using context_ptr = std::shared_ptr<node_context>;
+
+absl::StatusOr<any_node> make_stage(const pb::Launch& launch, context_ptr context) {
+  const auto& spec = launch.node();
+  const auto kind = find_kind(spec.kind());
+  if (!kind)
+    return invalid("the kind '{}' is unknown in a child process; call register_kind before init", spec.kind());
+  const auto make = [&]() -> absl::StatusOr<stage> { return kind->make({spec.stage().begin(), spec.stage().end()}); };
+  DYNAMO_ASSIGN_OR_RETURN(auto code, guarded(spec.name(), make));
+  auto inspect = [name = spec.name(), code = std::move(code)](const std::string& id, std::string& prompt,
+                                                              int& max_tokens) {
+    return guarded(name, [&]() -> absl::Status {
+      stage_request seen{.id = id, .prompt = std::move(prompt), .max_tokens = max_tokens};
+      if (const auto refusal = code(seen))
+        return absl::PermissionDeniedError(*refusal);
+      prompt = std::move(seen.prompt);
+      max_tokens = seen.max_tokens;
+      return absl::OkStatus();
+    });
+  };
+  std::map<std::string, std::filesystem::path> folders;
+  for (const auto& model : launch.models())
+    folders[model.key()] = model.folder();
+  return std::make_shared<stage_node>(std::move(context), std::move(inspect), std::move(folders));
+}
+
+absl::StatusOr<any_node> make_router(const pb::Launch& launch, context_ptr context) {
+  const auto& keys = launch.node().router();
+  DYNAMO_ASSIGN_OR_RETURN(auto policy, make_routing_policy(keys, launch.id()));
+  return std::make_shared<router>(std::move(context), keys, std::move(policy));
+}
+
+absl::StatusOr<any_node> make_worker(const pb::Launch& launch, context_ptr context, pb::Replica& record) {
+  const auto& keys = launch.node().worker();
+  const auto folder = launch.models().empty() ? std::string{} : launch.models(0).folder();
+  auto options = worker::options_for(keys);
+  options.cpu = {.threads = static_cast<int>(launch.threads()),
+                 .cores = {launch.cores().begin(), launch.cores().end()},
+                 .may_spin = launch.may_spin()};
+  std::unique_ptr<executor> device;
+  std::unique_ptr<bulk_transport> transport;
+  if (keys.engine() == pb::SIM) {
+    const sim_timer timer = std::bind_front(&node_context::post_after, context);
+    DYNAMO_ASSIGN_OR_RETURN(device, make_sim_executor(folder, options, keys.sim(), timer));
+    transport = make_sim_transport(keys.sim(), timer);
+  } else {
+    auto made = keys.engine() == pb::ECHO ? make_echo_executor(options) : make_native_executor(folder, options);
+    DYNAMO_ASSIGN_OR_RETURN(device, std::move(made));
+    DYNAMO_ASSIGN_OR_RETURN(transport, make_bulk_transport(device->kv_memory(), launch.network().host()));
+  }
+  const auto& info = device->info();
+  spdlog::info("{} {}: {}, KV for {} tokens", launch.node().name(), launch.id(), info.device,
+               std::int64_t{info.kv.blocks} * info.kv.block_size);
+  auto result = std::make_shared<worker>(std::move(context), keys, std::move(device), std::move(transport));
+  result->describe(record);
+  record.set_model(launch.node().model());
+  return result;
+}
+
+}  // namespace
+
+absl::StatusOr<any_node> make_node(const pb::Launch& launch, context_ptr context, pb::Replica& record) {
+  if (is_worker(launch.node().role()))
+    return make_worker(launch, std::move(context), record);
+  return launch.node().role() == pb::STAGE ? make_stage(launch, std::move(context))
+                                           : make_router(launch, std::move(context));
+}
+
+}  // namespace dynamo

@@ -1,0 +1,27 @@
+#pragma once
+
+#include <memory>
+
+#include "actors/node.hpp"
+#include "transport/proto/control.pb.h"
+
+namespace dynamo {
+
+/// Builds the logic of a stage, router or worker, which for a worker means loading the model. Adds to `record` what
+/// others need to know of it.
+absl::StatusOr<any_node> make_node(const pb::Launch& launch, std::shared_ptr<node_context> context,
+                                   pb::Replica& record);
+
+/// Runs an embedding program's code, and turns what it throws into an error.
+template <class Call>
+auto guarded(const std::string& node, Call call) -> decltype(call()) {
+  try {
+    return call();
+  } catch (const std::exception& thrown) {
+    return make_error(absl::StatusCode::kInternal, "{} failed: {}", node, thrown.what());
+  } catch (...) {
+    return make_error(absl::StatusCode::kInternal, "{} failed with an unknown exception", node);
+  }
+}
+
+}  // namespace dynamo
