@@ -116,6 +116,12 @@ public:
   }
 };
 
+/// A thread that starts CAF or spawns an actor keeps a reference to its logger, for which CAF's destructor would wait
+/// on any other thread.
+struct logger_release {
+  ~logger_release() { CAF_SET_LOGGER_SYS(nullptr); }
+};
+
 caf::actor broker_of(caf::actor_system& system) {
   return system.middleman().named_broker<caf::io::basp_broker>(caf::atom("BASP"));
 }
@@ -181,7 +187,9 @@ struct runtime::state {
 };
 
 runtime::runtime(std::chrono::milliseconds link_timeout, std::optional<credentials> tls)
-    : state_{std::make_unique<state>(link_timeout, std::move(tls))} {}
+    : state_{std::make_unique<state>(link_timeout, std::move(tls))} {
+  const logger_release release;
+}
 
 runtime::~runtime() = default;
 
@@ -190,6 +198,7 @@ void runtime::await_actors() {
 }
 
 std::shared_ptr<replica_mailbox> runtime::spawn_replica(std::size_t kind, envelope_handler receive) {
+  const logger_release release;
   if (kind == 0)
     return typed_mailbox<std::variant_alternative_t<0, envelope>>::spawn(state_->system, std::move(receive));
   if (kind == 1)
@@ -198,6 +207,7 @@ std::shared_ptr<replica_mailbox> runtime::spawn_replica(std::size_t kind, envelo
 }
 
 std::shared_ptr<mailbox> runtime::spawn_switchboard(parcel_handler receive) {
+  const logger_release release;
   const auto body = [parts = state_.get()](board_actor::pointer self,
                                            const parcel_handler& handler) -> board_actor::behavior_type {
     parts->board_self = self;

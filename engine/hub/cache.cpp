@@ -9,6 +9,7 @@
 #include <cerrno>
 #include <nlohmann/json.hpp>
 #include <set>
+#include <thread>
 
 #include "base/files.hpp"
 #include "base/json.hpp"
@@ -124,7 +125,7 @@ absl::StatusOr<std::vector<std::string>> model_cache::shards(const std::string& 
   return std::vector<std::string>{names.begin(), names.end()};
 }
 
-absl::StatusOr<unique_fd> model_cache::lock_blob(const std::string& etag) const {
+absl::StatusOr<unique_fd> model_cache::lock_blob(const std::string& etag, const std::stop_token& stop) const {
   DYNAMO_RETURN_IF_ERROR(make_folder(folder_ / "blobs"));
   DYNAMO_RETURN_IF_ERROR(make_folder(locks_));
   const auto path = locks_ / (etag + ".lock");
@@ -135,9 +136,13 @@ absl::StatusOr<unique_fd> model_cache::lock_blob(const std::string& etag) const 
     return lock;
   if (errno == EWOULDBLOCK)
     std::fputs(fmt::format("Waiting for another download into {}\n", folder_.string()).c_str(), stderr);
-  while (::flock(lock.get(), LOCK_EX) != 0)
-    if (const int error_number = errno; error_number != EINTR)
+  while (::flock(lock.get(), LOCK_EX | LOCK_NB) != 0) {
+    if (const int error_number = errno; error_number != EWOULDBLOCK)
       return system_error("cannot lock " + path.string(), error_number);
+    if (stop.stop_requested())
+      return absl::CancelledError("the download was cancelled");
+    std::this_thread::sleep_for(std::chrono::milliseconds{20});
+  }
   return lock;
 }
 

@@ -2,6 +2,7 @@
 
 #include <filesystem>
 #include <optional>
+#include <stop_token>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -44,7 +45,7 @@ public:
   absl::StatusOr<std::vector<std::string>> shards(const std::string& commit, const std::string& index_file) const;
 
   /// Waits until no other thread or process writes this blob. Closing the result releases it.
-  absl::StatusOr<unique_fd> lock_blob(const std::string& etag) const;
+  absl::StatusOr<unique_fd> lock_blob(const std::string& etag, const std::stop_token& stop) const;
   std::filesystem::path blob(const std::string& etag) const;
   absl::Status link_blob(const std::string& etag, const std::string& commit, const std::string& file) const;
 

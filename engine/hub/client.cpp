@@ -54,6 +54,7 @@ struct receiver {
   const client::sink* deliver;
   std::uint64_t wanted_offset;
   std::chrono::milliseconds timeout;
+  std::stop_token stop;
 
   steady_clock::time_point last_heard = steady_clock::now();
   std::optional<std::uint64_t> offset;
@@ -87,6 +88,8 @@ struct receiver {
 
   static int on_tick(void* context, curl_off_t, curl_off_t, curl_off_t, curl_off_t) {
     auto& self = *static_cast<receiver*>(context);
+    if (self.stop.stop_requested())
+      self.status.Update(absl::CancelledError("the download was cancelled"));
     if (self.status.ok() && steady_clock::now() - self.last_heard > self.timeout)
       self.status = make_error(StatusCode::kUnavailable, "nothing arrived for {:g} s",
                                std::chrono::duration<double>{self.timeout}.count());
@@ -206,7 +209,8 @@ absl::Status client::exchange(const std::string& url, std::uint64_t offset, cons
     curl_slist_append(headers.get(), ("Authorization: Bearer " + settings_.token).c_str());
   if (offset > 0)
     curl_slist_append(headers.get(), fmt::format("Range: bytes={}-", offset).c_str());
-  receiver response{curl, deliver, offset, deliver != nullptr ? settings_.stall_timeout : settings_.describe_timeout};
+  receiver response{curl, deliver, offset, deliver != nullptr ? settings_.stall_timeout : settings_.describe_timeout,
+                    settings_.stop};
   std::array<char, CURL_ERROR_SIZE> detail{};
 
   curl_easy_reset(curl);

@@ -39,6 +39,7 @@ public:
   const std::string& repository() const { return repository_; }
   /// The endpoint's host, for messages.
   const std::string& host() const { return host_; }
+  const std::stop_token& stop() const { return settings_.stop; }
 
 private:
   std::string url_of(const std::string& revision, const std::string& name) const;

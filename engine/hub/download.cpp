@@ -167,7 +167,7 @@ absl::Status fetch_blob(client& hub, const remote_file& file, const fs::path& bl
 }  // namespace
 
 absl::Status download(client& hub, const model_cache& cache, const remote_file& file) {
-  DYNAMO_ASSIGN_OR_RETURN(const auto lock, cache.lock_blob(file.etag));
+  DYNAMO_ASSIGN_OR_RETURN(const auto lock, cache.lock_blob(file.etag, hub.stop()));
   const auto blob = cache.blob(file.etag);
   std::error_code error;
   if (fs::file_size(blob, error) != file.size_bytes || error)

@@ -2,6 +2,7 @@
 
 #include <chrono>
 #include <filesystem>
+#include <stop_token>
 #include <string>
 
 namespace dynamo::hub {
@@ -23,6 +24,8 @@ struct settings {
   int attempts = 4;
   /// Doubles with each failure.
   std::chrono::milliseconds retry_pause{500};
+  /// Cuts a download short. What has arrived is kept for the next try.
+  std::stop_token stop;
 };
 
 /// Reads the variables and the token file that huggingface_hub reads.

@@ -1,76 +1,213 @@
+#include <spdlog/spdlog.h>
+
 #include <algorithm>
 #include <atomic>
 #include <mutex>
+#include <stop_token>
+#include <thread>
 #include <utility>
 
+#include "actors/gateway/frontend/frontend.hpp"
 #include "actors/gateway/gateway_service.hpp"
-#include "engine/hub/hub.hpp"
 #include "graph/api/access.hpp"
+#include "graph/api/models.hpp"
+#include "graph/file/keys.hpp"
+#include "graph/supervisor/child_main.hpp"
 #include "graph/supervisor/replica.hpp"
 #include "graph/supervisor/supervisor.hpp"
 
 namespace dynamo {
 namespace {
 
+using node_list = std::vector<const pb::NodeSpec*>;
+using catalog_list = std::vector<std::shared_ptr<const model_catalog>>;
+
 std::atomic<bool> can_start_children = false;
 
-const pb::NodeSpec* find_role(const pb::GraphSpec& spec, pb::Role role) {
-  const auto found = std::find_if(spec.nodes().begin(), spec.nodes().end(),
-                                  [role](const pb::NodeSpec& node) { return node.role() == role; });
-  return found == spec.nodes().end() ? nullptr : &*found;
+void require(const absl::Status& status, error_kind kind) {
+  if (!status.ok())
+    throw error{kind, message_of(status)};
 }
 
-absl::StatusOr<std::filesystem::path> find_model(const pb::GraphSpec& spec) {
-  if (spec.model().empty())
-    return std::filesystem::path{};
-  const bool echoes = find_role(spec, pb::DECODE)->worker().engine() == pb::ECHO;
-  DYNAMO_ASSIGN_OR_RETURN(auto source,
-                          resolve_model(spec.model(), echoes ? model_parts::text_only : model_parts::everything));
-  return std::move(source.folder);
+template <class T>
+T require(absl::StatusOr<T> result, error_kind kind) {
+  require(result.status(), kind);
+  return *std::move(result);
+}
+
+node_list runnable_nodes(const pb::GraphSpec& spec, const cluster_options& where) {
+  auto local = require(local_nodes(spec, where.only), error_kind::bad_graph);
+  if (!can_start_children && std::ranges::count(local, pb::PROCESS, &pb::NodeSpec::placement) > 0)
+    throw error{error_kind::failed, "placement: process needs a call to dynamo::init at the top of main"};
+  return local;
+}
+
+pb::Network network_for(const pb::GraphSpec& spec, const cluster_options& where) {
+  auto chosen = choose_network(where);
+  const auto kind = absl::IsInvalidArgument(chosen.status()) ? error_kind::bad_graph : error_kind::failed;
+  auto network = require(std::move(chosen), kind);
+  if (!where.discovery.empty())
+    for (const auto& node : spec.nodes())
+      network.set_link_timeout_ms(std::max(network.link_timeout_ms(), node.heartbeat_timeout_ms()));
+  return network;
 }
 
 }  // namespace
 
-/// Members end in the reverse of this order: the replicas, then the gateway that one of them refers to.
 struct server::state {
-  explicit state(pb::GraphSpec validated) : spec{std::move(validated)} {}
+  struct gateway {
+    std::string name;
+    std::unique_ptr<gateway_service> service;
+  };
 
-  absl::Status start() {
-    const auto fixed = [](const std::string&, std::uint32_t) {
-      return absl::FailedPreconditionError("this graph's replicas are fixed");
-    };
+  explicit state(const cluster& options)
+      : where{.only = options.only,
+              .discovery = options.discovery,
+              .advertise = options.advertise,
+              .certificates = options.certificates.string(),
+              .insecure = options.insecure} {}
+
+  void start(pb::GraphSpec spec) {
+    const auto local = runnable_nodes(spec, where);
+    const auto network = network_for(spec, where);
     // First, so that a port in use is reported before a long download.
-    DYNAMO_ASSIGN_OR_RETURN(gateway, gateway_service::listen(spec, *find_role(spec, pb::GATEWAY), fixed));
-    DYNAMO_ASSIGN_OR_RETURN(const auto folder, find_model(spec));
-    spec.mutable_models(0)->set_folder(folder);
-    DYNAMO_ASSIGN_OR_RETURN(auto catalog, gateway->prepare(spec));
-    replicas = std::make_unique<supervisor>(spec, folder,
-                                            [this](std::shared_ptr<node_context> context) -> absl::StatusOr<any_node> {
-                                              return gateway->make_node(std::move(context));
-                                            });
-    DYNAMO_ASSIGN_OR_RETURN(const auto count, replicas->await_ready());
-    gateway->node()->await([count](const topology& members) {
-      return std::cmp_greater_equal(
-          std::ranges::count(members.proto().replicas(), pb::Replica::READY, &pb::Replica::state), count);
-    });
-    gateway->commit(std::move(catalog));
-    DYNAMO_ASSIGN_OR_RETURN(text_side, gateway->text_side(""));
-    return absl::OkStatus();
+    const scaler set_count = [this](const std::string& node, std::uint32_t count) { return scale(node, count); };
+    for (const auto* node : local)
+      if (node->role() == pb::GATEWAY)
+        gateways.push_back(
+            {node->name(), require(gateway_service::listen(spec, *node, set_count), error_kind::failed)});
+    require(find_models(spec, local, stopping.get_token()), error_kind::failed);
+
+    const auto make_gateway = [this](const std::string& name, std::shared_ptr<node_context> context) {
+      return std::ranges::find(gateways, name, &gateway::name)->service->make_node(std::move(context));
+    };
+    replicas = require(supervisor::create(where, network, make_gateway), error_kind::failed);
+    require(replicas->begin_trial(plan_host(spec, local)), error_kind::failed);
+    const auto catalogs = prepare(spec, error_kind::failed);
+    const auto started = require(replicas->await_trial(), error_kind::failed);
+    // The graph opens as a whole, so that the first requests do not all land on the quickest worker.
+    replicas->commit();
+    await_gateways(started, pb::Replica::READY);
+    adopt(spec, catalogs);
+    for (const auto& each : gateways)
+      if (gateways.size() > 1 && !each.service->url().empty())
+        spdlog::info("{} listens on {}", each.name, each.service->url());
   }
 
-  pb::GraphSpec spec;
+  void reload(pb::GraphSpec spec) {
+    const std::lock_guard one_at_a_time{reloading};
+    require_running();
+    const auto local = runnable_nodes(spec, where);
+    check_same_gateways(local);
+    require(find_models(spec, local, stopping.get_token()), error_kind::failed);
+    const auto catalogs = prepare(spec, error_kind::bad_graph);
+    require(replicas->begin_trial(plan_host(spec, local)), error_kind::bad_graph);
+    const auto started = require(replicas->await_trial(), error_kind::failed);
+    // A model enters the API once its workers are in sight, and leaves it before they drain.
+    await_gateways(started, pb::Replica::STARTING);
+    adopt(spec, catalogs);
+    replicas->commit();
+    await_gateways(started, pb::Replica::READY);
+  }
+
+  absl::Status scale(const std::string& node, std::uint32_t count) {
+    const std::lock_guard lock{mutex};
+    const auto found = roles.find(node);
+    if (found == roles.end())
+      return make_error(absl::StatusCode::kNotFound, "the graph has no node {}", graph_file::quote(node));
+    if (found->second == pb::GATEWAY)
+      return invalid("the node '{}' is a gateway, which has one replica", node);
+    if (count > graph_file::max_replicas)
+      return invalid("replicas must be from 0 to {}", graph_file::max_replicas);
+    if (stopping.stop_requested())
+      return absl::FailedPreconditionError("the server is shutting down");
+    return replicas->scale(node, count);
+  }
+
+  void stop() {
+    stopping.request_stop();
+    replicas->begin_stop();
+    const std::lock_guard no_reload{reloading};
+    std::vector<std::jthread> draining;
+    draining.reserve(gateways.size());
+    for (const auto& each : gateways)
+      draining.emplace_back([&each] { each.service->stop(); });
+    draining.clear();
+    replicas->finish_stop();
+  }
+
+  void require_running() const {
+    if (stopping.stop_requested())
+      throw error{error_kind::unavailable, "the server is shutting down"};
+  }
+
+  gateway_service& first_gateway() const {
+    if (gateways.empty())
+      throw error{error_kind::unavailable, "this host runs no gateway"};
+    return *gateways.front().service;
+  }
+
+  void check_same_gateways(const node_list& local) const {
+    std::vector<std::string> names;
+    for (const auto* node : local)
+      if (node->role() == pb::GATEWAY)
+        names.push_back(node->name());
+    for (const auto& each : gateways)
+      if (std::erase(names, each.name) == 0)
+        throw error{error_kind::bad_graph, fmt::format("removing the gateway '{}' takes a restart", each.name)};
+    if (!names.empty())
+      throw error{error_kind::bad_graph, fmt::format("adding the gateway '{}' takes a restart", names.front())};
+  }
+
+  catalog_list prepare(const pb::GraphSpec& spec, error_kind refusal) const {
+    catalog_list catalogs;
+    for (const auto& each : gateways) {
+      auto catalog = each.service->prepare(spec);
+      const auto kind = absl::IsFailedPrecondition(catalog.status()) ? refusal : error_kind::failed;
+      catalogs.push_back(require(std::move(catalog), kind));
+    }
+    return catalogs;
+  }
+
+  void adopt(const pb::GraphSpec& spec, const catalog_list& catalogs) {
+    {
+      const std::lock_guard lock{mutex};
+      roles.clear();
+      for (const auto& node : spec.nodes())
+        roles[node.name()] = node.role();
+    }
+    for (std::size_t i = 0; i < gateways.size(); ++i)
+      gateways[i].service->commit(catalogs[i]);
+  }
+
+  /// Until each gateway has seen those of `ids` that still live reach that state.
+  void await_gateways(const std::vector<replica_id>& ids, pb::Replica::State least) const {
+    for (const auto& each : gateways) {
+      each.service->node()->await([&](const topology& seen) {
+        return std::ranges::all_of(ids, [&](replica_id id) {
+          const auto* replica = seen.find(id);
+          return (replica != nullptr && replica->state() >= least) || !replicas->is_alive(id);
+        });
+      });
+    }
+  }
+
+  const cluster_options where;
   std::once_flag stopped;
-  std::unique_ptr<gateway_service> gateway;
-  std::shared_ptr<const frontend> text_side;
-  std::unique_ptr<supervisor> replicas;
+  std::stop_source stopping;
+  std::mutex reloading;
+  std::mutex mutex;  // Guards `roles`.
+  std::map<std::string, pb::Role> roles;
+  std::vector<gateway> gateways;
+  std::unique_ptr<supervisor> replicas;  // Ends first, since its threads make the gateways' nodes.
 };
 
-server::server(const graph& description) : state_{std::make_unique<state>(api_access::spec(description))} {
+server::server(const graph& description) : server{description, cluster{}} {}
+
+server::server(const graph& description, const cluster& options) : state_{std::make_unique<state>(options)} {
+  auto spec = api_access::spec(description);
   prepare_process();
-  if (has_child_processes(state_->spec) && !can_start_children)
-    throw error{error_kind::failed, "placement: process needs a call to dynamo::init at the top of main"};
-  if (const auto status = state_->start(); !status.ok())
-    throw error{error_kind::failed, message_of(status)};
+  state_->start(std::move(spec));
 }
 
 server::~server() {
@@ -78,26 +215,40 @@ server::~server() {
 }
 
 generation server::generate(const request& what) {
-  return api_access::generate(*state_->text_side, state_->gateway->node(), what);
+  const auto& gateway = state_->first_gateway();
+  const auto text_side = require(gateway.text_side(what.model), error_kind::bad_request);
+  return api_access::generate(*text_side, gateway.node(), what);
 }
 
 std::string server::url() const {
-  return state_->gateway->url();
+  return state_->gateways.empty() ? "" : state_->first_gateway().url();
 }
 
 std::string server::status() const {
-  return state_->gateway->status();
+  return state_->first_gateway().status();
+}
+
+void server::scale(const std::string& node, unsigned replicas) {
+  const auto status = state_->scale(node, replicas);
+  require(status, absl::IsFailedPrecondition(status) ? error_kind::unavailable : error_kind::bad_request);
+}
+
+void server::reload(const graph& description) {
+  try {
+    state_->reload(api_access::spec(description));
+  } catch (const error&) {
+    state_->require_running();  // Whatever a stop has cut short, the stop is the cause.
+    throw;
+  }
 }
 
 void server::stop() {
-  std::call_once(state_->stopped, [this] {
-    state_->gateway->stop();
-    state_->replicas.reset();
-  });
+  std::call_once(state_->stopped, [this] { state_->stop(); });
 }
 
 absl::Status api_access::can_chat(const server& running) {
-  return running.state_->text_side->can_chat();
+  DYNAMO_ASSIGN_OR_RETURN(const auto text_side, running.state_->first_gateway().text_side(""));
+  return text_side->can_chat();
 }
 
 void init(int argc, char** argv) {

@@ -1,10 +1,10 @@
 #include "graph/cli/inputs.hpp"
 
+#include <fmt/format.h>
 #include <unistd.h>
 
 #include <algorithm>
 
-#include "graph/api/access.hpp"
 #include "graph/cli/batch_file.hpp"
 #include "graph/cli/console.hpp"
 #include "graph/cli/report.hpp"
@@ -39,14 +39,22 @@ absl::StatusOr<answer> ask_aloud(session& running, const request& what) {
   return result;
 }
 
+/// The first on this host. The command line has refused an input other than HTTP that has none.
+const pb::GatewaySettings* local_gateway(const invocation& call, const graph_file::resolved_graph& graph) {
+  const auto found = std::ranges::find_if(graph.nodes, [&](const graph_file::resolved_node& node) {
+    return node.is_gateway() && call.cluster.runs(node.spec.name());
+  });
+  return found == graph.nodes.end() ? nullptr : &found->spec.gateway();
+}
+
 /// Enough requests to fill every decode worker's batch, within the gateway's limit.
-std::size_t concurrency_of(const graph_file::resolved_graph& graph) {
+std::size_t concurrency_of(const graph_file::resolved_graph& graph, const pb::GatewaySettings& gateway) {
   std::size_t slots = 0;
   for (const auto& node : graph.nodes) {
-    if (node.spec.role() == pb::DECODE)
+    if (node.spec.role() == pb::DECODE && node.spec.model() == graph.models.front().key())
       slots += std::size_t{node.spec.replicas()} * node.spec.worker().max_batch();
   }
-  return std::min({slots, std::size_t{graph.gateway().max_sequences()}, max_batch_concurrency});
+  return std::min({std::max<std::size_t>(slots, 1), std::size_t{gateway.max_sequences()}, max_batch_concurrency});
 }
 
 /// Hands the entries to threads in order. After a stop, those that are left are written as interrupted.
@@ -92,26 +100,28 @@ private:
 }  // namespace
 
 absl::Status serve_http(const invocation& call, const graph_file::resolved_graph& graph) {
-  if (!graph.gateway().http())
+  const auto* gateway = local_gateway(call, graph);
+  if (gateway != nullptr && !gateway->http())
     return invalid("the gateway has 'http: false', so nothing could reach it; choose an input with in=");
-  const session running{api_access::make_graph(call.graph), on_interrupt::stop};
-  // Clients are served even if nobody reads this.
-  print(fmt::format("{}Listening on {}\nTry it:\n  {}\n", graph_as_text(graph), running.url(),
-                    curl_line(running.url(), graph.gateway().served_name(), running.can_chat().ok())))
-      .IgnoreError();
+  const session running{call, on_interrupt::stop};
+  const auto greeting =
+      gateway == nullptr ? fmt::format("Running {}\n", fmt::join(call.cluster.only, ", "))
+                         : fmt::format("{}Listening on {}\nTry it:\n  {}\n", graph_as_text(graph), running.url(),
+                                       curl_line(running.url(), graph.models.front().name(), running.can_chat().ok()));
+  print(greeting).IgnoreError();  // Clients are served even if nobody reads this.
   running.wait_for_stop();
   return absl::OkStatus();
 }
 
 absl::Status chat(const invocation& call, const graph_file::resolved_graph& graph) {
-  session running{api_access::make_graph(call.graph), on_interrupt::cancel_answer};
+  session running{call, on_interrupt::cancel_answer};
   DYNAMO_RETURN_IF_ERROR(running.can_chat());
   const auto prompt = [is_terminal = ::isatty(STDIN_FILENO) != 0](std::string_view text) {
     if (is_terminal)
       write_all(STDERR_FILENO, text, "").IgnoreError();
   };
   prompt("Ctrl-C cancels an answer, and Ctrl-D ends the chat.\n");
-  message_reader input{STDIN_FILENO, graph.gateway().max_body_bytes(), running.stop_fd()};
+  message_reader input{STDIN_FILENO, local_gateway(call, graph)->max_body_bytes(), running.stop_fd()};
   auto history = call.sampling;
   while (!running.stopping()) {
     prompt("> ");
@@ -135,12 +145,12 @@ absl::Status chat(const invocation& call, const graph_file::resolved_graph& grap
 }
 
 absl::Status answer_standard_input(const invocation& call, const graph_file::resolved_graph& graph) {
-  DYNAMO_ASSIGN_OR_RETURN(auto text, message_reader(STDIN_FILENO, graph.gateway().max_body_bytes()).rest());
+  DYNAMO_ASSIGN_OR_RETURN(auto text, message_reader(STDIN_FILENO, local_gateway(call, graph)->max_body_bytes()).rest());
   if (is_blank(text))
     return invalid("standard input is empty, and in=stdin answers what it holds");
   if (!is_utf8(text))
     return invalid("standard input is not UTF-8");
-  session running{api_access::make_graph(call.graph), on_interrupt::stop};
+  session running{call, on_interrupt::stop};
   DYNAMO_ASSIGN_OR_RETURN(const auto result, ask_aloud(running, single_message(call.sampling, std::move(text))));
   return result.error ? absl::UnknownError(*result.error) : absl::OkStatus();
 }
@@ -150,13 +160,14 @@ absl::Status run_batch(const invocation& call, const graph_file::resolved_graph&
   if (!entries.ok())
     return invalid("{}", message_of(entries.status()));
   DYNAMO_ASSIGN_OR_RETURN(const auto path, choose_output(call.batch_input, call.batch_output));
-  session running{api_access::make_graph(call.graph), on_interrupt::stop};
+  session running{call, on_interrupt::stop};
   DYNAMO_RETURN_IF_ERROR(running.can_chat());
   DYNAMO_ASSIGN_OR_RETURN(auto output, batch_output::create(path));
   if (const auto& earlier = output.earlier())
     tell(fmt::format("the earlier {} is now {}", path.string(), earlier->string()));
-  DYNAMO_ASSIGN_OR_RETURN(const auto answered,
-                          batch_run(running, call.sampling, *entries, output).run(concurrency_of(graph)));
+  DYNAMO_ASSIGN_OR_RETURN(
+      const auto answered,
+      batch_run(running, call.sampling, *entries, output).run(concurrency_of(graph, *local_gateway(call, graph))));
   const auto summary = fmt::format("answered {} of {} entries in {}", answered, entries->size(), path.string());
   if (answered < entries->size())
     return make_error(absl::StatusCode::kUnknown, "{}{}; the others have an 'error' there",

@@ -32,6 +32,19 @@ void set_handler(void (*handler)(int)) {
     ::sigaction(signal, &action, nullptr);
 }
 
+/// A chat ends with its terminal.
+bool hangup_reloads(const invocation& call) {
+  return call.what != command::text || ::isatty(STDIN_FILENO) == 0;
+}
+
+cluster to_public(const cluster_options& options) {
+  return {.only = options.only,
+          .discovery = options.discovery,
+          .advertise = options.advertise,
+          .certificates = options.certificates,
+          .insecure = options.insecure};
+}
+
 }  // namespace
 
 /// Lets signals cancel a generation for as long as this lives.
@@ -55,16 +68,21 @@ private:
   generation& running_;
 };
 
-session::session(const graph& description, on_interrupt policy)
-    : server_{description}, policy_{policy}, stop_event_{::eventfd(0, EFD_CLOEXEC)} {
+session::session(const invocation& call, on_interrupt policy)
+    : reloader_{hangup_reloads(call) ? call.read_again : nullptr},
+      server_{api_access::make_graph(call.graph), to_public(call.cluster)},
+      policy_{policy},
+      stop_event_{::eventfd(0, EFD_CLOEXEC)} {
   if (!stop_event_ || (signal_pipe[0] < 0 && ::pipe2(signal_pipe.data(), O_CLOEXEC) != 0))
     throw error{error_kind::failed, message_of(system_error("cannot watch for signals", errno))};
   watcher_ = std::thread{&session::watch_signals, this};
   set_handler(forward_signal);
+  reloader_.start(server_);
 }
 
 session::~session() {
   server_.stop();
+  reloader_.finish();
   set_handler(SIG_DFL);
   forward_signal(end_of_signals);
   watcher_.join();

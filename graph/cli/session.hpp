@@ -12,6 +12,8 @@
 #include "base/unique_fd.hpp"
 #include "dynamo/dynamo.hpp"
 #include "graph/cli/answer.hpp"
+#include "graph/cli/options.hpp"
+#include "graph/cli/reloader.hpp"
 
 namespace dynamo::cli {
 
@@ -19,13 +21,14 @@ namespace dynamo::cli {
 enum class on_interrupt : std::uint8_t { stop, cancel_answer };
 
 /// A running server and the signals that end it. The first SIGINT or SIGTERM cancels the answers and asks for a stop;
-/// the next ends the process. There is one session at a time, and until it has started, signals keep their defaults.
+/// the next ends the process. There is one session at a time, and until it has started, these two keep their
+/// defaults. SIGHUP is the `reloader`'s.
 class session {
 public:
   using text_observer = std::function<bool(std::string_view)>;
 
   /// Throws as `server` does.
-  session(const graph& description, on_interrupt policy);
+  session(const invocation& call, on_interrupt policy);
   session(const session&) = delete;
   session& operator=(const session&) = delete;
 
@@ -51,6 +54,7 @@ private:
   void watch_signals();
   void handle(int signal);
 
+  reloader reloader_;  // First, so that a SIGHUP during the start is kept for later.
   server server_;
   on_interrupt policy_;
   unique_fd stop_event_;

@@ -11,9 +11,8 @@
 #include <csignal>
 #include <cstring>
 #include <string>
+#include <system_error>
 #include <utility>
-
-#include "transport/error.hpp"
 
 namespace dynamo {
 namespace {
@@ -48,9 +47,8 @@ int spawn_self(std::string node, int channel, pid_t& pid) {
   // In a process group of its own, so that Ctrl-C reaches the supervisor alone and it can drain first.
   posix_spawnattr_t attributes;
   posix_spawnattr_init(&attributes);
-  sigset_t unblocked;
-  sigemptyset(&unblocked);
-  posix_spawnattr_setsigmask(&attributes, &unblocked);
+  const auto blocked = signals_held_for_child();
+  posix_spawnattr_setsigmask(&attributes, &blocked);
   posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETPGROUP | POSIX_SPAWN_SETSIGMASK);
 
   std::string flag{child_flag};
@@ -75,11 +73,23 @@ absl::Status describe_exit(pid_t pid) {
 
 }  // namespace
 
-bool write_frame(int socket, const google::protobuf::MessageLite& message) {
+sigset_t signals_held_for_child() {
+  sigset_t signals;
+  sigemptyset(&signals);
+  for (const int number : {SIGTERM, SIGINT, SIGHUP})
+    sigaddset(&signals, number);
+  return signals;
+}
+
+std::string to_frame(const google::protobuf::MessageLite& message) {
   const auto size = static_cast<std::uint32_t>(message.ByteSizeLong());
   std::string frame(sizeof size, '\0');
   std::memcpy(frame.data(), &size, sizeof size);
   message.AppendToString(&frame);
+  return frame;
+}
+
+bool write_frame(int socket, std::string_view frame) {
   return move_all(frame.size(), [&](auto at, auto left) { return ::send(socket, &frame[at], left, MSG_NOSIGNAL); });
 }
 
@@ -91,58 +101,92 @@ bool read_frame(int socket, google::protobuf::MessageLite& message) {
   return read_exactly(socket, bytes.data(), size) && message.ParseFromString(bytes);
 }
 
-absl::StatusOr<std::unique_ptr<child_process>> child_process::start(const pb::Launch& launch,
-                                                                    std::function<void(pb::ToSupervisor)> on_event) {
+absl::StatusOr<std::unique_ptr<child_process>> child_process::start(const pb::Launch& launch, observer watcher) {
   std::array<int, 2> ends{};
   if (::socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) != 0)
     return system_error("cannot start a process", errno);
   unique_fd ours{ends[0]};
   unique_fd theirs{ends[1]};
-  const timeval patience{.tv_sec = 10};
-  ::setsockopt(ours.get(), SOL_SOCKET, SO_SNDTIMEO, &patience, sizeof patience);
   pid_t pid = 0;
   if (const int error = spawn_self(launch.node().name(), theirs.get(), pid); error != 0)
     return system_error("cannot start a process", error);
   theirs.reset();
 
-  auto child = std::make_unique<child_process>(pid, std::move(ours), std::move(on_event));
-  pb::ToChild message;
-  *message.mutable_launch() = launch;
-  child->send(message);
+  auto child = std::make_unique<child_process>(pid, std::move(ours));
+  pb::ToChild first;
+  *first.mutable_launch() = launch;
+  try {
+    child->writer_ = std::thread{&child_process::write_orders, child.get(), to_frame(first)};
+    child->reader_ = std::thread{&child_process::read_events, child.get(), std::move(watcher)};
+  } catch (const std::system_error& thrown) {
+    return system_error("cannot start a thread", thrown.code().value());
+  }
   return child;
 }
 
-child_process::child_process(pid_t pid, unique_fd channel, std::function<void(pb::ToSupervisor)> on_event)
-    : pid_{pid}, channel_{std::move(channel)}, reader_{[this, report = std::move(on_event)] {
-        pb::ToSupervisor event;
-        while (read_frame(channel_.get(), event))
-          report(event);
-        ::kill(pid_, SIGKILL);  // In case it is not gone but only talks nonsense.
-        *event.mutable_failed() = to_proto(describe_exit(pid_));
-        report(event);
-      }} {}
-
 child_process::~child_process() {
-  ::kill(pid_, SIGKILL);
+  kill();
+  ask_to_exit();
   ::shutdown(channel_.get(), SHUT_RDWR);
-  reader_.join();
+  for (auto* thread : {&writer_, &reader_})
+    if (thread->joinable())
+      thread->join();
   while (::waitpid(pid_, nullptr, 0) < 0 && errno == EINTR) {
   }
 }
 
-void child_process::send(const pb::ToChild& message) {
-  if (!write_frame(channel_.get(), message) && errno == EAGAIN)
-    ::kill(pid_, SIGKILL);
+void child_process::send_directory(std::shared_ptr<const std::string> frame) {
+  const std::lock_guard lock{mutex_};
+  directory_ = std::move(frame);
+  wake_.notify_one();
+}
+
+void child_process::ping() {
+  const std::lock_guard lock{mutex_};
+  ping_ = true;
+  wake_.notify_one();
 }
 
 void child_process::ask_to_exit() {
-  ::shutdown(channel_.get(), SHUT_WR);
+  const std::lock_guard lock{mutex_};
+  closing_ = true;
+  wake_.notify_one();
 }
 
-void child_process::await_exit(time_point deadline) {
+void child_process::await_exit(time_point deadline) const {
   pollfd closed{.fd = channel_.get(), .events = POLLRDHUP};
   const auto left = to_milliseconds(deadline - std::chrono::steady_clock::now());
   ::poll(&closed, 1, std::max(0, static_cast<int>(left)));
+}
+
+void child_process::kill() const {
+  ::kill(pid_, SIGKILL);
+}
+
+void child_process::write_orders(const std::string& launch) {
+  pb::ToChild question;
+  question.set_ping(true);
+  const auto ping_frame = to_frame(question);
+  for (bool open = write_frame(channel_.get(), launch); open;) {
+    std::unique_lock lock{mutex_};
+    wake_.wait(lock, [this] { return closing_ || ping_ || directory_; });
+    if (closing_)
+      break;
+    const bool pings = std::exchange(ping_, false);
+    const auto directory = std::exchange(directory_, nullptr);
+    lock.unlock();
+    open =
+        (!pings || write_frame(channel_.get(), ping_frame)) && (!directory || write_frame(channel_.get(), *directory));
+  }
+  ::shutdown(channel_.get(), SHUT_WR);
+}
+
+void child_process::read_events(const observer& watcher) const {
+  pb::ToSupervisor event;
+  while (read_frame(channel_.get(), event))
+    watcher.on_event(event);
+  kill();  // In case it is not gone but only talks nonsense.
+  watcher.on_exit(describe_exit(pid_));
 }
 
 }  // namespace dynamo

@@ -10,9 +10,6 @@ namespace dynamo {
 void start_replica(actor_host& host, const pb::Launch& launch, const actor_host::event_sink& events,
                    const actor_host::node_factory& make_gateway = {});
 
-/// The whole life of a child process: runs the replica that its supervisor names until that closes the channel.
-[[noreturn]] void run_child();
-
 /// Sends the log to stderr, and takes SIGHUP back from UCX. Only the first call does anything.
 void prepare_process();
 

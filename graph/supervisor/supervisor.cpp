@@ -1,222 +1,204 @@
 #include "graph/supervisor/supervisor.hpp"
 
-#include <spdlog/spdlog.h>
-
 #include <algorithm>
 #include <utility>
 
-#include "graph/supervisor/cores.hpp"
-#include "graph/supervisor/replica.hpp"
+#include "graph/file/keys.hpp"
 #include "transport/error.hpp"
 
 namespace dynamo {
 namespace {
 
-constexpr std::chrono::seconds exit_grace{2};
-
-bool computes(const pb::NodeSpec& node) {
-  return is_worker(node.role()) && node.worker().engine() == pb::NATIVE;
-}
-
-bool moves_kv(const pb::GraphSpec& graph, const pb::NodeSpec& node) {
-  for (const auto& sender : graph.nodes())
-    for (const auto& edge : graph.edges())
-      if (sender.role() == pb::PREFILL && edge.from() == sender.name() &&
-          (edge.from() == node.name() || edge.to() == node.name()))
-        return true;
-  return false;
-}
-
-std::vector<pb::Launch> plan_launches(const pb::GraphSpec& graph, const std::string& model_folder) {
-  std::vector<pb::Launch> launches;
-  std::vector<int> wanted_threads;
-  for (const auto& node : graph.nodes()) {
-    for (unsigned copy = 0; copy < node.replicas(); ++copy) {
-      auto& launch = launches.emplace_back();
-      launch.set_id(random_id());
-      *launch.mutable_node() = node;
-      *launch.mutable_models() = graph.models();
-      launch.mutable_models(0)->set_folder(model_folder);
-      launch.set_moves_kv(moves_kv(graph, node));
-      if (computes(node))
-        wanted_threads.push_back(static_cast<int>(node.worker().threads()));
-    }
-  }
-  const auto shares = share_cores(host_cores::detect(), wanted_threads);
-  auto share = shares.begin();
-  for (auto& launch : launches) {
-    if (!computes(launch.node()))
-      continue;
-    launch.set_threads(share->threads);
-    launch.mutable_cores()->Assign(share->cores.begin(), share->cores.end());
-    launch.set_may_spin(share->may_spin);
-    ++share;
-  }
-  return launches;
-}
+/// Every replica reads each directory, so the more there are, the more changes are gathered into one.
+constexpr std::chrono::microseconds pause_for_each_replica{50};
 
 }  // namespace
 
-bool has_child_processes(const pb::GraphSpec& graph) {
-  return std::any_of(graph.nodes().begin(), graph.nodes().end(),
-                     [](const pb::NodeSpec& node) { return node.placement() == pb::PROCESS; });
+absl::StatusOr<std::unique_ptr<supervisor>> supervisor::create(const cluster_options& cluster,
+                                                               const pb::Network& network,
+                                                               replica_runner::gateway_factory make_gateway) {
+  DYNAMO_ASSIGN_OR_RETURN(auto host, actor_host::create(network));
+  auto result = std::make_unique<supervisor>(network.host());
+  auto* self = result.get();
+  if (!cluster.discovery.empty()) {
+    DYNAMO_RETURN_IF_ERROR(host->listen());
+    const auto listener = [self](std::vector<pb::Host> others) { self->on_hosts(std::move(others)); };
+    DYNAMO_ASSIGN_OR_RETURN(self->discovery_, join_cluster(cluster, listener));
+    self->in_cluster_ = true;
+  }
+  self->runner_.emplace(std::move(host), network, std::move(make_gateway), [self](replica_event event) {
+    const std::lock_guard lock{self->mutex_};
+    self->events_.push_back(std::move(event));
+    self->wake_.notify_one();
+  });
+  self->thread_ = std::thread{&supervisor::run, self};
+  return result;
 }
 
-supervisor::supervisor(pb::GraphSpec graph, const std::string& model_folder, actor_host::node_factory make_gateway)
-    : graph_{std::move(graph)}, make_gateway_{std::move(make_gateway)}, host_{*actor_host::create({})} {
-  for (auto& planned : plan_launches(graph_, model_folder))
-    replicas_.push_back({.launch = std::move(planned)});
-  thread_ = std::thread{[this] { run(); }};
-}
+supervisor::supervisor(std::string address) : address_{std::move(address)}, wanted_{host_cores::detect(), random_id} {}
 
 supervisor::~supervisor() {
-  {
-    const std::lock_guard lock{mutex_};
-    stopping_ = true;
+  finish_stop();
+}
+
+absl::Status supervisor::begin_trial(host_plan plan) {
+  const std::lock_guard lock{mutex_};
+  mark_changed();
+  return wanted_.begin_trial(std::move(plan));
+}
+
+absl::StatusOr<std::vector<replica_id>> supervisor::await_trial() {
+  std::unique_lock lock{mutex_};
+  stepped_.wait(lock, [this] { return wanted_.trial_outcome().has_value(); });
+  DYNAMO_RETURN_IF_ERROR(*wanted_.trial_outcome());
+  return wanted_.on_trial();
+}
+
+void supervisor::commit() {
+  const std::lock_guard lock{mutex_};
+  wanted_.commit();
+  mark_changed();
+}
+
+bool supervisor::is_alive(replica_id id) {
+  const std::lock_guard lock{mutex_};
+  return wanted_.is_alive(id);
+}
+
+absl::Status supervisor::scale(const std::string& node, std::uint32_t replicas) {
+  const std::lock_guard lock{mutex_};
+  if (!wanted_.scale(node, replicas) && !cluster_.runs(node))
+    return make_error(absl::StatusCode::kFailedPrecondition, "no host is known to run the node '{}'", node);
+  if (in_cluster_) {
+    cluster_.order(node, replicas, random_id());
+    ordered_ = true;
   }
-  wake_.notify_one();
+  mark_changed();
+  return absl::OkStatus();
+}
+
+void supervisor::begin_stop() {
+  const std::lock_guard lock{mutex_};
+  wanted_.stop();
+  mark_changed();
+}
+
+void supervisor::finish_stop() {
+  if (!thread_.joinable())
+    return;
+  {
+    std::unique_lock lock{mutex_};
+    wanted_.stop();
+    if (in_cluster_) {
+      wanted_.drain_all();
+      mark_changed();
+      stepped_.wait(lock, [this] { return wanted_.only_gateways_live(); });
+    }
+    finished_ = true;
+    wake_.notify_one();
+  }
   thread_.join();
 }
 
-absl::StatusOr<std::uint64_t> supervisor::await_ready() {
-  return outcome_.get();
-}
-
 void supervisor::run() {
-  if (const auto status = has_child_processes(graph_) ? host_->listen() : absl::OkStatus(); !status.ok()) {
-    ready_.set_value(status);
-    return;
-  }
-  for (auto& planned : replicas_)
-    launch(planned);
-  while (const auto news = next_event())
-    if (phase_ != phase::failed)
-      handle(*news);
-  end_replicas();
-}
-
-void supervisor::launch(replica& added) {
-  const actor_host::event_sink report = [this, id = added.launch.id()](pb::ToSupervisor message) {
-    const std::lock_guard lock{mutex_};
-    events_.push_back({id, std::move(message)});
-    wake_.notify_one();
-  };
-  if (added.launch.node().placement() == pb::THREAD) {
-    added.loader =
-        std::jthread{[this, order = added.launch, report] { start_replica(*host_, order, report, make_gateway_); }};
-  } else if (auto child = child_process::start(added.launch, report); child.ok()) {
-    added.process = *std::move(child);
-  } else {
-    pb::ToSupervisor failure;
-    *failure.mutable_failed() = to_proto(child.status());
-    report(std::move(failure));
-  }
-}
-
-std::optional<supervisor::event> supervisor::next_event() {
   std::unique_lock lock{mutex_};
-  const auto first_due = std::ranges::min_element(replicas_, {}, &replica::drained);
-  if (!wake_.wait_until(lock, first_due->drained, [this] { return stopping_ || !events_.empty(); })) {
-    event due{.from = first_due->launch.id()};
-    *due.message.mutable_failed() = to_proto(absl::CancelledError("it was told to terminate, and has drained"));
-    return due;
+  while (!finished_) {
+    const auto now = std::chrono::steady_clock::now();
+    for (const auto& event : std::exchange(events_, {}))
+      handle(event, now);
+    for (const auto& event : runner_->check_pulses(now))
+      handle(event, now);
+    const auto step_due = std::max(quiet_until_, changed_ ? now : wanted_.next_step());
+    if (step_due <= now)
+      reconcile(lock, now);
+    else
+      wake_.wait_until(lock, std::min(step_due, runner_->next_check()));
   }
-  if (stopping_)
-    return std::nullopt;
-  auto news = std::move(events_.front());
-  events_.pop_front();
-  return news;
+  lock.unlock();
+  discovery_.reset();
+  runner_.reset();
 }
 
-void supervisor::handle(const event& news) {
-  const auto sender = std::ranges::find(replicas_, news.from, [](const replica& each) { return each.launch.id(); });
-  if (sender == replicas_.end())
-    return;
-  switch (news.message.body_case()) {
-    case pb::ToSupervisor::kListening:
-      sender->address = news.message.listening();
-      break;
+void supervisor::handle(const replica_event& event, time_point now) {
+  runner_->observe(event);
+  switch (event.message.body_case()) {
     case pb::ToSupervisor::kStarted:
-      sender->record = news.message.started();
-      if (std::ranges::all_of(replicas_, [](const replica& each) { return each.record.has_value(); }))
-        publish();
+      wanted_.on_started(event.message.started());
       break;
     case pb::ToSupervisor::kReady:
-      if (sender->record && sender->record->state() == pb::Replica::STARTING) {
-        sender->record->set_state(pb::Replica::READY);
-        // The graph opens as a whole, so that the first requests do not all land on the quickest worker.
-        if (std::ranges::all_of(replicas_,
-                                [](const replica& each) { return each.record->state() == pb::Replica::READY; })) {
-          publish();
-          phase_ = phase::serving;
-          ready_.set_value(replicas_.size());
-        }
-      }
+      wanted_.on_ready(event.from, now);
       break;
     case pb::ToSupervisor::kFailed:
-      lose(sender, from_proto(news.message.failed()));
+      wanted_.on_failed(event.from, from_proto(event.message.failed()), now);
       break;
     case pb::ToSupervisor::kTerminated:
-      drain(sender);
+      wanted_.on_terminated(event.from, now);
       break;
     case pb::ToSupervisor::kDrained:
-    case pb::ToSupervisor::BODY_NOT_SET:
+      wanted_.on_drained(event.from);
       break;
+    case pb::ToSupervisor::kListening:
+    case pb::ToSupervisor::kAlive:
+    case pb::ToSupervisor::BODY_NOT_SET:
+      return;
   }
+  changed_ = true;
 }
 
-void supervisor::drain(std::vector<replica>::iterator leaving) {
-  if (phase_ == phase::starting) {
-    lose(leaving, absl::CancelledError("it was told to terminate"));
-    return;
+void supervisor::reconcile(std::unique_lock<std::mutex>& lock, time_point now) {
+  changed_ = false;
+  auto actions = wanted_.step(now);
+  for (auto& order : actions.launch) {
+    const auto id = order.id();
+    lock.unlock();
+    const auto pid = runner_->launch(std::move(order), now);
+    lock.lock();
+    if (pid.ok()) {
+      wanted_.on_spawned(id, *pid);
+    } else {
+      wanted_.on_failed(id, pid.status(), now);
+      changed_ = true;
+    }
   }
-  const auto gateway =
-      std::ranges::find(replicas_, pb::GATEWAY, [](const replica& each) { return each.record->role(); });
-  leaving->drained =
-      std::chrono::steady_clock::now() + std::chrono::milliseconds{gateway->launch.node().gateway().drain_timeout_ms()};
-  leaving->record->set_state(pb::Replica::DRAINING);
-  publish();
+
+  auto [members, local] = wanted_.view();
+  const auto pause = pause_for_each_replica * (members.size() + local.expected_size());
+  runner_->list(std::move(members), local);
+  std::optional<pb::Host> record;
+  if (discovery_) {
+    auto bytes = local.SerializeAsString();
+    auto counts = wanted_.counts();
+    if (std::exchange(ordered_, false) || bytes != announced_ || counts != announced_counts_)
+      record = cluster_.record(address_, local, counts);
+    announced_ = std::move(bytes);
+    announced_counts_ = std::move(counts);
+  }
+  const auto directory = cluster_.merge(std::move(local));
+  stepped_.notify_all();
+
+  lock.unlock();
+  if (auto bytes = directory.SerializeAsString(); bytes != published_) {
+    published_ = std::move(bytes);
+    runner_->publish(directory);
+  }
+  if (record)
+    discovery_->announce(*record);
+  for (const auto id : actions.end)
+    runner_->end(id, now);
+  quiet_until_ = std::chrono::steady_clock::now() + pause;
+  lock.lock();
 }
 
-void supervisor::lose(std::vector<replica>::iterator lost, const absl::Status& cause) {
-  const auto& node = lost->launch.node();
-  if (phase_ == phase::starting) {
-    phase_ = phase::failed;
-    ready_.set_value(make_error(cause.code(), "{} cannot start: {}", node.name(), message_of(cause)));
-    return;
-  }
-  spdlog::log(absl::IsCancelled(cause) ? spdlog::level::info : spdlog::level::err, "{} {} is lost: {}", node.name(),
-              lost->launch.id(), message_of(cause));
-  // The gateway's actor fails only through a bug, and without it requests would hang rather than fail.
-  DYNAMO_ASSERT(node.role() != pb::GATEWAY);
-  replicas_.erase(lost);
-  publish();
+void supervisor::on_hosts(std::vector<pb::Host> others) {
+  const std::lock_guard lock{mutex_};
+  for (const auto& order : cluster_.update(std::move(others)))
+    wanted_.scale(order.node(), std::min(order.replicas(), graph_file::max_replicas));
+  mark_changed();
 }
 
-void supervisor::publish() {
-  pb::ToChild message;
-  auto& directory = *message.mutable_directory();
-  *directory.mutable_edges() = graph_.edges();
-  auto& here = *directory.add_processes() = host_->describe();
-  for (const auto& each : replicas_) {
-    auto& process = each.process ? *directory.add_processes() = each.address : here;
-    *process.add_replicas() = *each.record;
-  }
-  for (const auto& each : replicas_)
-    if (each.process)
-      each.process->send(message);
-  host_->update(directory);
-}
-
-void supervisor::end_replicas() {
-  for (const auto& each : replicas_)
-    if (each.process)
-      each.process->ask_to_exit();
-  const auto deadline = std::chrono::steady_clock::now() + exit_grace;
-  for (const auto& each : replicas_)
-    if (each.process && each.record)
-      each.process->await_exit(deadline);
-  replicas_.clear();
+void supervisor::mark_changed() {
+  changed_ = true;
+  wake_.notify_one();
 }
 
 }  // namespace dynamo

@@ -1,8 +1,6 @@
 #pragma once
 
 #include <condition_variable>
-#include <deque>
-#include <future>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -10,69 +8,71 @@
 #include <thread>
 #include <vector>
 
-#include "actors/host/actor_host.hpp"
-#include "graph/supervisor/child_process.hpp"
-#include "transport/proto/control.pb.h"
+#include "graph/discovery/discovery.hpp"
+#include "graph/discovery/network.hpp"
+#include "graph/supervisor/cluster_view.hpp"
+#include "graph/supervisor/reconciler.hpp"
+#include "graph/supervisor/replica_runner.hpp"
 
 namespace dynamo {
 
-/// Starts a graph's replicas as threads or child processes, watches them, and tells each which others are alive.
+/// Keeps one host's replicas running, and tells their processes whom to link to. Its thread carries news to the
+/// `reconciler`, and that one's decisions to the `replica_runner` and to etcd. Thread-safe.
 class supervisor {
 public:
-  supervisor(pb::GraphSpec graph, const std::string& model_folder, actor_host::node_factory make_gateway);
+  /// It runs nothing until a graph is tried. In a cluster, `network` has this process's link timeout.
+  static absl::StatusOr<std::unique_ptr<supervisor>> create(const cluster_options& cluster, const pb::Network& network,
+                                                            replica_runner::gateway_factory make_gateway);
+
+  explicit supervisor(std::string address);
   supervisor(const supervisor&) = delete;
   supervisor& operator=(const supervisor&) = delete;
-
-  /// Ends every replica.
   ~supervisor();
 
-  /// The number of replicas, once all are ready, or the first failure. Call it once.
-  absl::StatusOr<std::uint64_t> await_ready();
+  /// One graph at a time goes through these three; see `reconciler`. A trial that passes gives its replicas.
+  absl::Status begin_trial(host_plan plan);
+  absl::StatusOr<std::vector<replica_id>> await_trial();
+  void commit();
+
+  bool is_alive(replica_id id);
+
+  /// On every host that runs the node.
+  absl::Status scale(const std::string& node, std::uint32_t replicas);
+
+  /// Fails a trial, and launches nothing more. The replicas go on serving.
+  void begin_stop();
+
+  /// In a cluster, first lets the replicas hand their work to other hosts. Then ends them, and leaves.
+  void finish_stop();
 
 private:
-  struct replica {
-    pb::Launch launch;
-    std::optional<pb::Replica> record;  // Once it has started.
-    std::unique_ptr<child_process> process;
-    pb::Process address;                     // Of its process, if it has its own.
-    time_point drained = time_point::max();  // When it is ended, once it drains.
-    std::jthread loader;                     // Builds a replica that runs in this process.
-  };
-
-  struct event {
-    replica_id from = 0;
-    pb::ToSupervisor message;
-  };
-
-  enum class phase : std::uint8_t { starting, serving, failed };
-
   void run();
-  void launch(replica& added);
-  std::optional<event> next_event();
-  void handle(const event& news);
-  void drain(std::vector<replica>::iterator leaving);
-  void lose(std::vector<replica>::iterator lost, const absl::Status& cause);
-  void publish();
-  void end_replicas();
+  void handle(const replica_event& event, time_point now);
+  void reconcile(std::unique_lock<std::mutex>& lock, time_point now);
+  void on_hosts(std::vector<pb::Host> others);
+  void mark_changed();
 
-  const pb::GraphSpec graph_;
-  const actor_host::node_factory make_gateway_;
-  std::promise<absl::StatusOr<std::uint64_t>> ready_;
-  std::future<absl::StatusOr<std::uint64_t>> outcome_ = ready_.get_future();
+  const std::string address_;
 
   std::mutex mutex_;
-  std::condition_variable wake_;
-  std::deque<event> events_;
-  bool stopping_ = false;
+  std::condition_variable wake_;     // For the thread.
+  std::condition_variable stepped_;  // For those who wait on it.
+  std::vector<replica_event> events_;
+  reconciler wanted_;
+  cluster_view cluster_;
+  bool changed_ = false;
+  bool ordered_ = false;  // An order has yet to be announced.
+  bool in_cluster_ = false;
+  bool finished_ = false;
 
-  // The rest belongs to the thread. It starts the children too, since they die with the thread that did.
-  std::unique_ptr<actor_host> host_;
-  std::vector<replica> replicas_;  // In the order of the graph.
-  phase phase_ = phase::starting;
+  // The rest belongs to the thread.
+  std::optional<replica_runner> runner_;
+  std::unique_ptr<discovery> discovery_;
+  std::string published_;
+  std::string announced_;
+  std::map<std::string, std::uint32_t> announced_counts_;
+  time_point quiet_until_;
   std::thread thread_;
 };
-
-/// Whether any replica of the graph runs in a child process.
-bool has_child_processes(const pb::GraphSpec& graph);
 
 }  // namespace dynamo

@@ -90,6 +90,7 @@ struct request {
   int min_tokens = 0;
   bool ignore_eos = false;
   bool logprobs = false;
+  std::string model;  ///< Its name in the API. Empty is the graph's first.
 };
 
 enum class finish_reason { stop, length };
@@ -129,11 +130,22 @@ private:
   std::shared_ptr<state> state_;
 };
 
+/// This host's part in a graph that spans several. The fields mean what the flags of the same names do.
+struct cluster {
+  std::vector<std::string> only;  ///< The nodes that run here. Empty is all of them.
+  std::string discovery;          ///< "etcd://HOST:PORT".
+  std::string advertise;
+  std::filesystem::path certificates;
+  bool insecure = false;
+};
+
 /// A running graph. Its methods are thread-safe.
 class server {
 public:
   /// Downloads the model if need be, starts every replica, and returns when all are ready.
   explicit server(const graph& description);
+  /// The same for this host's replicas. It waits neither for other hosts nor for etcd.
+  server(const graph& description, const cluster& options);
   server(const server&) = delete;
   server& operator=(const server&) = delete;
   ~server();
@@ -145,6 +157,13 @@ public:
 
   /// The JSON that `GET /v1/graph` returns.
   std::string status() const;
+
+  /// As `PATCH /v1/graph/nodes/NODE`. Returns at once; replicas start or drain afterwards.
+  void scale(const std::string& node, unsigned replicas);
+
+  /// Moves to another graph with no failed request. Returns once a replica of each new or changed node serves; the
+  /// others follow one at a time. If it throws, nothing has changed.
+  void reload(const graph& description);
 
   /// Refuses new requests, gives running ones the gateway's `drain_timeout`, then ends every replica.
   void stop();

@@ -1,0 +1,68 @@
+#include "graph/supervisor/host_plan.hpp"
+
+#include <google/protobuf/io/coded_stream.h>
+#include <google/protobuf/io/zero_copy_stream_impl_lite.h>
+
+#include <algorithm>
+
+#include "actors/topology.hpp"
+
+namespace dynamo {
+namespace {
+
+pb::Launch recipe_for(const pb::GraphSpec& graph, const pb::NodeSpec& node) {
+  pb::Launch recipe;
+  *recipe.mutable_node() = node;
+  recipe.mutable_node()->clear_replicas();
+  recipe.mutable_node()->clear_gateway();  // A gateway takes new settings while it runs.
+  for (const auto& model : graph.models()) {
+    if (node.role() == pb::STAGE || (is_worker(node.role()) && node.model() == model.key())) {
+      auto& needed = *recipe.add_models() = model;
+      needed.clear_chat_template();
+    }
+  }
+  return recipe;
+}
+
+/// With the entries of maps in order.
+std::string canonical_bytes(const pb::Launch& recipe) {
+  std::string bytes;
+  {
+    google::protobuf::io::StringOutputStream target{&bytes};
+    google::protobuf::io::CodedOutputStream stream{&target};
+    stream.SetSerializationDeterministic(true);
+    recipe.SerializeToCodedStream(&stream);
+  }
+  return bytes;
+}
+
+}  // namespace
+
+absl::StatusOr<std::vector<const pb::NodeSpec*>> local_nodes(const pb::GraphSpec& graph,
+                                                             std::span<const std::string> only) {
+  std::vector<const pb::NodeSpec*> local;
+  for (const auto& node : graph.nodes())
+    if (only.empty() || std::ranges::count(only, node.name()) > 0)
+      local.push_back(&node);
+  for (const auto& name : only)
+    if (std::ranges::count(local, name, &pb::NodeSpec::name) == 0)
+      return invalid("this host is to run only '{}', and the graph has no such node", name);
+  return local;
+}
+
+host_plan plan_host(const pb::GraphSpec& graph, std::span<const pb::NodeSpec* const> local) {
+  host_plan plan{.edges = {graph.edges().begin(), graph.edges().end()}};
+  for (const auto* node : local)
+    plan.nodes.push_back({recipe_for(graph, *node), node->replicas()});
+  return plan;
+}
+
+bool same_recipe(const pb::Launch& a, const pb::Launch& b) {
+  return canonical_bytes(a) == canonical_bytes(b);
+}
+
+bool computes(const pb::NodeSpec& node) {
+  return is_worker(node.role()) && node.worker().engine() == pb::NATIVE;
+}
+
+}  // namespace dynamo

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "base/status.hpp"
+#include "transport/proto/control.pb.h"
+
+namespace dynamo {
+
+struct node_plan {
+  pb::Launch recipe;  ///< What the node's replicas have in common. A reload rolls the node if this changes.
+  std::uint32_t replicas = 0;
+};
+
+/// The part of a graph that one host runs.
+struct host_plan {
+  std::vector<node_plan> nodes;
+  std::vector<pb::Edge> edges;  ///< Of the whole graph.
+};
+
+/// The nodes that `only` names, or all if it is empty. A name that the graph lacks is an error.
+absl::StatusOr<std::vector<const pb::NodeSpec*>> local_nodes(const pb::GraphSpec& graph,
+                                                             std::span<const std::string> only);
+
+/// `local` points into `graph`, whose models have their folders.
+host_plan plan_host(const pb::GraphSpec& graph, std::span<const pb::NodeSpec* const> local);
+
+bool same_recipe(const pb::Launch& a, const pb::Launch& b);
+
+/// Whether the node's replicas run a model on this host's cores.
+bool computes(const pb::NodeSpec& node);
+
+}  // namespace dynamo

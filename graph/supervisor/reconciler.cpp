@@ -1,0 +1,311 @@
+// Lives and counts. Trials are in reconciler_trial.cpp.
+#include "graph/supervisor/reconciler.hpp"
+
+#include <spdlog/spdlog.h>
+
+#include <algorithm>
+#include <utility>
+
+namespace dynamo {
+
+using std::chrono::milliseconds;
+
+reconciler::reconciler(host_cores cores, std::function<replica_id()> fresh_id)
+    : cores_{std::move(cores)}, fresh_id_{std::move(fresh_id)} {}
+
+bool reconciler::scale(const std::string& name, std::uint32_t replicas) {
+  const auto found = nodes_.find(name);
+  if (found == nodes_.end() || !found->second.in_graph)
+    return false;
+  if (!stopping_ && std::exchange(found->second.wanted, replicas) != replicas)
+    spdlog::info("{} is scaled to {}", name, replicas);
+  return true;
+}
+
+void reconciler::stop() {
+  stopping_ = true;
+  if (trial_ && !outcome_)
+    fail_trial(absl::UnavailableError("the server is shutting down"));
+}
+
+void reconciler::drain_all() {
+  stop();
+  for (auto& [name, each] : nodes_) {
+    each.changed = false;
+    if (each.recipe && each.recipe->node().role() != pb::GATEWAY)
+      each.wanted = 0;
+  }
+}
+
+void reconciler::on_spawned(replica_id id, int pid) {
+  if (auto* spot = find(id).spot)
+    spot->record.set_pid(pid);
+}
+
+void reconciler::on_started(const pb::Replica& record) {
+  if (auto* spot = find(record.id()).spot; spot != nullptr && spot->stage == phase::loading) {
+    spot->stage = phase::started;
+    spot->record = record;
+  }
+}
+
+void reconciler::on_ready(replica_id id, time_point now) {
+  if (auto* spot = find(id).spot; spot != nullptr && spot->stage == phase::started) {
+    spot->stage = phase::ready;
+    spot->due = now + backoff::settling_time;
+    if (spot->rank == standing::current)
+      spdlog::info("{} {} is ready", spot->record.node(), id);
+  }
+}
+
+void reconciler::on_drained(replica_id id) {
+  if (auto* spot = find(id).spot; spot != nullptr && spot->rank == standing::draining) {
+    spdlog::info("{} {} has drained", spot->record.node(), id);
+    end_life(*spot);
+  }
+}
+
+void reconciler::on_terminated(replica_id id, time_point now) {
+  auto* spot = find(id).spot;
+  if (spot != nullptr && in_open_trial(*spot))
+    on_failed(id, absl::CancelledError("it was told to terminate"), now);
+  else if (spot != nullptr)
+    spot->obeys_signal = std::min(spot->obeys_signal, now + signal_grace);
+}
+
+void reconciler::on_failed(replica_id id, const absl::Status& cause, time_point now) {
+  const auto [owner, spot] = find(id);
+  if (spot == nullptr)
+    return;
+  const auto& spec = spot->recipe->node();
+  if (in_open_trial(*spot)) {
+    fail_trial(make_error(cause.code(), "{} cannot start: {}", spec.name(), message_of(cause)));
+    return;
+  }
+  spdlog::error("{} {} is lost: {}", spec.name(), id, message_of(cause));
+  // The gateway's actor fails only through a bug, and without it requests would hang rather than fail.
+  DYNAMO_ASSERT(spec.role() != pb::GATEWAY);
+  owner->health.set_last_failure(message_of(cause));
+  if (stopping_ || spot->rank == standing::outgoing || spot->rank == standing::draining) {
+    end_life(*spot);
+    return;
+  }
+  const auto wait = spot->restarts.after_death(milliseconds{spec.restart_backoff_ms()});
+  end_life(*spot, now + wait);
+  owner->health.set_restarts(owner->health.restarts() + 1);
+  if (spot->restarts.crash_loop())
+    spdlog::error("{} is in a crash loop, and is tried again in {}ms; the last cause: {}", spec.name(), wait.count(),
+                  message_of(cause));
+}
+
+reconciler::actions reconciler::step(time_point now) {
+  judge_trial();
+  for (auto& [name, each] : nodes_) {
+    serve_timers(each, now);
+    roll(each, now);
+    resize(each, now);
+    std::erase_if(each.slots, [this](const slot& spot) {
+      return spot.stage == phase::vacant &&
+             (stopping_ || spot.rank == standing::outgoing || spot.rank == standing::draining);
+    });
+    for (auto& spot : each.slots)
+      if (spot.stage == phase::vacant && spot.due <= now)
+        launch(spot);
+  }
+  if (!trial_)
+    std::erase_if(nodes_, [](const auto& entry) { return !entry.second.recipe && entry.second.slots.empty(); });
+  return std::exchange(pending_, {});
+}
+
+time_point reconciler::next_step() const {
+  auto next = time_point::max();
+  for (const auto& [name, each] : nodes_)
+    for (const auto& spot : each.slots)
+      next = std::min({next, spot.due, spot.obeys_signal});
+  return next;
+}
+
+reconciler::snapshot reconciler::view() const {
+  // A prefill worker fails its start if the decode workers that it sees all refuse it, so those on trial go first. And
+  // listing a trial's replicas together spares a large graph a new topology for each.
+  bool trial_loads = false;
+  bool decode_starts = false;
+  for (const auto& [name, each] : nodes_) {
+    for (const auto& spot : each.slots) {
+      if (in_open_trial(spot)) {
+        trial_loads = trial_loads || spot.stage < phase::started;
+        decode_starts = decode_starts || (spot.role() == pb::DECODE && spot.stage < phase::ready);
+      }
+    }
+  }
+  snapshot result;
+  for (const auto& [name, each] : nodes_) {
+    auto health = each.health;
+    for (const auto& spot : each.slots) {
+      const bool held = in_open_trial(spot) && (trial_loads || (decode_starts && spot.role() == pb::PREFILL));
+      const bool loops = spot.restarts.crash_loop() && spot.rank != standing::draining;
+      health.set_crash_loop(health.crash_loop() || loops);
+      if (spot.stage >= phase::started && !held) {
+        auto& member = result.members.emplace_back(spot.record);
+        if (spot.rank == standing::draining)
+          member.set_state(pb::Replica::DRAINING);
+        else if (spot.stage == phase::ready && spot.rank != standing::on_trial)
+          member.set_state(pb::Replica::READY);
+      } else if (!loops) {
+        *result.directory.add_expected() = spot.record;
+      }
+    }
+    if (!health.last_failure().empty()) {
+      health.set_node(name);
+      *result.directory.add_health() = std::move(health);
+    }
+  }
+  add_edges(result.directory);
+  return result;
+}
+
+std::map<std::string, std::uint32_t> reconciler::counts() const {
+  std::map<std::string, std::uint32_t> result;
+  for (const auto& [name, each] : nodes_)
+    if (each.in_graph && !stopping_)
+      result[name] = each.wanted;
+  return result;
+}
+
+bool reconciler::only_gateways_live() const {
+  return std::ranges::all_of(nodes_, [](const auto& entry) {
+    return std::ranges::all_of(entry.second.slots, [](const slot& spot) { return spot.role() == pb::GATEWAY; });
+  });
+}
+
+reconciler::place reconciler::find(replica_id id) {
+  for (auto& [name, each] : nodes_)
+    for (auto& spot : each.slots)
+      if (spot.stage != phase::vacant && spot.record.id() == id)
+        return {&each, &spot};
+  return {};
+}
+
+void reconciler::end_life(slot& spot, time_point next_launch) {
+  if (spot.stage != phase::vacant)
+    pending_.end.push_back(spot.record.id());
+  spot.stage = phase::vacant;
+  spot.due = next_launch;
+  spot.obeys_signal = time_point::max();
+  spot.record.set_id(0);
+  spot.record.set_pid(0);
+  spot.record.clear_kv_format();
+  spot.record.clear_load();
+}
+
+void reconciler::retire(slot& spot, time_point now) {
+  if (spot.stage == phase::ready && spot.rank != standing::on_trial) {
+    spdlog::info("{} {} is draining", spot.record.node(), spot.record.id());
+    spot.due = now + milliseconds{spot.recipe->node().drain_timeout_ms()};
+  } else {
+    end_life(spot);
+  }
+  spot.rank = standing::draining;
+}
+
+void reconciler::serve_timers(node& owner, time_point now) {
+  for (auto& spot : owner.slots) {
+    if (spot.obeys_signal <= now) {
+      spot.obeys_signal = time_point::max();
+      if (!stopping_ && spot.rank != standing::draining) {
+        auto& successor = owner.slots.emplace_back(spot);
+        successor.stage = phase::vacant;
+        end_life(successor);
+        retire(spot, now);
+      }
+    }
+    if (spot.stage != phase::ready || spot.due > now)
+      continue;
+    if (spot.rank == standing::draining) {
+      spdlog::warn("{} {} has not drained within its drain_timeout, and is ended", spot.record.node(),
+                   spot.record.id());
+      end_life(spot);
+    } else {
+      spot.restarts.settle();
+      spot.due = time_point::max();
+    }
+  }
+}
+
+void reconciler::resize(node& owner, time_point now) {
+  std::vector<slot*> current;
+  std::size_t old = 0;
+  for (auto& spot : owner.slots) {
+    if (spot.rank == standing::current)
+      current.push_back(&spot);
+    else if (spot.rank != standing::on_trial && spot.stage != phase::vacant && spot.recipe != owner.recipe)
+      ++old;
+  }
+  // The least advanced go first, and of equals the newest, whose caches are coldest.
+  std::ranges::stable_sort(current, std::greater{}, &slot::stage);
+  for (; current.size() > owner.wanted; current.pop_back())
+    retire(*current.back(), now);
+
+  // A roll takes room for one replica more than the node has.
+  const std::size_t room = owner.wanted + 1 - std::min<std::size_t>(old, owner.wanted);
+  const auto target = std::min<std::size_t>(owner.wanted, room);
+  if (stopping_ || !owner.recipe || current.size() >= target)
+    return;
+  const auto cpu = late_share(owner.recipe->node(), wanted_workers());
+  owner.slots.insert(owner.slots.end(), target - current.size(), {.recipe = owner.recipe, .cpu = cpu});
+}
+
+void reconciler::roll(node& owner, time_point now) {
+  const auto serves = [](const slot& spot) { return spot.rank == standing::current && spot.stage == phase::ready; };
+  std::vector<slot*> outgoing;
+  for (auto& spot : owner.slots) {
+    if (spot.rank == standing::outgoing && spot.stage == phase::ready)
+      outgoing.push_back(&spot);
+    else if (spot.rank == standing::outgoing)
+      retire(spot, now);
+  }
+  if (outgoing.empty())
+    return;
+  // Old replicas may be able to work only with one another, so one of each stays until every successor serves.
+  const bool new_graph_serves = std::ranges::all_of(nodes_, [&](const auto& entry) {
+    const node& other = entry.second;
+    return !other.changed || other.wanted == 0 || std::ranges::any_of(other.slots, serves);
+  });
+  const std::size_t ready = std::ranges::count_if(owner.slots, serves);
+  for (const std::size_t kept = new_graph_serves ? 0 : 1;
+       outgoing.size() > kept && ready + outgoing.size() > owner.wanted; outgoing.pop_back())
+    retire(*outgoing.back(), now);
+}
+
+void reconciler::launch(slot& spot) {
+  auto& order = pending_.launch.emplace_back(*spot.recipe);
+  order.set_id(fresh_id_());
+  if (computes(order.node())) {
+    order.set_threads(spot.cpu.threads);
+    order.mutable_cores()->Assign(spot.cpu.cores.begin(), spot.cpu.cores.end());
+    order.set_may_spin(spot.cpu.may_spin);
+  }
+  spot.stage = phase::loading;
+  spot.due = time_point::max();
+  spot.record.set_id(order.id());
+  spot.record.set_node(order.node().name());
+  spot.record.set_role(order.node().role());
+  spot.record.set_model(order.node().model());
+}
+
+cpu_share reconciler::late_share(const pb::NodeSpec& spec, std::size_t workers) const {
+  // Running workers keep their cores, so a latecomer takes none for itself and does not spin.
+  std::vector<int> wanted_threads(std::max<std::size_t>(workers, 1));
+  wanted_threads[0] = static_cast<int>(spec.worker().threads());
+  return {.threads = share_cores(cores_, wanted_threads)[0].threads, .may_spin = false};
+}
+
+std::size_t reconciler::wanted_workers() const {
+  std::size_t workers = 0;
+  for (const auto& [name, each] : nodes_)
+    if (each.recipe && computes(each.recipe->node()))
+      workers += each.wanted;
+  return workers;
+}
+
+}  // namespace dynamo

@@ -1,0 +1,134 @@
+#pragma once
+
+#include <functional>
+#include <list>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/status.hpp"
+#include "base/types.hpp"
+#include "graph/supervisor/backoff.hpp"
+#include "graph/supervisor/cores.hpp"
+#include "graph/supervisor/host_plan.hpp"
+
+namespace dynamo {
+
+/// Decides which replicas of one host to launch, drain and end. After any other call, and at `next_step`, call `step`.
+/// News of a replica that has been ended is ignored.
+///
+/// A graph comes in by a trial, whose replicas stay STARTING until the commit and so get no request. The first trial
+/// starts every replica. A later one starts one of each new or changed node, and after the commit the others are
+/// replaced one at a time.
+class reconciler {
+public:
+  /// systemd signals every process at once. A child's SIGTERM waits this long, in case the server's is on its way.
+  static constexpr std::chrono::milliseconds signal_grace{100};
+
+  struct actions {
+    std::vector<pb::Launch> launch;
+    std::vector<replica_id> end;  ///< Those that have failed too. Publish the new `view` first.
+  };
+
+  struct snapshot {
+    std::vector<pb::Replica> members;  ///< To be listed under their processes.
+    pb::Directory directory;           ///< With no processes.
+  };
+
+  reconciler(host_cores cores, std::function<replica_id()> fresh_id);
+
+  /// One at a time. A plan that is refused changes nothing.
+  absl::Status begin_trial(host_plan plan);
+
+  /// Empty while the trial runs. One that fails has been undone; one that passes waits for `commit`.
+  const std::optional<absl::Status>& trial_outcome() const { return outcome_; }
+  void commit();
+
+  /// False if the node does not run here.
+  bool scale(const std::string& name, std::uint32_t replicas);
+
+  /// Fails a trial that runs. From now on nothing is launched, and SIGTERM to a child is ignored.
+  void stop();
+
+  /// The same, and drains everything but the gateways.
+  void drain_all();
+
+  void on_spawned(replica_id id, int pid);
+  void on_started(const pb::Replica& record);
+  void on_ready(replica_id id, time_point now);
+  void on_drained(replica_id id);
+  void on_terminated(replica_id id, time_point now);
+  void on_failed(replica_id id, const absl::Status& cause, time_point now);
+
+  actions step(time_point now);
+  time_point next_step() const;
+
+  snapshot view() const;
+  std::map<std::string, std::uint32_t> counts() const;
+  std::vector<replica_id> on_trial() const;
+  bool is_alive(replica_id id) { return find(id).spot != nullptr; }
+  bool only_gateways_live() const;
+
+private:
+  enum class phase : std::uint8_t { vacant, loading, started, ready };
+  enum class standing : std::uint8_t { on_trial, current, outgoing, draining };
+
+  /// A place for one replica, which outlasts its lives.
+  struct slot {
+    std::shared_ptr<const pb::Launch> recipe;
+    standing rank = standing::current;
+    cpu_share cpu;
+    backoff restarts;
+    phase stage = phase::vacant;
+    pb::Replica record;
+    time_point due;  // Vacant: of the launch. Ready: of settling. Draining: of the end.
+    time_point obeys_signal = time_point::max();
+
+    pb::Role role() const { return recipe->node().role(); }
+  };
+
+  struct node {
+    std::shared_ptr<const pb::Launch> recipe;  // Null while it is on trial, and once it is removed.
+    std::uint32_t wanted = 0;
+    std::uint32_t planned = 0;        // `wanted` follows the graph only when this changes.
+    bool in_graph = false;            // In the committed one, or in the first while that is on trial.
+    bool changed = false;             // By the last commit.
+    std::vector<pb::Edge> old_edges;  // If it is removed, its replicas need them to finish.
+    std::list<slot> slots;
+    pb::NodeHealth health;
+  };
+
+  struct place {
+    node* owner = nullptr;
+    slot* spot = nullptr;
+  };
+
+  place find(replica_id id);
+  bool in_open_trial(const slot& spot) const { return spot.rank == standing::on_trial && !outcome_; }
+  void judge_trial();
+  void fail_trial(absl::Status cause);
+  void share_trial_cores(bool first);
+  cpu_share late_share(const pb::NodeSpec& spec, std::size_t workers) const;
+  std::size_t wanted_workers() const;
+
+  void end_life(slot& spot, time_point next_launch = {});
+  void retire(slot& spot, time_point now);
+  void serve_timers(node& owner, time_point now);
+  void resize(node& owner, time_point now);
+  void roll(node& owner, time_point now);
+  void launch(slot& spot);
+  void add_edges(pb::Directory& directory) const;
+
+  host_cores cores_;
+  std::function<replica_id()> fresh_id_;
+  std::map<std::string, node> nodes_;
+  std::vector<pb::Edge> edges_;
+  std::optional<host_plan> trial_;
+  std::optional<absl::Status> outcome_;
+  bool stopping_ = false;
+  actions pending_;
+};
+
+}  // namespace dynamo

@@ -1,0 +1,77 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "actors/host/actor_host.hpp"
+#include "graph/supervisor/child_process.hpp"
+#include "graph/supervisor/heartbeat.hpp"
+
+namespace dynamo {
+
+struct replica_event {
+  replica_id from = 0;
+  pb::ToSupervisor message;
+  bool last = false;  ///< Its process has exited, or the thread that built it is done.
+};
+
+/// Runs one host's replicas as threads and child processes. Only the destructor waits for any of them. All calls come
+/// from one thread, with which the children die.
+class replica_runner {
+public:
+  using event_sink = std::function<void(replica_event)>;
+  using gateway_factory = std::function<any_node(const std::string& node, std::shared_ptr<node_context>)>;
+
+  /// `events` is called on any thread. Hand each event to `observe`.
+  replica_runner(std::unique_ptr<actor_host> host, pb::Network network, gateway_factory make_gateway,
+                 event_sink events);
+  replica_runner(const replica_runner&) = delete;
+  replica_runner& operator=(const replica_runner&) = delete;
+  ~replica_runner();
+
+  /// Returns the pid that the replica runs in.
+  absl::StatusOr<int> launch(pb::Launch order, time_point now);
+  void end(replica_id id, time_point now);
+
+  void observe(const replica_event& event);
+
+  /// Pings the children that are due. Returns a failure for each that is frozen.
+  std::vector<replica_event> check_pulses(time_point now);
+  time_point next_check() const;
+
+  /// Puts `members` under the processes that they run in.
+  void list(std::vector<pb::Replica> members, pb::Directory& directory);
+
+  /// To this process and the children that have been listed.
+  void publish(const pb::Directory& directory);
+
+private:
+  struct child {
+    std::unique_ptr<child_process> process;
+    std::chrono::milliseconds timeout;
+    heartbeat pulse;
+    pb::Process entry;
+    bool listed = false;
+    bool drained = false;
+    std::optional<time_point> killed_at;  // Once it has been ended.
+  };
+
+  struct loader {
+    std::jthread thread;
+    bool ended = false;
+  };
+
+  std::unique_ptr<actor_host> host_;
+  pb::Network network_;
+  gateway_factory make_gateway_;
+  event_sink events_;
+  std::map<replica_id, child> children_;
+  std::map<replica_id, loader> loaders_;
+};
+
+}  // namespace dynamo
