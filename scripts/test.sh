@@ -35,7 +35,7 @@ build "$folder"
 if [[ $preset == tsan ]]; then
   # UCX's hook on madvise takes a lock after ThreadSanitizer has let go of an ending thread, which crashes it.
   export UCX_MEM_EVENTS=no
-  run_ctest --exclude-regex '^(graph|example)'
+  run_ctest --exclude-regex '^(graph|host|example)'
   exit
 fi
 

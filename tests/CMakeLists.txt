@@ -8,19 +8,27 @@ target_compile_definitions(dynamo_test_support
   PUBLIC DOCTEST_CONFIG_SUPER_FAST_ASSERTS
   PRIVATE DYNAMO_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 
-# One program for each layer, from the folder of the same name. Discovery is part of the graph layer, but it starts no
-# actors, so it has a program of its own that ThreadSanitizer can run.
-add_library(dynamo_discovery ALIAS dynamo_graph)
-foreach(layer base kernels transport text engine actors graph discovery)
+function(dynamo_test_program name layer)
+  add_executable(${name}_tests ${ARGN})
+  target_link_libraries(${name}_tests PRIVATE dynamo_${layer} dynamo_test_support)
+  # Optimising test bodies costs more time than it saves.
+  target_compile_options(${name}_tests PRIVATE -O0)
+  add_test(NAME ${name} COMMAND ${name}_tests)
+endfunction()
+
+# One program for each layer, from the folder of the same name.
+foreach(layer base kernels transport text engine actors graph)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${layer}/*.cpp)
-  if(sources)
-    add_executable(${layer}_tests ${sources})
-    target_link_libraries(${layer}_tests PRIVATE dynamo_${layer} dynamo_test_support)
-    # Optimising test bodies costs more time than it saves.
-    target_compile_options(${layer}_tests PRIVATE -O0)
-    add_test(NAME ${layer} COMMAND ${layer}_tests)
-  endif()
+  list(FILTER sources EXCLUDE REGEX /actors/host/running/)
+  dynamo_test_program(${layer} ${layer} ${sources})
 endforeach()
+
+# ThreadSanitizer cannot run a program that starts CAF. So discovery, which does not, is apart from the rest of its
+# layer, and so is the actor host, which does.
+file(GLOB sources CONFIGURE_DEPENDS discovery/*.cpp)
+dynamo_test_program(discovery graph ${sources})
+file(GLOB sources CONFIGURE_DEPENDS actors/host/running/*.cpp)
+dynamo_test_program(host actors ${sources})
 
 # The mock of the model hub.
 target_link_libraries(engine_tests PRIVATE PkgConfig::httplib OpenSSL::Crypto)

@@ -43,8 +43,11 @@ absl::StatusOr<owned<ucp_config_t>> read_config(const std::string& host) {
   ucp_config_t* raw = nullptr;
   DYNAMO_RETURN_IF_ERROR(check(ucp_config_read(nullptr, nullptr, &raw), "read its settings"));
   owned<ucp_config_t> config{raw, ucp_config_release};
-  for (const auto& [name, value] : ucx_defaults(devices, std::getenv))
-    DYNAMO_RETURN_IF_ERROR(check(ucp_config_modify(raw, name.c_str(), value.c_str()), fmt::format("set {}", name)));
+  for (const auto& [name, value] : ucx_defaults(devices, std::getenv)) {
+    // Before 1.17, this call knows a transport's settings only without their prefix.
+    const auto key = UCP_API_VERSION < UCP_VERSION(1, 17) && name.starts_with("TCP_") ? name.substr(4) : name;
+    DYNAMO_RETURN_IF_ERROR(check(ucp_config_modify(raw, key.c_str(), value.c_str()), fmt::format("set {}", name)));
+  }
   return config;
 }
 

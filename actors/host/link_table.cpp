@@ -1,5 +1,6 @@
 #include "actors/host/link_table.hpp"
 
+#include <absl/strings/escaping.h>
 #include <fmt/format.h>
 #include <spdlog/spdlog.h>
 
@@ -15,7 +16,7 @@ namespace {
 
 /// A peer that has just died fails a few dials before the directory drops it.
 constexpr int failures_to_warn = 6;
-constexpr std::chrono::minutes refusal_memory{1};
+constexpr std::chrono::minutes memory_of_gone{1};
 constexpr std::size_t max_names = 8;
 
 bool is_known(const pb::Replica& replica) {
@@ -28,8 +29,8 @@ void drop_unknown(google::protobuf::RepeatedPtrField<pb::Replica>& replicas) {
 
 template <class Names>
 std::string name_of(const Names& nodes, const std::string& address) {
-  return nodes.empty() ? fmt::format("the process at {}", address)
-                       : fmt::format("{} at {}", fmt::join(nodes, ", "), address);
+  const auto who = nodes.empty() ? "the process" : fmt::format("{}", fmt::join(nodes, ", "));
+  return absl::Utf8SafeCHexEscape(fmt::format("{} at {}", who, address));
 }
 
 void sort_replicas(google::protobuf::RepeatedPtrField<pb::Replica>& replicas) {
@@ -123,12 +124,10 @@ bool link_table::greeted(const pb::Hello& theirs, bool dialled, time_point now) 
   if (!dialled && other.link != 0)
     drop_link(other, "it has dialled again", now);
   if (theirs.protocol() != protocol_version) {
-    if (other.state != phase::refused)
+    if (other.state != phase::gone)
       spdlog::error("{} is refused: it speaks protocol version {}, and this process speaks version {}", other.name,
                     theirs.protocol(), protocol_version);
-    owners_.erase(std::exchange(other.link, 0));
-    other.state = phase::refused;
-    other.due = now + refusal_memory;
+    give_up(other, now);
     return false;
   }
   other.link = theirs.link();
@@ -164,9 +163,18 @@ void link_table::broken(link_id link, const std::string& cause, time_point now) 
     drop_link(*other, cause, now);
 }
 
-void link_table::forget_rosters() {
-  for (auto& [id, other] : peers_)
-    other.roster.clear();
+void link_table::parted(link_id link, time_point now) {
+  if (auto* other = find(link)) {
+    cuts_.push_back(link);
+    other->roster.clear();
+    give_up(*other, now);
+  }
+}
+
+void link_table::give_up(peer& other, time_point now) {
+  owners_.erase(std::exchange(other.link, 0));
+  other.state = phase::gone;
+  other.due = now + memory_of_gone;
 }
 
 void link_table::drop_link(peer& other, const std::string& cause, time_point now) {
@@ -174,7 +182,7 @@ void link_table::drop_link(peer& other, const std::string& cause, time_point now
   if (other.state == phase::linked && now - other.linked_at >= slowest_retry)
     other.failures = 0;
   ++other.failures;
-  if (!other.roster.empty()) {
+  if (!other.roster.empty() && !ending_) {
     other.missed = true;
     spdlog::info("the link to {} is broken: {}", other.name, cause);
   } else if (other.failures == failures_to_warn && other.listed && other.ours_to_dial) {
@@ -213,7 +221,7 @@ link_table::actions link_table::take_actions(time_point now) {
   }
   std::erase_if(peers_, [now](const auto& entry) {
     const auto& other = entry.second;
-    return !other.listed && (other.state == phase::idle || (other.state == phase::refused && other.due <= now));
+    return !other.listed && (other.state == phase::idle || (other.state == phase::gone && other.due <= now));
   });
   todo.cuts = std::exchange(cuts_, {});
   return todo;
@@ -257,7 +265,7 @@ link_table::merged link_table::merge(time_point now) const {
       *members.add_expected() = replica;
   for (const auto& process : directory_.processes()) {
     const bool here = process.id() == id_;
-    if (!here && peers_.at(process.id()).state == phase::refused)
+    if (!here && peers_.at(process.id()).state == phase::gone)
       continue;
     for (const auto& replica : process.replicas()) {
       if (!is_absent(replica))

@@ -70,8 +70,11 @@ public:
   void set_roster(link_id link, const pb::Process& roster, time_point now);
   void broken(link_id link, const std::string& cause, time_point now);
 
-  /// For a process that is ending, whose links are about to break with no need to say so.
-  void forget_rosters();
+  /// The process at the other end has said goodbye.
+  void parted(link_id link, time_point now);
+
+  /// This process is ending, so links that break from now on are not worth a line in the log.
+  void set_ending() { ending_ = true; }
 
   /// Whether the roster of this link has that replica.
   bool carries(link_id link, replica_id sender) const;
@@ -85,7 +88,8 @@ public:
   merged merge(time_point now) const;
 
 private:
-  enum class phase : std::uint8_t { idle, dialling, opening, linked, refused };
+  /// A peer is gone if it has been refused or has said goodbye.
+  enum class phase : std::uint8_t { idle, dialling, opening, linked, gone };
 
   struct peer {
     phase state = phase::idle;
@@ -94,7 +98,7 @@ private:
     endpoint address;
     std::string name;  // For the log.
     link_id link = 0;
-    time_point due;  // Idle: the next dial. Opening: when to give up. Refused: when to forget it, if unlisted.
+    time_point due;  // Idle: the next dial. Opening: when to give up. Gone: when to forget it, if unlisted.
     time_point linked_at;
     int failures = 0;
     bool missed = false;  // The log has said that there is no link.
@@ -103,6 +107,7 @@ private:
 
   peer* find(link_id link);
   void drop_link(peer& other, const std::string& cause, time_point now);
+  void give_up(peer& other, time_point now);
   void admit_locals();
   bool is_member(replica_id id) const;
 
@@ -112,6 +117,7 @@ private:
   std::map<process_id, peer> peers_;
   absl::flat_hash_map<link_id, process_id> owners_;
   std::vector<link_id> cuts_;
+  bool ending_ = false;
 
   absl::flat_hash_set<replica_id> running_;
   absl::flat_hash_map<replica_id, const pb::Replica*> listed_here_;  // Points into the directory.

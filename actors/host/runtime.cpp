@@ -1,6 +1,7 @@
 #include "actors/host/runtime.hpp"
 
 #include <algorithm>
+#include <array>
 #include <caf/actor_system.hpp>
 #include <caf/actor_system_config.hpp>
 #include <caf/allowed_unsafe_message_type.hpp>
@@ -9,6 +10,7 @@
 #include <caf/openssl/manager.hpp>
 #include <caf/send.hpp>
 #include <caf/typed_event_based_actor.hpp>
+#include <cstring>
 #include <set>
 #include <utility>
 
@@ -52,12 +54,36 @@ using replica_actor = caf::typed_actor<caf::reacts_to<letter<Message>>, caf::rea
 using public_board = caf::typed_actor<caf::reacts_to<std::string>>;
 using board_actor = public_board::extend<caf::reacts_to<local_task>>;
 
+/// CAF names a process by its pid and its host's MAC addresses, which containers can share, and takes two of one name
+/// for the same. Modules start in the order of their ids, so this one's name replaces the middleman's before any is
+/// used.
+class random_name final : public caf::actor_system::module {
+public:
+  explicit random_name(caf::actor_system& system) : system_{system} {}
+
+  void init(caf::actor_system_config& /*config*/) override {
+    caf::node_id::default_data::host_id_type bytes{};
+    const std::array ids{random_id(), random_id()};
+    std::memcpy(bytes.data(), ids.data(), sizeof ids);
+    const_cast<caf::node_id&>(system_.node()) = caf::make_node_id(::getpid(), bytes);
+  }
+
+  void start() override {}
+  void stop() override {}
+  id_t id() const override { return network_manager; }
+  void* subtype_ptr() override { return this; }
+
+private:
+  caf::actor_system& system_;
+};
+
 struct system_config : caf::actor_system_config {
   system_config(std::chrono::milliseconds link_timeout, const std::optional<credentials>& tls) {
     // The default policy polls for work, which takes a quarter of a core from the forward pass.
     set("scheduler.policy", caf::atom("sharing"));
     set("scheduler.max-threads", scheduler_threads);
     load<caf::io::middleman>();
+    module_factories.emplace_back([](caf::actor_system& system) { return new random_name{system}; });
     set("middleman.workers", std::size_t{0});      // Our messages are small: a thread for parsing them only adds delay.
     set("middleman.attach-utility-actors", true);  // They would block only to dial, and we do that.
     if (link_timeout.count() > 0) {

@@ -74,6 +74,7 @@ bool switchboard::close(time_point deadline) {
   const auto closed = closed_.get_future();
   change([this] {
     phase_ = phase::retiring;
+    table_.set_ending();
     for (const auto& [id, replica] : replicas_)
       retire(id);
   });
@@ -181,7 +182,7 @@ void switchboard::receive(const std::string& bytes, std::shared_ptr<remote_board
       apply([&] { table_.set_roster(link, parcel.roster(), clock_now()); });
       break;
     case pb::Parcel::kGoodbye:
-      break_link(link, "it has stopped");
+      apply([&] { table_.parted(link, clock_now()); });
       break;
     case pb::Parcel::BODY_NOT_SET:
       // Replicas recover from a broken link, but not from a gap in one.
@@ -256,7 +257,6 @@ void switchboard::show_topology(time_point now) {
 void switchboard::proceed_with_closing() {
   if (phase_ == phase::retiring && replicas_.empty()) {
     phase_ = phase::parting;
-    table_.forget_rosters();
     pb::Parcel goodbye;
     goodbye.set_goodbye(true);
     for (const auto& [id, link] : links_) {

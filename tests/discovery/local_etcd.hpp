@@ -10,19 +10,9 @@
 #include "base/json.hpp"
 #include "base/unique_fd.hpp"
 #include "support/environment.hpp"
+#include "support/loopback.hpp"
 
 namespace dynamo::test {
-
-/// Whether the condition comes true. The deadline only keeps a failing test from hanging.
-bool eventually(const std::function<bool()>& condition);
-
-/// Keeps a loopback port from other programs. Connections are refused until a server that reuses addresses listens.
-struct reserved_port {
-  reserved_port();
-
-  unique_fd socket;
-  std::uint16_t number = 0;
-};
 
 /// Whether etcd is in .cache/bin or on the PATH. Skips if not.
 bool has_etcd();
