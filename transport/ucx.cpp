@@ -2,6 +2,7 @@
 
 #include <poll.h>
 #include <spdlog/spdlog.h>
+#include <sys/stat.h>
 #include <ucp/api/ucp.h>
 #include <ucs/debug/debug.h>
 #include <ucs/debug/log_def.h>
@@ -15,6 +16,7 @@
 #include <string>
 #include <utility>
 
+#include "transport/proto/ucx.pb.h"
 #include "transport/ucx_settings.hpp"
 
 namespace dynamo {
@@ -38,8 +40,7 @@ ucs_log_func_rc_t forward_log(const char* /*file*/, unsigned /*line*/, const cha
   return UCS_LOG_FUNC_RC_STOP;
 }
 
-absl::StatusOr<owned<ucp_config_t>> read_config(const std::string& host) {
-  DYNAMO_ASSIGN_OR_RETURN(const auto devices, find_network_devices(host));
+absl::StatusOr<owned<ucp_config_t>> read_config(const network_devices& devices) {
   ucp_config_t* raw = nullptr;
   DYNAMO_RETURN_IF_ERROR(check(ucp_config_read(nullptr, nullptr, &raw), "read its settings"));
   owned<ucp_config_t> config{raw, ucp_config_release};
@@ -49,6 +50,11 @@ absl::StatusOr<owned<ucp_config_t>> read_config(const std::string& host) {
     DYNAMO_RETURN_IF_ERROR(check(ucp_config_modify(raw, key.c_str(), value.c_str()), fmt::format("set {}", name)));
   }
   return config;
+}
+
+std::uint64_t network_namespace() {
+  struct stat file{};
+  return ::stat("/proc/self/ns/net", &file) == 0 ? file.st_ino : 0;
 }
 
 /// Shared by the gets of one read, and reports when the last lets go of it.
@@ -93,10 +99,15 @@ public:
 
   absl::Status connect(const pb::MemoryHandle& peer) {
     remote_ = peer.address();
+    pb::UcxAddress ways;
+    if (!ways.ParseFromString(peer.ucx_worker()) || ways.whole().empty())
+      return invalid("the peer's UCX address is malformed");
+    const bool apart = ways.network_namespace() != network_namespace() && !ways.by_network().empty();
+    const auto& address = apart ? ways.by_network() : ways.whole();
     const ucp_ep_params_t params{
         .field_mask =
             UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE | UCP_EP_PARAM_FIELD_ERR_HANDLER,
-        .address = reinterpret_cast<const ucp_address_t*>(peer.ucx_worker().data()),
+        .address = reinterpret_cast<const ucp_address_t*>(address.data()),
         .err_mode = UCP_ERR_HANDLING_MODE_PEER,
         .err_handler = {[](void* self, ucp_ep_h, ucs_status_t) { static_cast<ucx_link*>(self)->broken_ = true; }, this},
     };
@@ -134,7 +145,9 @@ class real_ucx_worker final : public ucx_worker {
 public:
   absl::Status open(std::span<std::byte> memory, const std::string& host) {
     memory_ = memory;
-    DYNAMO_ASSIGN_OR_RETURN(const auto config, read_config(host));
+    DYNAMO_ASSIGN_OR_RETURN(const auto devices, find_network_devices(host));
+    networked_ = !devices.interface.empty();
+    DYNAMO_ASSIGN_OR_RETURN(const auto config, read_config(devices));
     const ucp_params_t features{.field_mask = UCP_PARAM_FIELD_FEATURES,
                                 .features = UCP_FEATURE_RMA | UCP_FEATURE_WAKEUP};
     ucp_context_h context = nullptr;
@@ -157,12 +170,15 @@ public:
   }
 
   absl::Status describe(pb::MemoryHandle& handle) const override {
-    ucp_address_t* address = nullptr;
-    std::size_t size = 0;
-    DYNAMO_RETURN_IF_ERROR(check(ucp_worker_get_address(worker_.get(), &address, &size), "give its address"));
-    handle.set_ucx_worker(address, size);
-    ucp_worker_release_address(worker_.get(), address);
+    pb::UcxAddress ways;
+    ways.set_network_namespace(network_namespace());
+    DYNAMO_ASSIGN_OR_RETURN(*ways.mutable_whole(), address(0));
+    if (networked_) {
+      DYNAMO_ASSIGN_OR_RETURN(*ways.mutable_by_network(), address(UCP_WORKER_ADDRESS_FLAG_NET_ONLY));
+    }
+    handle.set_ucx_worker(ways.SerializeAsString());
 
+    std::size_t size = 0;
     void* key = nullptr;
     DYNAMO_RETURN_IF_ERROR(check(ucp_rkey_pack(context_.get(), mapping_.get(), &key, &size), "give a memory key"));
     handle.set_ucx_key(key, size);
@@ -188,7 +204,17 @@ public:
   void wake() override { ucp_worker_signal(worker_.get()); }
 
 private:
+  absl::StatusOr<std::string> address(std::uint32_t flags) const {
+    ucp_worker_attr_t answer{.field_mask = UCP_WORKER_ATTR_FIELD_ADDRESS | UCP_WORKER_ATTR_FIELD_ADDRESS_FLAGS,
+                             .address_flags = flags};
+    DYNAMO_RETURN_IF_ERROR(check(ucp_worker_query(worker_.get(), &answer), "give its address"));
+    std::string bytes{reinterpret_cast<const char*>(answer.address), answer.address_length};
+    ucp_worker_release_address(worker_.get(), answer.address);
+    return bytes;
+  }
+
   std::span<std::byte> memory_;
+  bool networked_ = false;
   owned<ucp_context> context_;
   owned<ucp_mem> mapping_;
   owned<ucp_worker> worker_;

@@ -105,8 +105,10 @@ std::map<std::string, std::string> ucx_defaults(const network_devices& devices,
   const std::string transports = chosen != nullptr ? chosen : settings["TLS"];
 
   // UCX warns of a setting that none of its transports took.
-  if (allows(transports, {"sm", "shm", "mm", "posix", "sysv"}))
+  if (allows(transports, {"sm", "shm", "mm", "posix", "sysv"})) {
     settings["MM_ERROR_HANDLING"] = "y";  // Without it, asking for errors from peers silently rules out shared memory.
+    settings["MM_RX_BUFS_GROW"] = "72";   // Just over its queue's length. The default takes 4 MiB of /dev/shm.
+  }
   std::vector<std::string> usable;
   if (allows(transports, {"tcp"})) {
     usable.push_back(alone ? "lo" : devices.interface);

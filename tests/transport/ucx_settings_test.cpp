@@ -39,7 +39,7 @@ TEST_CASE("the user's UCX variables win, and no setting is left for a transport 
   CHECK(defaults(devices, {{"UCX_TLS", "tcp"}, {"UCX_NET_DEVICES", "eth2"}, {"UCX_TCP_RX_SEG_SIZE", "64K"}}) ==
         settings{{"KEEPALIVE_INTERVAL", "500ms"}});
   CHECK(defaults(devices, {{"UCX_TLS", "^tcp"}, {"UCX_KEEPALIVE_INTERVAL", "1s"}}) ==
-        settings{{"MM_ERROR_HANDLING", "y"}});
+        settings{{"MM_ERROR_HANDLING", "y"}, {"MM_RX_BUFS_GROW", "72"}});
 }
 
 }  // namespace dynamo::test
