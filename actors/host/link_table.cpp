@@ -16,7 +16,7 @@ namespace {
 
 /// A peer that has just died fails a few dials before the directory drops it.
 constexpr int failures_to_warn = 6;
-constexpr std::chrono::minutes memory_of_gone{1};
+constexpr std::chrono::minutes refusal_memory{1};
 constexpr std::size_t max_names = 8;
 
 bool is_known(const pb::Replica& replica) {
@@ -127,7 +127,7 @@ bool link_table::greeted(const pb::Hello& theirs, bool dialled, time_point now) 
     if (other.state != phase::gone)
       spdlog::error("{} is refused: it speaks protocol version {}, and this process speaks version {}", other.name,
                     theirs.protocol(), protocol_version);
-    give_up(other, now);
+    give_up(other, now + refusal_memory);
     return false;
   }
   other.link = theirs.link();
@@ -171,10 +171,10 @@ void link_table::parted(link_id link, time_point now) {
   }
 }
 
-void link_table::give_up(peer& other, time_point now) {
+void link_table::give_up(peer& other, time_point forget_at) {
   owners_.erase(std::exchange(other.link, 0));
   other.state = phase::gone;
-  other.due = now + memory_of_gone;
+  other.due = forget_at;
 }
 
 void link_table::drop_link(peer& other, const std::string& cause, time_point now) {

@@ -107,7 +107,7 @@ private:
 
   peer* find(link_id link);
   void drop_link(peer& other, const std::string& cause, time_point now);
-  void give_up(peer& other, time_point now);
+  void give_up(peer& other, time_point forget_at);
   void admit_locals();
   bool is_member(replica_id id) const;
 

@@ -162,7 +162,7 @@ TEST_CASE("threads, descriptors and memory stay flat as replicas and peers come 
   };
   churn(50);
   const footprint before;
-  constexpr int rounds = 1000;
+  constexpr int rounds = 300;  // Past 256, where CAF would give a second system the same name.
   churn(rounds);
   footprint after;
   eventually([&] {
