@@ -17,8 +17,10 @@ public:
     const auto start = std::chrono::steady_clock::now();
     call();
     const std::chrono::duration<double, std::micro> taken = std::chrono::steady_clock::now() - start;
-    microseconds_.push_back(taken.count());
+    add(taken.count());
   }
+
+  void add(double microseconds) { microseconds_.push_back(microseconds); }
 
   /// "p50 1.2 us, p99 3.4 us, p99.9 5.6 us", after at least one call.
   std::string summary() const;

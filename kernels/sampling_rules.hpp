@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <limits>
 
+#include "base/scramble.hpp"
 #include "kernels/sampling.hpp"
 
 /// What every back end's sampler does, so that a seed means the same on all of them:
@@ -39,12 +40,7 @@ constexpr float logprob(float logit, float highest, double log_total) {
 /// In [0, 1): output number `position` of a SplitMix64 generator whose state starts as a hash of `seed`.
 constexpr double uniform_draw(std::uint64_t seed, std::int32_t position) {
   constexpr std::uint64_t increment = 0x9E3779B97F4A7C15;
-  constexpr auto mix = [](std::uint64_t x) {
-    x = (x ^ (x >> 30U)) * 0xBF58476D1CE4E5B9;
-    x = (x ^ (x >> 27U)) * 0x94D049BB133111EB;
-    return x ^ (x >> 31U);
-  };
-  const auto bits = mix(mix(seed + increment) + (static_cast<std::uint64_t>(position) + 1) * increment);
+  const auto bits = scramble(scramble(seed + increment) + (static_cast<std::uint64_t>(position) + 1) * increment);
   return static_cast<double>(bits >> 11U) * 0x1p-53;
 }
 

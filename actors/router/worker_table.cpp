@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <ranges>
 #include <utility>
 
 #include "actors/worker_status.hpp"
@@ -18,13 +17,6 @@ constexpr std::chrono::milliseconds comparison_period{250};
 constexpr double real_difference = 1.5;
 constexpr std::chrono::seconds measurement_life{30};
 constexpr step_work reference_step{.streams = 4, .stream_context = 2048, .prompt_tokens = 128, .prompt_context = 32768};
-
-/// Equal hashes have equal ancestors, so the first difference is found by bisection.
-std::uint32_t common_blocks(const block_chain& a, const block_chain& b) {
-  const auto places = std::views::iota(std::size_t{0}, std::min(a.size(), b.size()));
-  return static_cast<std::uint32_t>(
-      std::ranges::partition_point(places, [&](std::size_t at) { return a[at] == b[at]; }) - places.begin());
-}
 
 class mean_costs {
 public:

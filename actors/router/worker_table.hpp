@@ -11,12 +11,12 @@
 #include "actors/router/block_feed.hpp"
 #include "actors/router/prefix_index.hpp"
 #include "actors/topology.hpp"
+#include "engine/kv/block_chain.hpp"
 #include "engine/timing/step_fit.hpp"
 
 namespace dynamo {
 
 using worker_slot = prefix_index::slot;
-using block_chain = std::vector<block_hash>;
 
 /// What a decision reads of a worker, kept small so that a thousand pass quickly.
 struct worker_view {

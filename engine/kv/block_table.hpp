@@ -19,6 +19,7 @@ public:
 
   std::span<const token_id> tokens() const { return tokens_; }
   std::span<const block_id> blocks() const { return blocks_; }
+  std::span<const block_hash> hashes() const { return hashes_; }
   int length() const { return static_cast<int>(tokens_.size()); }
   int computed() const { return computed_; }
 

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "engine/executor.hpp"
+#include "engine/kv/block_chain.hpp"
 #include "engine/scheduler/token_rules.hpp"
 
 namespace dynamo {
@@ -71,6 +72,8 @@ scheduler::~scheduler() = default;
 
 backlog scheduler::on_hand() const {
   backlog sum{.blocks = pool_.used()};
+  const int size = limits_.block_size;
+  absl::flat_hash_map<block_hash, const sequence*> first_to_need;
   const auto count = [&](const sequence* who) {
     if (who->paused()) {
       sum.blocks -= static_cast<int>(who->kv.blocks().size());
@@ -78,9 +81,16 @@ backlog scheduler::on_hand() const {
     }
     ++sum.sequences;
     const int length = who->kv.length();
-    const int done = who->admitted ? who->kv.computed() : who->expected_hit;
+    int done = who->admitted ? who->kv.computed() : who->expected_hit;
     if (!who->admitted)
-      sum.blocks += who->kv.missing_blocks() - done / limits_.block_size;
+      sum.blocks += who->kv.missing_blocks() - done / size;
+    if (const auto hashes = who->kv.hashes(); done + size < length) {
+      // A common prefix will be computed and held once.
+      const auto* first = first_to_need.try_emplace(hashes[done / size], who).first->second;
+      const int shared = first == who ? 0 : static_cast<int>(common_blocks(hashes, first->kv.hashes())) - done / size;
+      sum.blocks -= shared;
+      done += shared * size;
+    }
     if (who->what != duty::export_kv)
       sum.work.add_stream(length);
     if (who->what != duty::import_kv && length - done > 1)

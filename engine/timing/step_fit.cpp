@@ -1,6 +1,7 @@
 #include "engine/timing/step_fit.hpp"
 
 #include <algorithm>
+#include <functional>
 #include <numeric>
 
 namespace dynamo {
@@ -68,22 +69,24 @@ void step_fit::add(const step_work& work, double seconds) {
 }
 
 step_costs step_fit::costs() const {
+  if (with_prompts_.weight + without_prompts_.weight == 0)
+    return typical;
+  // The best fits that keep the typical proportions. Devices differ most in how prompts compare with streams.
+  const auto scale_of = [](const sums& steps, const sums& otherwise) {
+    const auto& used = steps.weight > 0 ? steps : otherwise;
+    return total(used.targets) / std::transform_reduce(used.products.begin(), used.products.end(), 0.0, std::plus{}, total);
+  };
+  const double for_streams = scale_of(without_prompts_, with_prompts_);
+  const double for_prompts = scale_of(with_prompts_, without_prompts_);
+  const vector scales{for_streams, for_streams, for_streams, for_prompts, for_prompts};
+
   matrix left{};
   vector right{};
-  double all_products = 0;
   for (std::size_t row = 0; row < terms; ++row) {
-    right[row] = with_prompts_.targets[row] + without_prompts_.targets[row];
+    right[row] = with_prompts_.targets[row] + without_prompts_.targets[row] + pull_of_typical / scales[row];
     for (std::size_t column = 0; column < terms; ++column)
       left[row][column] = with_prompts_.products[row][column] + without_prompts_.products[row][column];
-    all_products += total(left[row]);
-  }
-  if (all_products == 0)
-    return typical;
-
-  const double scale = total(right) / all_products;  // The best fit that keeps the typical proportions.
-  for (std::size_t row = 0; row < terms; ++row) {
-    left[row][row] += pull_of_typical / (scale * scale);
-    right[row] += pull_of_typical / scale;
+    left[row][row] += pull_of_typical / (scales[row] * scales[row]);
   }
   const auto factors = solve_non_negative(left, right);
   return {.step = typical.step * factors[0],

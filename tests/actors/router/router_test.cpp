@@ -1,9 +1,44 @@
 #include "../virtual_graph.hpp"
 #include "support/environment.hpp"
+#include "transport/error.hpp"
 
 namespace dynamo::test {
 
 using namespace std::chrono_literals;
+
+namespace {
+
+std::vector<replica_id> add_sims(virtual_graph& graph, int count, int blocks = 1000) {
+  std::vector<replica_id> workers(count);
+  for (auto& id : workers)
+    id = graph.add_worker(pb::DECODE, virtual_graph::sim_of(blocks));
+  return workers;
+}
+
+/// Letters, which a sim worker with no model takes. Prompts with the same `topic` share `shared` tokens.
+std::vector<token_id> question(int topic, int shared, int own = 0, int variant = 0) {
+  std::vector<token_id> tokens(shared, topic);
+  tokens.resize(shared + own, 128 + variant);
+  return tokens;
+}
+
+const outcome& ask(virtual_graph& graph, pb::Sequence sequence, replica_id gateway = virtual_graph::gateway_id) {
+  sequence.set_explain_routing(true);
+  const auto& result = graph.submit(std::move(sequence), gateway);
+  graph.run_until([&] { return result.finish != pb::UNFINISHED; });
+  graph.run_for(0ms);
+  return result;
+}
+
+std::uint32_t overlap_on(const outcome& result, replica_id worker) {
+  for (const auto& each : result.prefill.routing().candidates())
+    if (each.worker() == worker)
+      return each.overlap_blocks();
+  FAIL("the worker is no candidate");
+  return 0;
+}
+
+}  // namespace
 
 TEST_CASE("a burst spreads evenly before any worker has answered") {
   virtual_graph graph{1};
@@ -48,6 +83,267 @@ TEST_CASE("a pool that would cut the output short is passed over") {
     graph.run_for(0ms);
     CHECK(result.tokens == counting(30));
   }
+}
+
+TEST_CASE("policies that look at the cache send a conversation back to its worker, and round-robin does not") {
+  for (const std::string policy : {"cost", "dynamo", "product", "round-robin"}) {
+    CAPTURE(policy);
+    virtual_graph graph{1, virtual_graph::routed_by(policy)};
+    add_sims(graph, 4);
+    graph.start();
+    std::set<replica_id> used;
+    for (int turn = 1; turn <= 4; ++turn) {
+      const auto& result = ask(graph, make_sequence(turn, question(1, 100 * turn), 2));
+      used.insert(result.prefill.decode_worker());
+      CHECK(result.prefill.routing().overlap_blocks() * 4 == result.prefill.cached_tokens());
+      CHECK(result.prefill.routing().candidates_size() == 4);
+    }
+    CHECK(used.size() == (policy == "round-robin" ? 4 : 1));
+  }
+}
+
+TEST_CASE("hot spot: many questions on one long system prompt spread over eight workers") {
+  for (const std::string policy : {"cost", "dynamo", "product"}) {
+    CAPTURE(policy);
+    virtual_graph graph{1, virtual_graph::routed_by(policy)};
+    auto roomy = virtual_graph::sim_of(4000);
+    roomy.set_max_batch(256);  // So that it is the cost that spreads them, and not a full batch.
+    for (int i = 0; i < 8; ++i)
+      graph.add_worker(pb::DECODE, roomy);
+    graph.start();
+    ask(graph, make_sequence(1000, question(1, 400), 2));
+    std::vector<const outcome*> results;
+    results.reserve(120);
+    for (int i = 0; i < 120; ++i)
+      results.push_back(&graph.submit(make_sequence(i + 1, question(1, 400, 80, i), 50)));
+    graph.run_for(60s);
+    std::map<replica_id, int> served;
+    for (const auto* result : results)
+      ++served[result->prefill.decode_worker()];
+    CHECK(served.size() == 8);
+    for (const auto& [id, count] : served)
+      CHECK(count <= 30);
+    CHECK(graph.is_idle());
+  }
+}
+
+TEST_CASE("choices of one request go where their prompt is being computed") {
+  virtual_graph graph{1};
+  add_sims(graph, 4);
+  graph.start();
+  const auto& first = graph.submit(make_sequence(1, question(1, 2000), 2));
+  auto sibling = make_sequence(2, question(1, 2000), 2);
+  sibling.set_explain_routing(true);
+  const auto& second = graph.submit(sibling);
+  graph.run_for(10s);
+  CHECK(overlap_on(second, first.prefill.decode_worker()) == 499);
+}
+
+TEST_CASE("new conversations go to the cache that has room, and not to the one with their greeting") {
+  virtual_graph graph{1};
+  add_sims(graph, 2, 110);
+  graph.start();
+  sequence_id id = 0;
+  unsigned cached = 0;
+  for (int round = 0; round < 2; ++round)
+    for (int chat = 0; chat < 4; ++chat)
+      cached += ask(graph, make_sequence(++id, question(1, 12, 189, chat), 1)).prefill.cached_tokens() / 200;
+  CHECK(cached == 4);
+}
+
+TEST_CASE("the cost learns from step times which worker is slow") {
+  virtual_graph graph{1};
+  auto sluggish = virtual_graph::sim_of(4000);
+  sluggish.mutable_sim()->set_prefill_rate(100);
+  const auto slow = graph.add_worker(pb::DECODE, sluggish);
+  graph.add_worker(pb::DECODE, virtual_graph::sim_of(4000));
+  graph.start();
+  int on_slow = 0;
+  for (int i = 1; i <= 12; ++i)
+    on_slow += ask(graph, make_sequence(i, question(i, 200), 2)).prefill.decode_worker() == slow ? 1 : 0;
+  CHECK(on_slow == 1);
+  const auto& result = ask(graph, make_sequence(99, question(99, 300), 2));
+  for (const auto& each : result.prefill.routing().candidates())
+    CHECK(each.cost() == doctest::Approx{each.worker() == slow ? 3.005 : 0.305}.epsilon(0.1).scale(0));
+}
+
+TEST_CASE("a prefill worker is used when a prompt would hold up running streams, and not otherwise") {
+  auto chosen = virtual_graph::routed_by();
+  chosen.conditional = true;
+  virtual_graph graph{1, chosen};
+  const auto prefill = graph.add_worker(pb::PREFILL, virtual_graph::sim_of(4000));
+  const auto decode = graph.add_worker(pb::DECODE, virtual_graph::sim_of(4000));
+  graph.start();
+  CHECK(ask(graph, make_sequence(1, question(1, 400), 2)).prefill.prefill_worker() == decode);
+  graph.submit(make_sequence(2, question(2, 4), 5000));
+  graph.run_for(100ms);
+  const auto& cold = ask(graph, make_sequence(3, question(3, 400), 2));
+  CHECK(cold.prefill.prefill_worker() == prefill);
+  CHECK(cold.prefill.routing().disaggregated_seconds() < cold.prefill.routing().aggregated_seconds());
+  CHECK(ask(graph, make_sequence(4, question(1, 404), 2)).prefill.prefill_worker() == decode);
+}
+
+TEST_CASE("worker restart: a new life has none of the old one's blocks") {
+  virtual_graph graph{1};
+  const auto first = add_sims(graph, 1)[0];
+  graph.start();
+  ask(graph, make_sequence(1, question(1, 100), 2));
+  CHECK(overlap_on(ask(graph, make_sequence(2, question(1, 100), 2)), first) == 24);
+  graph.kill(first);
+  graph.run_for(0ms);
+  const auto second = add_sims(graph, 1)[0];  // It gets the same slot, and its event numbers start again.
+  graph.run_for(0ms);
+  CHECK(overlap_on(ask(graph, make_sequence(3, question(1, 100), 2)), second) == 0);
+  CHECK(overlap_on(ask(graph, make_sequence(4, question(1, 100), 2)), second) == 24);
+  CHECK(graph.load(virtual_graph::router_id).block_event_gaps() == 0);
+}
+
+TEST_CASE("a router that has missed events, or has just started, gets a snapshot") {
+  virtual_graph graph{1};
+  const auto worker = add_sims(graph, 1)[0];
+  graph.start();
+  graph.on_status = [](pb::WorkerStatus& status) {
+    if (!status.blocks().snapshot())
+      status.mutable_blocks()->clear_events();
+  };
+  ask(graph, make_sequence(1, question(1, 100), 2));
+  graph.on_status = {};
+  CHECK(overlap_on(ask(graph, make_sequence(2, question(1, 100), 2)), worker) == 24);
+  CHECK(graph.load(virtual_graph::router_id).block_event_gaps() == 1);
+
+  graph.kill(virtual_graph::router_id);
+  graph.add_router();
+  graph.run_for(0ms);
+  CHECK(overlap_on(ask(graph, make_sequence(3, question(1, 100), 2)), worker) == 24);
+}
+
+TEST_CASE("routers share their views of the caches and of the load") {
+  virtual_graph graph{1};
+  const auto other_gateway = graph.add_gateway();
+  graph.add_router();
+  add_sims(graph, 2);
+  graph.start();
+  const auto& first = ask(graph, make_sequence(1, question(1, 100), 2));
+  const auto& second = ask(graph, make_sequence(2, question(1, 100), 2));
+  CHECK(first.prefill.routing().router() != second.prefill.routing().router());
+  CHECK(second.prefill.cached_tokens() == 96);
+
+  const auto& lasting = graph.submit(make_sequence(3, question(3, 40), 3000), other_gateway);
+  graph.run_for(100ms);
+  for (int i = 4; i < 8; ++i)
+    CHECK(ask(graph, make_sequence(i, question(i, 40), 2)).prefill.decode_worker() != lasting.prefill.decode_worker());
+}
+
+TEST_CASE("a salt keeps a prefix out of other tenants' reach in the index") {
+  virtual_graph graph{1};
+  const auto worker = add_sims(graph, 1)[0];
+  graph.start();
+  ask(graph, make_sequence(1, question(1, 100), 2));
+  auto salted = make_sequence(2, question(1, 100), 2);
+  salted.set_cache_salt("tenant");
+  CHECK(overlap_on(ask(graph, salted), worker) == 0);
+}
+
+TEST_CASE("leaked load: clients that leave while queued, in prefill and in decode leave nothing booked") {
+  virtual_graph graph{1, virtual_graph::routed_by("least-loaded")};
+  auto narrow = virtual_graph::sim_of(4000);
+  narrow.set_max_batch(2);
+  graph.add_worker(pb::PREFILL, narrow);
+  graph.add_worker(pb::DECODE, narrow);
+  graph.start();
+  const auto& decoding = graph.submit(make_sequence(1, question(1, 10), 5000));
+  graph.run_for(100ms);
+  const auto& prefilling = graph.submit(make_sequence(2, question(2, 3000), 5));
+  graph.submit(make_sequence(3, question(3, 10), 5));
+  graph.run_for(600ms);
+  REQUIRE((!decoding.tokens.empty() && prefilling.tokens.empty()));
+  REQUIRE(graph.load(virtual_graph::router_id).queued_requests() == 1);
+  for (const sequence_id id : {3, 2, 1})
+    graph.gateway().cancel(id);
+  graph.run_for(1s);
+  CHECK(graph.is_idle());
+  const auto& next = ask(graph, make_sequence(4, question(4, 10), 1));
+  REQUIRE(next.prefill.routing().candidates_size() == 2);
+  for (const auto& each : next.prefill.routing().candidates())
+    CHECK(each.cost() == 0);
+}
+
+TEST_CASE("the queue is served in order, and refuses early when it is full or a wait is too long") {
+  auto chosen = virtual_graph::routed_by();
+  chosen.router.set_max_queue(2);
+  chosen.router.set_queue_timeout_ms(4000);
+  virtual_graph graph{1, chosen};
+  auto narrow = virtual_graph::sim_of(4000);
+  narrow.set_max_batch(1);
+  graph.add_worker(pb::DECODE, narrow);
+  graph.start();
+  std::vector<const outcome*> results;
+  for (int i = 1; i <= 3; ++i)
+    results.push_back(&graph.submit(make_sequence(i, question(i, 4), 500)));  // 2.6 s each.
+  graph.run_for(1500ms);
+  const auto refusal = from_proto(ask(graph, make_sequence(4, question(4, 4), 1)).error);
+  CHECK(absl::IsResourceExhausted(refusal));
+  CHECK(fails_with(refusal, "max_queue"));
+  CHECK(retry_after_seconds(refusal) == 2);
+  graph.run_for(10s);
+  CHECK(results[1]->tokens.size() == 500);
+  CHECK(results[1]->prefill.routing().queue_ms() > 2000);
+  CHECK(fails_with(from_proto(results[2]->error), "queue_timeout"));
+  CHECK(graph.load(virtual_graph::router_id).refused_requests() == 2);
+  CHECK(graph.is_idle());
+}
+
+TEST_CASE("pins are obeyed, and one that waits for its worker holds up no other request") {
+  auto chosen = virtual_graph::routed_by();
+  chosen.conditional = true;
+  virtual_graph graph{1, chosen};
+  auto narrow = virtual_graph::sim_of(4000);
+  narrow.set_max_batch(1);
+  graph.add_worker(pb::PREFILL, narrow);
+  const auto prefill = graph.add_worker(pb::PREFILL, narrow);
+  graph.add_worker(pb::DECODE, narrow);
+  const auto decode = graph.add_worker(pb::DECODE, narrow);
+  graph.start();
+  const auto pinned = [](sequence_id id, replica_id first, replica_id second, int tokens = 2) {
+    auto sequence = make_sequence(id, question(static_cast<int>(id), 20), tokens);
+    sequence.set_pinned_prefill_worker(first);
+    sequence.set_pinned_decode_worker(second);
+    return sequence;
+  };
+  const auto& both = ask(graph, pinned(1, prefill, decode)).prefill;
+  CHECK(std::pair{both.prefill_worker(), both.decode_worker()} == std::pair{prefill, decode});
+  const auto& one = ask(graph, pinned(2, decode, decode)).prefill;
+  CHECK(std::pair{one.prefill_worker(), one.decode_worker()} == std::pair{decode, decode});
+  CHECK(fails_with(from_proto(ask(graph, pinned(3, 0, 12345)).error), "has none with that id"));
+  CHECK(fails_with(from_proto(ask(graph, pinned(4, 0, prefill)).error), "not a decode worker"));
+
+  const auto& running = graph.submit(pinned(5, 0, decode, 1000));
+  const auto& waiting = graph.submit(pinned(6, 0, decode));
+  CHECK(ask(graph, pinned(7, 0, 0)).tokens.size() == 2);
+  CHECK(waiting.tokens.empty());
+  graph.kill(decode);
+  graph.run_for(20s);
+  CHECK(running.tokens.size() == 1000);
+  CHECK(waiting.tokens.size() == 2);
+}
+
+TEST_CASE("each model is served by its own workers, and one that has none does not stop another") {
+  virtual_graph graph{1};
+  const auto first = graph.add_worker(pb::DECODE, virtual_graph::sim_of(100), "first");
+  const auto second = graph.add_worker(pb::DECODE, virtual_graph::sim_of(100), "second");
+  graph.start();
+  sequence_id id = 0;
+  const auto ask_model = [&](const std::string& model) {
+    auto sequence = make_sequence(++id, question(1, 20), 2);
+    sequence.set_model(model);
+    return ask(graph, sequence);
+  };
+  CHECK(ask_model("first").prefill.decode_worker() == first);
+  CHECK(ask_model("second").prefill.decode_worker() == second);
+  graph.kill(first);
+  graph.run_for(0ms);
+  CHECK(absl::IsUnavailable(from_proto(ask_model("first").error)));
+  CHECK(ask_model("second").tokens.size() == 2);
 }
 
 }  // namespace dynamo::test

@@ -1,0 +1,149 @@
+/// Times the shipped routing decision over 1,000 workers whose caches fill from a trace.
+#include <fmt/format.h>
+
+#include <deque>
+
+#include "actors/router/placer.hpp"
+#include "actors/worker_status.hpp"
+#include "measure.hpp"
+#include "trace.hpp"
+
+namespace dynamo::bench {
+namespace {
+
+constexpr replica_id worker_count = 1000;
+constexpr replica_id router_id = worker_count + 1;
+constexpr std::size_t cache_blocks = 8192;
+constexpr std::size_t requests_in_flight = 4000;
+
+topology make_cluster(replica_id prefill_workers) {
+  pb::Topology members;
+  for (replica_id id = 1; id <= router_id; ++id) {
+    auto& replica = *members.add_replicas();
+    replica.set_id(id);
+    replica.set_role(id <= prefill_workers ? pb::PREFILL : pb::DECODE);
+    if (id == router_id)
+      replica.set_role(pb::ROUTER);
+    replica.set_node(pb::Role_Name(replica.role()));
+    replica.set_state(pb::Replica::READY);
+    replica.set_max_batch(64);
+    replica.mutable_kv_format()->set_block_size(block_tokens);
+    replica.mutable_load()->set_total_blocks(8 * cache_blocks);
+  }
+  for (const auto& [from, to] : {std::pair{"ROUTER", "DECODE"}, {"ROUTER", "PREFILL"}, {"PREFILL", "DECODE"}}) {
+    auto& edge = *members.add_edges();
+    edge.set_from(from);
+    edge.set_to(to);
+  }
+  return topology{std::move(members)};
+}
+
+/// Stands for a worker: it computes a prompt at once, and holds the sequence while later ones come.
+struct worker {
+  lru_cache cache{cache_blocks};
+  backlog load;
+  std::uint64_t batches = 0;
+
+  pb::WorkerStatus status() const {
+    pb::WorkerStatus result;
+    *result.mutable_backlog() = to_proto(load);
+    result.mutable_blocks()->set_number(batches);
+    return result;
+  }
+
+  pb::WorkerStatus compute(sequence_id id, std::span<const block_hash> chain) {
+    auto change = cache.use(chain);
+    ++batches;
+    auto result = status();
+    result.add_arrived(id);
+    *result.mutable_blocks()->add_events() = to_proto(block_run{false, std::move(change.evicted)});
+    const auto stored = chain.subspan(change.hits);
+    *result.mutable_blocks()->add_events() = to_proto(block_run{true, {stored.begin(), stored.end()}});
+    return result;
+  }
+
+  void hold(int tokens, int sign) {
+    load += {.sequences = sign,
+             .blocks = sign * tokens / static_cast<int>(block_tokens),
+             .work = {.streams = 1.0 * sign, .stream_context = 1.0 * sign * tokens}};
+  }
+};
+
+absl::Status run(std::span<const trace_request> trace, const std::string& policy_name, replica_id prefill_workers) {
+  pb::RouterSettings settings;
+  settings.set_policy(policy_name);
+  settings.set_overlap_weight(1);
+  DYNAMO_ASSIGN_OR_RETURN(auto policy, make_routing_policy(settings, 1));
+  const auto now = [] { return std::chrono::steady_clock::now(); };
+  placer router{std::move(policy), now};
+  router.on_topology(make_cluster(prefill_workers), router_id);
+  auto& table = router.workers();
+  std::vector<worker> workers(worker_count + 1);
+  for (replica_id id = 1; id <= worker_count; ++id)
+    table.on_status(id, workers[id].status(), now());
+
+  latencies decisions;
+  latencies hashing;
+  latencies both;
+  std::deque<std::tuple<sequence_id, replica_id, int>> running;
+  std::size_t blocks = 0;
+  std::size_t hits = 0;
+  sequence_id id = 0;
+  for (const auto& request : trace) {
+    const auto prompt = prompt_of(request);
+    pb::Job job;
+    job.mutable_sequence()->set_id(++id);
+    job.mutable_sequence()->mutable_prompt()->Assign(prompt.begin(), prompt.end());
+    job.mutable_sequence()->mutable_stop()->set_max_tokens(request.output_tokens);
+    const auto started = now();
+    DYNAMO_ASSIGN_OR_RETURN(const auto placed, router.place(job));
+    const double taken_ms = to_milliseconds(now() - started);
+    both.add(1000 * taken_ms);
+    hashing.add(1000 * placed.routing.hashing_ms());
+    decisions.add(1000 * (taken_ms - placed.routing.hashing_ms()));
+    blocks += placed.routing.prompt_blocks();
+    hits += placed.routing.overlap_blocks();
+
+    auto chain = chain_of(root_hash("", ""), prompt);
+    chain.resize(std::min(chain.size(), cache_blocks));
+    workers[placed.decode].hold(static_cast<int>(prompt.size()), +1);
+    for (const auto each : {placed.prefill, placed.decode}) {
+      if (each != 0)
+        table.on_status(each, workers[each].compute(id, chain), now());
+      table.note_prefilled(each, id);
+    }
+    table.release(placed.prefill, id);
+    running.emplace_back(id, placed.decode, prompt.size());
+    if (running.size() > requests_in_flight) {
+      const auto [ended, where, tokens] = running.front();
+      running.pop_front();
+      workers[where].hold(tokens, -1);
+      table.on_status(where, workers[where].status(), now());
+      table.release(where, ended);
+    }
+  }
+  fmt::print("{}, {} decode and {} prefill workers: {:.1f}% of blocks hit, {} blocks indexed\n", policy_name,
+             worker_count - prefill_workers, prefill_workers,
+             100.0 * static_cast<double>(hits) / static_cast<double>(blocks), table.index().size());
+  fmt::print("  decision  {}\n  hashing   {}\n  together  {}\n", decisions.summary(), hashing.summary(),
+             both.summary());
+  return absl::OkStatus();
+}
+
+absl::Status run_all(const char* file) {
+  DYNAMO_ASSIGN_OR_RETURN(const auto trace, read_trace(file));
+  DYNAMO_RETURN_IF_ERROR(run(trace, "cost", 200));
+  for (const auto* policy : {"cost", "dynamo", "product", "round-robin"})
+    DYNAMO_RETURN_IF_ERROR(run(trace, policy, 0));
+  return absl::OkStatus();
+}
+
+}  // namespace
+}  // namespace dynamo::bench
+
+int main(int argc, char** argv) {
+  const auto status = argc == 2 ? dynamo::bench::run_all(argv[1]) : dynamo::invalid("usage: router_bench TRACE.jsonl");
+  if (!status.ok())
+    fmt::print(stderr, "{}\n", dynamo::message_of(status));
+  return status.ok() ? 0 : 1;
+}

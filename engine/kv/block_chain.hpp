@@ -1,0 +1,27 @@
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "transport/block_hash.hpp"
+
+namespace dynamo {
+
+/// The hashes of a sequence's blocks, in order.
+using block_chain = std::vector<block_hash>;
+
+/// How many leading blocks two chains share. Equal hashes have equal ancestors, so bisection finds the first difference.
+inline std::uint32_t common_blocks(std::span<const block_hash> a, std::span<const block_hash> b) {
+  std::size_t low = 0;
+  for (auto high = std::min(a.size(), b.size()); low < high;) {
+    if (const auto middle = (low + high) / 2; a[middle] == b[middle])
+      low = middle + 1;
+    else
+      high = middle;
+  }
+  return static_cast<std::uint32_t>(low);
+}
+
+}  // namespace dynamo
