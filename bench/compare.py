@@ -10,7 +10,8 @@ from typing import Any
 
 import peer
 from common import BenchmarkError, Work, cpu_info, say
-from server import KV_CACHE_MIB, MODEL, Server, model_folder
+from server import MODEL, model_folder
+from single_worker import KV_CACHE_MIB, SingleWorker
 
 WORKS = (Work("prefill", 512, generates=False), Work("decode", 128, generates=True))
 REPETITIONS = 2  # For each side in each round.
@@ -25,7 +26,7 @@ def summary(samples: list[float]) -> dict[str, float]:
     return {"median": statistics.median(samples), "min": min(samples), "max": max(samples)}
 
 
-def measure_speed(server: Server, llama: peer.LlamaCpp, work: Work, rounds: int) -> dict[str, Any]:
+def measure_speed(server: SingleWorker, llama: peer.LlamaCpp, work: Work, rounds: int) -> dict[str, Any]:
     settings = llama.best_settings(work)
     say(f"Alternating {work.name} with llama.cpp at {settings}")
     ours: list[float] = []
@@ -37,7 +38,7 @@ def measure_speed(server: Server, llama: peer.LlamaCpp, work: Work, rounds: int)
 
 
 def time_to_ready(threads: int) -> float:
-    with Server(threads) as server:
+    with SingleWorker(threads) as server:
         return server.ready_seconds
 
 
@@ -46,11 +47,11 @@ def measure(threads: int, rounds: int) -> dict[str, Any]:
     time_to_ready(threads)  # Brings the model into the cache, and its pages into memory.
     ready_seconds = [time_to_ready(threads) for _ in range(WARM_STARTS)]
     llama = peer.LlamaCpp(model_folder(), threads)
-    with Server(threads) as server:
+    with SingleWorker(threads) as server:
         say("Filling the KV pool")
         server.fill_kv_pool()
         speeds = {work.name: measure_speed(server, llama, work, rounds) for work in WORKS}
-        peak_mib = server.peak_resident_mib()
+        peak_mib = server.memory_mib("VmHWM")
     weights_mib = (model_folder() / "model.safetensors").stat().st_size / 2**20
     return {
         "model": MODEL,

@@ -1,24 +1,25 @@
-"""Our side: the real server, driven over HTTP on loopback."""
+"""The real server, driven over HTTP on loopback."""
 
 import http.client
 import json
 import os
-import random
 import re
+import signal
 import socket
 import subprocess
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Generator, Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any, Self
 
-from common import ROOT, USER_CACHE, BenchmarkError, Work
+from common import ROOT, USER_CACHE, BenchmarkError
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-PROGRAM = ROOT / "build/dynamo-run"
+PROGRAM = ROOT / os.environ.get("DYNAMO_BUILD", "build") / "dynamo-run"
 PROMPT_TOKENS = range(100, 49000)  # Ordinary tokens of the model's vocabulary.
-KV_CACHE_MIB = 512
+SILENCE_LIMIT_SECONDS = 180
 START_LIMIT_SECONDS = 600  # The first start may download the model.
 
 
@@ -35,26 +36,31 @@ def free_port() -> int:
         return int(probe.getsockname()[1])
 
 
-class Server:
-    """configs/aggregated.yaml, running for the length of a `with` block."""
+class RefusalError(BenchmarkError):
+    def __init__(self, path: str, response: http.client.HTTPResponse) -> None:
+        super().__init__(f"{path} answered {response.status}: {response.read().decode()}")
+        self.status = response.status
+        self.retry_after = response.getheader("Retry-After")
 
-    def __init__(self, threads: int) -> None:
+
+class Server:
+    """A graph file with `--set` applied, running for the length of a `with` block."""
+
+    def __init__(self, graph: Path, *settings: str) -> None:
         if not PROGRAM.exists():
             raise BenchmarkError(f"{PROGRAM} is missing; build it with `scripts/run.sh --version`")
         self._port = free_port()
-        self._command = [str(PROGRAM), str(ROOT / "configs/aggregated.yaml"), "--model", MODEL]
-        self._command += ["--http-port", str(self._port), "--set", f"decode.threads={threads}"]
-        self._command += ["--set", f"decode.kv_cache={KV_CACHE_MIB}MiB"]
+        self._command = [str(PROGRAM), str(graph), "--http-port", str(self._port)]
+        self._command += [word for setting in settings for word in ("--set", setting)]
 
     def __enter__(self) -> Self:
-        self._log = tempfile.TemporaryFile("w+", errors="replace")
+        self._log = tempfile.NamedTemporaryFile("w")
         started = time.perf_counter()
         self._process = subprocess.Popen(self._command, stdin=subprocess.DEVNULL, stdout=self._log, stderr=self._log)
         try:
             while not self._healthy():
                 if self._process.poll() is not None or time.perf_counter() - started > START_LIMIT_SECONDS:
-                    self._log.seek(0)
-                    raise BenchmarkError(f"the server did not become ready:\n{self._log.read()[-2000:]}")
+                    raise BenchmarkError(f"the server did not become ready:\n{self.log()[-2000:]}")
                 time.sleep(0.01)
         except BaseException:
             self.__exit__()
@@ -71,53 +77,67 @@ class Server:
             self._process.wait()
         self._log.close()
 
-    def rates(self, work: Work, repetitions: int) -> list[float]:
-        """Tokens per second of each repetition, after one that warms up, as llama-bench has."""
-        prompt, generated = (1, work.tokens) if work.generates else (work.tokens, 1)
-        return [work.tokens / self._complete(prompt, generated) for _ in range(1 + repetitions)][1:]
+    def log(self) -> str:
+        return Path(self._log.name).read_text(errors="replace")
 
-    def fill_kv_pool(self) -> None:
-        """Sends fresh prompts, four at a time, until the pool has no room for another's blocks."""
-        with ThreadPoolExecutor(4) as clients:
-            for _ in range(100):
-                nodes = self._call("GET", "/v1/graph")["nodes"]
-                (kv,) = (node["replicas"][0]["kv"] for node in nodes if node["name"] == "decode")
-                if kv["used_blocks"] + kv["cached_blocks"] >= 0.99 * kv["total_blocks"]:
-                    return
-                list(clients.map(lambda _: self._complete(1024, 1), range(4)))
-        raise BenchmarkError("the KV pool never filled")
-
-    def peak_resident_mib(self) -> float:
-        (kib,) = re.findall(r"VmHWM:\s*(\d+) kB", Path(f"/proc/{self._process.pid}/status").read_text())
+    def memory_mib(self, figure: str) -> float:
+        """`figure` is VmRSS, or VmHWM for its peak. Of the main process."""
+        (kib,) = re.findall(rf"{figure}:\s*(\d+) kB", Path(f"/proc/{self._process.pid}/status").read_text())
         return int(kib) / 1024
 
-    def _complete(self, prompt_tokens: int, generated: int) -> float:
-        """Returns the seconds taken. The prompt is random, so the prefix cache holds none of it."""
-        prompt = random.choices(PROMPT_TOKENS, k=prompt_tokens)
-        request = {"model": MODEL, "prompt": prompt, "max_tokens": generated, "temperature": 0, "ignore_eos": True}
-        started = time.perf_counter()
-        usage = self._call("POST", "/v1/completions", json.dumps(request))["usage"]
-        seconds = time.perf_counter() - started
-        cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens", 0)
-        if (usage["prompt_tokens"], usage["completion_tokens"], cached) != (prompt_tokens, generated, 0):
-            raise BenchmarkError(f"the server did other work than was asked: {usage}")
-        return seconds
+    def replicas(self, *nodes: str) -> list[dict[str, Any]]:
+        graph = self.call("GET", "/v1/graph")["nodes"]
+        return [replica for node in graph if not nodes or node["name"] in nodes for replica in node["replicas"]]
+
+    def signal(self, pid: int, number: int) -> bool:
+        """Signals a process if it still is a child of the server's."""
+        try:
+            handle = os.pidfd_open(pid)
+        except OSError:
+            return False
+        try:
+            parent = Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2].split()[1]
+            if int(parent) == self._process.pid:
+                signal.pidfd_send_signal(handle, number)
+            return int(parent) == self._process.pid
+        except OSError:
+            return False
+        finally:
+            os.close(handle)
+
+    def stream(self, path: str, body: dict[str, Any], receive_buffer: int = 0) -> Generator[Any, None, None]:
+        """The JSON of each event. Closing the generator disconnects."""
+        with self._send("POST", path, {**body, "stream": True}, receive_buffer) as response:
+            for line in response:
+                if line == b"data: [DONE]\n":
+                    return
+                if line.startswith(b"data: "):
+                    yield json.loads(line[6:])
+        raise BenchmarkError("a stream ended without [DONE]")
+
+    def call(self, method: str, path: str, body: dict[str, Any] | None = None) -> Any:
+        with self._send(method, path, body) as response:
+            return json.load(response)
 
     def _healthy(self) -> bool:
         try:
-            self._call("GET", "/health")
+            self.call("GET", "/health")
         except (OSError, BenchmarkError):
             return False
         return True
 
-    def _call(self, method: str, path: str, body: str | None = None) -> Any:
-        connection = http.client.HTTPConnection("127.0.0.1", self._port, timeout=600)
-        try:
-            connection.request(method, path, body, {"Content-Type": "application/json"})
-            response = connection.getresponse()
-            text = response.read().decode()
-        finally:
-            connection.close()
-        if response.status != 200:
-            raise BenchmarkError(f"{path} answered {response.status}: {text}")
-        return json.loads(text)
+    @contextmanager
+    def _send(
+        self, method: str, path: str, body: dict[str, Any] | None, receive_buffer: int = 0
+    ) -> Iterator[http.client.HTTPResponse]:
+        with closing(http.client.HTTPConnection("127.0.0.1", self._port)) as connection:
+            connection.sock = socket.socket()
+            connection.sock.settimeout(SILENCE_LIMIT_SECONDS)
+            if receive_buffer:
+                connection.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, receive_buffer)
+            connection.sock.connect(("127.0.0.1", self._port))
+            connection.request(method, path, json.dumps(body) if body else None, {"Content-Type": "application/json"})
+            with connection.getresponse() as response:
+                if response.status != 200:
+                    raise RefusalError(path, response)
+                yield response

@@ -260,6 +260,7 @@ const placer::outlook& placer::outlook_for(const pb::KvFormat& format) {
   added.wanted = {.tokens = sequence.prompt_size() + sequence.output_size(),
                   .block_size = static_cast<int>(format.block_size()),
                   .expected_output = std::min(allowed, services_.at(sequence.model()).mean_output),
+                  .explained = sequence.explain_routing(),
                   .chain = std::move(chain)};
   return added;
 }

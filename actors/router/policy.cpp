@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <limits>
 #include <random>
 #include <vector>
 
@@ -50,15 +51,20 @@ public:
       : weight_{settings.overlap_weight()}, temperature_{settings.temperature()}, random_{seed} {}
 
   void score(task part, std::span<candidate> options, const worker_table& workers) override {
+    double least = std::numeric_limits<double>::infinity();
     for (auto& option : options) {
       const auto& load = option.worker->load;
       const auto& wanted = *option.wanted;
       option.cost = 0;
       if (part != pb::Candidate::DECODE)
         option.cost += weight_ * (load.work.prompt_tokens + option.new_tokens()) / wanted.block_size;
-      if (part != pb::Candidate::PREFILL)
-        option.cost += load.blocks + wanted.blocks() -
-                       static_cast<int>(workers.shared_with_running(*option.worker, *wanted.chain, option.overlap));
+      if (part == pb::Candidate::PREFILL)
+        continue;
+      option.cost += load.blocks + wanted.blocks();
+      // Looking through a worker's sequences is slow, and is spared where no answer could make it the cheapest.
+      if (wanted.explained || temperature_ > 0 || option.cost - option.overlap <= least)
+        option.cost -= workers.shared_with_running(*option.worker, *wanted.chain, option.overlap);
+      least = std::min(least, option.cost);
     }
   }
 

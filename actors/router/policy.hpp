@@ -18,6 +18,7 @@ struct demand {
   int tokens = 0;  ///< The prompt, and what earlier attempts have generated.
   int block_size = 0;
   double expected_output = 0;
+  bool explained = false;                    ///< The costs of the losers will be shown.
   std::shared_ptr<const block_chain> chain;  ///< The blocks that a cache could supply.
 
   int blocks() const { return (tokens + block_size - 1) / block_size; }

@@ -6,11 +6,12 @@
 
 namespace dynamo {
 
-void job_book::on_topology() {
-  gateways_.on_topology();
-  for (auto& entry : jobs_)
-    entry.second.stays = false;
-}
+namespace {
+
+/// Gives a router time to see the peer that this worker sees.
+constexpr std::chrono::milliseconds last_resort_stay{500};
+
+}  // namespace
 
 bool job_book::open(const pb::Job& job) {
   const auto& sequence = job.sequence();
@@ -20,7 +21,7 @@ bool job_book::open(const pb::Job& job) {
   entry->second = {.gateway = job.gateway(),
                    .router = job.router(),
                    .generates = job.decode_worker() == context_.id(),
-                   .stays = job.last_resort(),
+                   .stays_until = job.last_resort() ? context_.now() + last_resort_stay : time_point{},
                    .max_length = std::int64_t{sequence.prompt_size()} + sequence.stop().max_tokens(),
                    .output_tokens = sequence.output_size(),
                    .opened = context_.now(),
@@ -86,7 +87,7 @@ void job_book::give_back(sequence_id id, std::initializer_list<replica_id> avoid
 
 bool job_book::may_move(sequence_id id, std::int64_t pool_tokens) const {
   const auto& job = jobs_.at(id);
-  return !job.stays && job.max_length <= pool_tokens;
+  return job.stays_until <= context_.now() && job.max_length <= pool_tokens;
 }
 
 std::vector<sequence_id> job_book::orphans() const {

@@ -16,7 +16,7 @@ class job_book {
 public:
   explicit job_book(node_context& context) : context_{context}, gateways_{context} {}
 
-  void on_topology();
+  void on_topology() { gateways_.on_topology(); }
 
   /// False if the sequence is here already.
   bool open(const pb::Job& job);
@@ -39,6 +39,7 @@ public:
   void report_missing(replica_id router, sequence_id id, std::initializer_list<replica_id> avoid);
   void give_back(sequence_id id, std::initializer_list<replica_id> avoid);
 
+  bool empty() const { return jobs_.empty(); }
   bool has(sequence_id id) const { return jobs_.contains(id); }
 
   /// Whether the sequence should leave this draining worker for a pool of that many tokens.
@@ -58,7 +59,7 @@ private:
     replica_id gateway = 0;
     replica_id router = 0;
     bool generates = false;
-    bool stays = false;  // It was sent here for want of a better worker, and none has come since.
+    time_point stays_until;  // Later than `opened` if the router knew of no better worker than this draining one.
     std::int64_t max_length = 0;
     int output_tokens = 0;
     time_point opened;

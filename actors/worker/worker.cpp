@@ -294,7 +294,7 @@ void worker::advance() {
   auto current = load();
   current.set_prefill_tokens(static_cast<std::uint32_t>(on_hand.work.prompt_tokens));
   jobs_.flush(std::move(current));
-  if ((exporter_.busy() || importer_.busy()) && !std::exchange(tick_due_, true))
+  if ((exporter_.busy() || importer_.busy() || (heir_tokens_ > 0 && !jobs_.empty())) && !std::exchange(tick_due_, true))
     context_->post_after(tick_period, [this] { tick(); });
 }
 

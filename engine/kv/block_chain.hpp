@@ -12,7 +12,8 @@ namespace dynamo {
 /// The hashes of a sequence's blocks, in order.
 using block_chain = std::vector<block_hash>;
 
-/// How many leading blocks two chains share. Equal hashes have equal ancestors, so bisection finds the first difference.
+/// How many leading blocks two chains share. Equal hashes have equal ancestors, so bisection finds the first
+/// difference.
 inline std::uint32_t common_blocks(std::span<const block_hash> a, std::span<const block_hash> b) {
   std::size_t low = 0;
   for (auto high = std::min(a.size(), b.size()); low < high;) {

@@ -74,7 +74,8 @@ step_costs step_fit::costs() const {
   // The best fits that keep the typical proportions. Devices differ most in how prompts compare with streams.
   const auto scale_of = [](const sums& steps, const sums& otherwise) {
     const auto& used = steps.weight > 0 ? steps : otherwise;
-    return total(used.targets) / std::transform_reduce(used.products.begin(), used.products.end(), 0.0, std::plus{}, total);
+    return total(used.targets) /
+           std::transform_reduce(used.products.begin(), used.products.end(), 0.0, std::plus{}, total);
   };
   const double for_streams = scale_of(without_prompts_, with_prompts_);
   const double for_prompts = scale_of(with_prompts_, without_prompts_);

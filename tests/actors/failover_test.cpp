@@ -65,7 +65,7 @@ TEST_CASE("a stream stays on a draining worker until its replacement is ready, a
   graph.run_for(1s);
   CHECK(result.tokens.size() > 350);
   const auto heir = graph.add_worker(pb::DECODE, virtual_graph::sim_of(1000));
-  graph.run_for(200ms);
+  graph.run_for(700ms);
   CHECK(graph.is_dead(leaving));
   graph.run_for(5s);
   CHECK(result.prefill.decode_worker() == heir);
@@ -163,7 +163,7 @@ TEST_CASE("a worker that only the router can reach is passed over") {
   graph.set_linked(virtual_graph::gateway_id, cut_off, false);
   for (sequence_id id = 1; id <= 4; ++id) {
     const auto& result = graph.submit(id, counting(9));
-    graph.run_for(0ms);
+    graph.run_for(1s);
     CHECK(result.tokens == counting(9));
   }
 }

@@ -55,6 +55,7 @@ struct contest {
   demand wanted{.tokens = 160,
                 .block_size = 16,
                 .expected_output = 100,
+                .explained = true,
                 .chain = std::make_shared<block_chain>(block_chain{{1, 1}, {2, 2}, {3, 3}})};
   std::vector<candidate> options;
 };
