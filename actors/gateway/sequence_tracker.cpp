@@ -87,7 +87,8 @@ void sequence_tracker::on_update(replica_id from, pb::SequenceUpdate& update) {
     return;
   }
   entry->current.decode = from;
-  entry->current.heard = true;
+  if (!std::exchange(entry->current.heard, true))
+    leave_last_chances(*entry);
   entry->kv_source = 0;
   entry->setbacks = 0;
   for (const auto& token : update.tokens())
@@ -289,12 +290,28 @@ void sequence_tracker::retry(tracked& entry, std::span<const replica_id> avoid, 
                            entry.deaths.size()));
   else if (now - entry.first_setback > failover_timeout_)
     give_up(entry, /*timed_out=*/true);
+  else if (entry.suspect && entry.deaths.size() + 1 == max_attempts_)
+    await_last_chance(entry);
   else if (entry.suspect)
     start_after(entry, suspect_delay);
   else
     start_after(entry, earlier_setbacks == 0
                            ? 0ms
                            : std::min(first_delay * earlier_setbacks * earlier_setbacks, longest_delay));
+}
+
+void sequence_tracker::await_last_chance(tracked& entry) {
+  if (std::ranges::find(last_chances_, &entry) == last_chances_.end())
+    last_chances_.push_back(&entry);
+  if (last_chances_.front() == &entry)
+    start_after(entry, suspect_delay);
+}
+
+void sequence_tracker::leave_last_chances(const tracked& entry) {
+  const bool had_turn = !last_chances_.empty() && last_chances_.front() == &entry;
+  std::erase(last_chances_, &entry);
+  if (had_turn && !last_chances_.empty())
+    start_after(*last_chances_.front(), first_delay);
 }
 
 void sequence_tracker::top_up_credit(tracked& entry) {
@@ -326,6 +343,7 @@ void sequence_tracker::fail(tracked& entry, const absl::Status& cause) {
 }
 
 void sequence_tracker::forget(const tracked& entry) {
+  leave_last_chances(entry);
   by_attempt_.erase(entry.current.id);
   sequences_.erase(entry.sequence.id());
 }

@@ -86,6 +86,8 @@ private:
   void cancel_attempt(const tracked& entry);
   void end_attempt(tracked& entry);
   void retry(tracked& entry, std::span<const replica_id> avoid, bool died);
+  void await_last_chance(tracked& entry);
+  void leave_last_chances(const tracked& entry);
   void top_up_credit(tracked& entry);
   void deliver(tracked& entry, pb::SequenceUpdate& update);
   void fail(tracked& entry, const absl::Status& cause);
@@ -102,6 +104,8 @@ private:
   absl::flat_hash_map<sequence_id, tracked*> by_attempt_;
   std::deque<departure> departures_;  // The latest.
   std::deque<replica_id> explained_;  // The latest deaths that have a suspect.
+  // Suspects on their last attempt go one at a time, or a prompt that came with a deadly one would share its fate.
+  std::deque<tracked*> last_chances_;
   std::uint64_t departure_count_ = 0;
   std::uint64_t submissions_ = 0;
   std::size_t paths_chosen_ = 0;
