@@ -59,7 +59,11 @@ void stage_node::start_next() {
 }
 
 void stage_node::finish(pb::ToRouter message, const absl::Status& verdict) {
-  if (!verdict.ok())
+  // While a reload rolls this node, another replica may know a model that this one does not.
+  if (absl::IsUnavailable(verdict))
+    tell<pb::ToGateway>(*context_, message.job().gateway(),
+                        [&](auto& news) { news.mutable_lost()->set_id(current_id_); });
+  else if (!verdict.ok())
     fail_job(*context_, message.job().gateway(), current_id_, verdict);
   else if (!current_cancelled_)
     pass_along(*context_, std::move(message));
@@ -94,6 +98,8 @@ absl::StatusOr<const tokenizer*> stage_node::tokenizer_of(const std::string& mod
 }
 
 absl::Status stage_node::process(pb::Sequence& sequence) {
+  if (!sequence.has_text())  // It was admitted before a reload brought the first stage.
+    return absl::OkStatus();
   auto& text = *sequence.mutable_text();
   auto prompt = text.prompt();
   const auto asked_tokens = static_cast<int>(sequence.stop().max_tokens());
