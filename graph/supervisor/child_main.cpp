@@ -66,8 +66,6 @@ absl::Status serve(const pb::Launch& launch) {
   for (pb::ToChild order; read_frame(child_channel, order);) {
     if (order.has_directory())
       host->update(order.directory());
-    else if (launch.node().role() == pb::STAGE)  // Its code may block for as long as it likes.
-      answer_ping();
     else
       host->probe(answer_ping);
   }

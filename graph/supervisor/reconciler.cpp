@@ -29,7 +29,9 @@ void reconciler::stop() {
 }
 
 void reconciler::drain_all() {
-  stop();
+  stopping_ = true;
+  if (trial_)
+    fail_trial(absl::UnavailableError("the server is shutting down"));
   for (auto& [name, each] : nodes_) {
     each.changed = false;
     if (each.recipe && each.recipe->node().role() != pb::GATEWAY)

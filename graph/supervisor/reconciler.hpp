@@ -52,7 +52,7 @@ public:
   /// Fails a trial that runs. From now on nothing is launched, and SIGTERM to a child is ignored.
   void stop();
 
-  /// The same, and drains everything but the gateways.
+  /// The same, but it undoes a trial that has passed too, and drains everything but the gateways.
   void drain_all();
 
   void on_spawned(replica_id id, int pid);

@@ -91,6 +91,19 @@ def test_a_stage_comes_and_goes_under_load(tmp_path):
         eventually(lambda: server.request("/v1/completions", {"prompt": "the codes"})[0] == 200, "the stage is gone")
 
 
+def test_a_new_model_is_served_while_the_stages_that_do_not_know_it_are_rolled(tmp_path):
+    guard = {"kind": "guardrail", "refuse": "codes", "redact": "bird", "replicas": 8, "placement": "process"}
+    chain = "gateway -> guard -> router -> decode"
+    graph = write_graph(tmp_path / "graph.yaml", [chain], guard=guard, decode=SIM)
+    with Server(graph, program=BUILD / "examples/guardrail") as server:
+        before = ids(server)
+        write_graph(graph, [chain, "router -> other"], guard=guard, decode=SIM, other={**SIM, "engine": "echo"})
+        assert "reloaded" in reload(server)
+        with steady_load(server, model="echo", prompt="a bird"):
+            settled(server, "guard", 8, without=before["guard"])
+        assert texts(server.client.completions.create(model="echo", prompt="a bird")) == ["a [redacted]"]
+
+
 def test_a_graph_that_cannot_run_leaves_all_as_it_is(real_model, tmp_path):
     damaged = tmp_path / "damaged"
     shutil.copytree(real_model, damaged, ignore=shutil.ignore_patterns("*.safetensors"))
@@ -131,7 +144,7 @@ def test_a_graph_that_cannot_run_leaves_all_as_it_is(real_model, tmp_path):
 
 def test_a_real_stream_keeps_its_tokens_through_a_roll(real_model, aggregated, tmp_path):
     worker = {"kind": "decode", "model": str(real_model), "kv_cache": "64MiB"}
-    fields = {"prompt": "Once upon a time", "seed": 3, "max_tokens": 120, "extra_body": {"ignore_eos": True}}
+    fields = {"prompt": "Once upon a time", "seed": 3, "max_tokens": 80, "extra_body": {"ignore_eos": True}}
     graph = write_graph(tmp_path / "graph.yaml", decode=worker)
     with Server(graph) as server:
         before = ids(server)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import time
@@ -80,17 +81,27 @@ def test_a_stream_waits_for_the_restart_of_the_only_worker(stories):
 
 
 def test_sigterm_and_scaling_move_a_stream_with_its_kv(stories):
-    with Server(AGGREGATED, *settings("decode.placement=process", "decode.replicas=2")) as server:
-        stream = Stream(server, n=2, **STORY)
-        leaving = busy(server, "decode")
-        os.kill(leaving["pid"], signal.SIGTERM)
-        assert stream.texts() == stories
-        _, newest = sorted(settled(server, "decode", 2, without=[leaving["id"]]), key=lambda r: r["pid"])
+    def assert_moved(stream, leaving, staying):
+        assert stream.texts() == stories[:1]
+        assert stream.chunks[-1].nvext["worker_id"]["decode_worker_id"] == staying["id"]
+        # The new worker names the old one as its prefill worker only if the KV came from there.
+        ending = rf"{stream.chunks[0].id} .* prefill_worker={leaving['id']} .* failovers=0 moves=1"
+        eventually(lambda: re.search(ending, server.log()), "the move is logged")
 
-        pinned = {"ignore_eos": True, "nvext": {"extra_fields": ["worker_id"], "backend_instance_id": newest["id"]}}
-        stream = Stream(server, n=2, **{**STORY, "extra_body": pinned})
+    def pinned_to(worker):
+        nvext = {"extra_fields": ["worker_id"], "backend_instance_id": worker["id"]}
+        return Stream(server, **{**STORY, "extra_body": {"ignore_eos": True, "nvext": nvext}})
+
+    with Server(AGGREGATED, *settings("decode.placement=process", "decode.replicas=2")) as server:
+        leaving, staying = server.replicas("decode")
+        stream = pinned_to(leaving)
+        os.kill(leaving["pid"], signal.SIGTERM)
+        assert_moved(stream, leaving, staying)
+
+        (newest,) = (r for r in settled(server, "decode", 2, without=[leaving["id"]]) if r["id"] != staying["id"])
+        stream = pinned_to(newest)
         assert scale(server, "decode", 1) == 200
-        assert stream.texts() == stories
+        assert_moved(stream, newest, staying)
         settled(server, "decode", 1, without=[newest["id"]])
         eventually(server.is_idle, "every block is released")
 

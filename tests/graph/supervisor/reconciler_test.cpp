@@ -47,6 +47,17 @@ TEST_CASE("a failure fails the first start") {
   CHECK(rig.live.empty());
 }
 
+TEST_CASE("a host that leaves between a trial and its commit has nothing to drain") {
+  reconciler_rig rig;
+  rig.try_graph(paired_graph());
+  rig.cooperate();
+  REQUIRE(rig.subject.trial_outcome() == absl::OkStatus());
+  rig.subject.drain_all();
+  rig.step();
+  CHECK(rig.live.empty());
+  CHECK(rig.subject.only_gateways_live());
+}
+
 TEST_CASE("restarts back off, become a crash loop, and recover") {
   reconciler_rig rig{paired_graph().set("decode", "replicas", "1")};
   int deaths = 0;
