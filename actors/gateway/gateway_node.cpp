@@ -112,8 +112,7 @@ absl::Status gateway_node::submit(std::vector<submission> choices) {
           free_place(update.id());
         on_update(update);
       };
-      // The router's verdict on the first choice stands for the request.
-      tracker_.submit(std::move(choice.sequence), observe, /*has_place=*/&choice != choices.data());
+      tracker_.submit(std::move(choice.sequence), observe, /*is_first=*/&choice == choices.data());
     }
   });
   return absl::OkStatus();

@@ -36,13 +36,14 @@ void sequence_tracker::configure(const pb::GatewaySettings& settings) {
   failover_timeout_ = std::chrono::milliseconds{settings.failover_timeout_ms()};
 }
 
-void sequence_tracker::submit(pb::Sequence sequence, dispatcher::observer on_update, bool has_place) {
+void sequence_tracker::submit(pb::Sequence sequence, dispatcher::observer on_update, bool is_first) {
   auto [entry, is_new] = sequences_.try_emplace(sequence.id());
   DYNAMO_ASSERT(is_new);
   entry->second = {.sequence = std::move(sequence),
                    .on_update = std::move(on_update),
                    .serial = ++submissions_,
-                   .has_place = has_place};
+                   .turn = is_first ? ++requests_ : requests_,
+                   .has_place = !is_first};
   start_attempt(entry->second);
 }
 
@@ -165,7 +166,7 @@ std::set<replica_id> sequence_tracker::needed(std::span<const pb::Replica* const
 void sequence_tracker::start_attempt(tracked& entry) {
   ++entry.timer;
   auto& sequence = entry.sequence;
-  auto path = view_->choose_path(sequence.model(), ++paths_chosen_);
+  auto path = view_->choose_path(sequence.model(), entry.turn++);
   entry.held = path.empty();
   if (entry.held) {
     hold(entry);
@@ -249,7 +250,7 @@ void sequence_tracker::cancel_attempt(const tracked& entry) {
 void sequence_tracker::end_attempt(tracked& entry) {
   // One that has been given a worker has had its turn in the queue.
   entry.resumed = entry.resumed || entry.current.decode != 0 || entry.kv_source != 0;
-  entry.has_place = entry.has_place || entry.resumed;
+  entry.has_place = true;  // The other choices of its request may be running.
   by_attempt_.erase(entry.current.id);
   entry.current = {};
 }

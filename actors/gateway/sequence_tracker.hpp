@@ -27,8 +27,8 @@ public:
 
   void configure(const pb::GatewaySettings& settings);
 
-  /// With `has_place`, the router's queue takes the sequence even if it is full.
-  void submit(pb::Sequence sequence, dispatcher::observer on_update, bool has_place);
+  /// The choices of a request come one after another and take one path. Only the first can be refused for a full queue.
+  void submit(pb::Sequence sequence, dispatcher::observer on_update, bool is_first);
   void cancel(sequence_id id);
   void set_paused(sequence_id id, bool paused);
   void fail_all(const absl::Status& cause);
@@ -57,6 +57,7 @@ private:
     pb::Sequence sequence;  // Under the submitter's id.
     dispatcher::observer on_update;
     std::uint64_t serial = 0;
+    std::size_t turn = 0;
     bool has_place = false;
     bool resumed = false;
     bool paused = false;
@@ -108,7 +109,7 @@ private:
   std::deque<tracked*> last_chances_;
   std::uint64_t departure_count_ = 0;
   std::uint64_t submissions_ = 0;
-  std::size_t paths_chosen_ = 0;
+  std::size_t requests_ = 0;
 };
 
 }  // namespace dynamo

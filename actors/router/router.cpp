@@ -190,7 +190,7 @@ void router::tick() {
   tick_due_ = false;
   const auto too_old = context_->now() - std::chrono::milliseconds{settings_.queue_timeout_ms()};
   queue_.erase_if([&](const job_queue::entry& each) {
-    if (each.job.resumed() || each.arrived > too_old)
+    if (each.job.admitted() || each.arrived > too_old)
       return false;
     refuse(each.job.gateway(), each.job.sequence().id(),
            fmt::format("no worker has had room for {}ms (the router's queue_timeout)", settings_.queue_timeout_ms()));

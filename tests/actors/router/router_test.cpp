@@ -293,6 +293,29 @@ TEST_CASE("the queue is served in order, and refuses early when it is full or a 
   CHECK(graph.is_idle());
 }
 
+TEST_CASE("the choices of a request go to one router, and are not refused once the first is taken") {
+  auto chosen = virtual_graph::routed_by();
+  chosen.router.set_max_queue(0);
+  chosen.router.set_queue_timeout_ms(100);
+  virtual_graph graph{1, chosen};
+  graph.add_router();
+  auto narrow = virtual_graph::sim_of(4000);
+  narrow.set_max_batch(1);
+  graph.add_worker(pb::DECODE, narrow);
+  graph.start();
+  std::vector<outcome> results(3);
+  std::vector<dispatcher::submission> choices;
+  for (auto& result : results)
+    choices.push_back(
+        {make_sequence(choices.size() + 1, question(1, 4), 100), [&](const auto& update) { result.add(update); }});
+  REQUIRE(graph.gateway().submit(choices).ok());
+  graph.run_for(5s);
+  for (const auto& result : results) {
+    CHECK(result.tokens.size() == 100);
+    CHECK(result.prefill.routing().router() == results[0].prefill.routing().router());
+  }
+}
+
 TEST_CASE("pins are obeyed, and one that waits for its worker holds up no other request") {
   auto chosen = virtual_graph::routed_by();
   chosen.conditional = true;
