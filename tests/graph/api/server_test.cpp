@@ -119,7 +119,8 @@ TEST_CASE_FIXTURE(quiet_log, "a model that comes and goes a thousand times leave
   const auto churn = [&](int rounds) {
     for (const int last = round + rounds; round < last; ++round) {
       const auto name = "model" + std::to_string(round);
-      running.reload(two_models(name));
+      // A timer holds its ended actor until it is due, and the watchdog's would be seconds away.
+      running.reload(two_models(name).set(name, "step_timeout", "1s"));
       REQUIRE(answer(running, name).size() == 5);
       running.reload(one_model());
     }
