@@ -129,7 +129,8 @@ TEST_CASE("the watchdog fails a worker whose step hangs, and none that is only b
   CHECK(fails_with(graph.failures[worker], "step_timeout"));
 }
 
-TEST_CASE("a prompt that keeps killing its worker fails, and the stream beside it does not") {
+TEST_CASE(
+    "a prompt that keeps killing its worker fails, and neither the stream beside it nor the prompt behind it does") {
   virtual_graph graph{1};
   auto watched = virtual_graph::sim_of(2000);
   watched.set_step_timeout_ms(100);
@@ -140,6 +141,8 @@ TEST_CASE("a prompt that keeps killing its worker fails, and the stream beside i
   const auto& innocent = graph.submit(make_sequence(1, counting(4), 60));
   graph.run_for(50ms);
   const auto& poison = graph.submit(make_sequence(2, counting(250), 1));
+  graph.run_for(50ms);
+  const auto& behind = graph.submit(make_sequence(3, counting(4, 1), 2));
   int deaths = 0;
   for (int waits = 0; waits < 500; ++waits) {
     graph.run_for(10ms);
@@ -153,6 +156,8 @@ TEST_CASE("a prompt that keeps killing its worker fails, and the stream beside i
   CHECK(fails_with(from_proto(poison.error), "3 workers have died"));
   CHECK(innocent.tokens.size() == 60);
   CHECK(innocent.failovers == 3);
+  CHECK(behind.tokens.size() == 2);
+  CHECK(behind.failovers == 2);
 }
 
 TEST_CASE("a worker that only the router can reach is passed over") {
