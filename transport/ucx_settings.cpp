@@ -113,6 +113,9 @@ std::map<std::string, std::string> ucx_defaults(const network_devices& devices,
   if (allows(transports, {"tcp"})) {
     usable.push_back(alone ? "lo" : devices.interface);
     settings["TCP_TX_SEG_SIZE"] = settings["TCP_RX_SEG_SIZE"] = "256K";  // Three times as fast as the default.
+    // Keep-alives pile up in a partition, and UCX's TCP can crash on reading several at once for a closed endpoint.
+    // A peer that leaves the graph is removed all the same.
+    settings["KEEPALIVE_INTERVAL"] = "inf";
     if (devices.ipv6)
       settings["TCP_AF_PRIO"] = "inet6";
   }
