@@ -14,13 +14,18 @@
 #include <cstdlib>
 #include <mutex>
 #include <string>
+#include <thread>
 #include <utility>
 
+#include "base/types.hpp"
 #include "transport/proto/ucx.pb.h"
 #include "transport/ucx_settings.hpp"
 
 namespace dynamo {
 namespace {
+
+constexpr std::chrono::milliseconds longest_spin{20};
+constexpr std::chrono::microseconds stalled_pause{200};  // Short enough for a long answer to a living reader.
 
 template <class T>
 using owned = std::unique_ptr<T, std::function<void(T*)>>;
@@ -193,10 +198,15 @@ public:
   }
 
   void progress_and_wait() override {
-    while (ucp_worker_progress(worker_.get()) != 0) {
-    }
-    if (ucp_worker_arm(worker_.get()) != UCS_OK)
+    while (ucp_worker_progress(worker_.get()) != 0)
+      heard_at_ = std::chrono::steady_clock::now();
+    if (ucp_worker_arm(worker_.get()) != UCS_OK) {
+      // Over shared memory, answers to a reader that has died stay queued for good, and UCX will not wait while any
+      // are.
+      if (std::chrono::steady_clock::now() - heard_at_ > longest_spin)
+        std::this_thread::sleep_for(stalled_pause);
       return;
+    }
     pollfd events{.fd = events_, .events = POLLIN};
     ::poll(&events, 1, /*timeout=*/500);  // Keep-alives need a turn now and then.
   }
@@ -219,6 +229,7 @@ private:
   owned<ucp_mem> mapping_;
   owned<ucp_worker> worker_;
   int events_ = -1;
+  time_point heard_at_;
 };
 
 }  // namespace
