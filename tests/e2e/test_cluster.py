@@ -205,6 +205,7 @@ def test_service_goes_on_while_etcd_is_down(cluster):
     cluster.start("decode")
     cluster.etcd.start()
     gateway.await_ready(decode=3)
+    gateway.await_log("etcd is back")
     assert [gateway.log().count(f"etcd is {state}") for state in ("away", "back")] == [1, 1]
 
 
