@@ -128,16 +128,19 @@ absl::StatusOr<std::vector<worker_route>> placer::routes_for(const pb::Job& job)
   return routes;
 }
 
-placer::prospect placer::prospect_of(const worker_view& worker, task part) const {
+inline placer::prospect placer::prospect_of(const worker_view& worker, task part) const {
   using enum prospect::rank;
-  const auto only = part == pb::Candidate::PREFILL ? only_prefill_ : only_decode_;
-  if (!worker.heard || (only != 0 && worker.id != only))
+  if (!worker.heard)
     return {none};
-  if (only != 0)
-    return {ready, worker.is_full() && worker.id != job_->kv_source()};
-  if (std::ranges::find(job_->avoid(), worker.id) != job_->avoid().end())
+  if (const auto only = part == pb::Candidate::PREFILL ? only_prefill_ : only_decode_; only != 0)
+    return worker.id == only ? prospect{ready, worker.is_full() && only != job_->kv_source()} : prospect{none};
+  if (!job_->avoid().empty() && is_avoided(worker.id))
     return {avoided, worker.is_full()};
   return {worker.draining ? draining : ready, worker.is_full()};
+}
+
+bool placer::is_avoided(replica_id worker) const {
+  return std::find(job_->avoid().begin(), job_->avoid().end(), worker) != job_->avoid().end();
 }
 
 placer::prospect placer::survey(task part, const group_list& groups) const {
@@ -221,23 +224,25 @@ std::pair<candidate, const replica_group*> placer::choose(task part, const group
   const bool explains = job_->sequence().explain_routing();
   std::vector<candidate> passed_over;
   std::vector<std::size_t> ends;
-  options_.clear();
+  options_.resize(workers_.views().size());
+  std::size_t count = 0;
   for (const auto* group : groups) {
     const auto& seen = outlook_for(group->sample->kv_format());
     for (const auto slot : slots_.at(group)) {
       const auto& worker = workers_.views()[slot];
       if (const auto own = prospect_of(worker, part); own == best)
-        options_.push_back({&worker, &seen.wanted, seen.overlaps[slot]});
+        options_[count++] = {&worker, &seen.wanted, seen.overlaps[slot]};
       else if (explains && own.best == best.best)
         passed_over.push_back({&worker, &seen.wanted, seen.overlaps[slot]});
     }
-    ends.push_back(options_.size());
+    ends.push_back(count);
   }
-  policy_->score(part, options_, workers_);
-  const auto& picked = policy_->pick(options_);
+  const auto options = std::span{options_}.first(count);
+  policy_->score(part, options, workers_);
+  const auto& picked = policy_->pick(options);
   if (explains) {
     policy_->score(part, passed_over, workers_);
-    explain(part, options_);
+    explain(part, options);
     explain(part, passed_over);
   }
   const auto place = static_cast<std::size_t>(&picked - options_.data());

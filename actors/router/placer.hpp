@@ -72,7 +72,8 @@ private:
   const replica_group* group_of(replica_id worker) const;
   /// Also sets `only_prefill_` and `only_decode_`.
   absl::StatusOr<std::vector<worker_route>> routes_for(const pb::Job& job);
-  prospect prospect_of(const worker_view& worker, task part) const;
+  [[gnu::always_inline]] inline prospect prospect_of(const worker_view& worker, task part) const;
+  bool is_avoided(replica_id worker) const;
   prospect prospect_of(const worker_route& route) const;
   prospect survey(task part, const group_list& groups) const;
   std::pair<candidate, const replica_group*> choose(task part, const group_list& groups);

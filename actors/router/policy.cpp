@@ -15,7 +15,7 @@ class cheapest final : public routing_policy {
 public:
   explicit cheapest(Cost cost) : cost_{std::move(cost)} {}
 
-  void score(task part, std::span<candidate> options, const worker_table& /*workers*/) override {
+  [[gnu::flatten]] void score(task part, std::span<candidate> options, const worker_table& /*workers*/) override {
     for (auto& option : options)
       option.cost = cost_(part, option);
   }
@@ -30,7 +30,7 @@ std::unique_ptr<routing_policy> by_cost(Cost cost) {
 }
 
 /// Sequences, with tokens as a fraction that decides between equal counts.
-double load_of(task /*part*/, const candidate& option) {
+double load_of(const candidate& option) {
   const auto& load = option.worker->load;
   const double tokens = load.work.stream_context + load.work.prompt_tokens;
   return load.sequences + tokens / (tokens + 1e6);
@@ -120,9 +120,15 @@ double predict_seconds(task part, const candidate& option) {
 }
 
 const candidate& routing_policy::pick(std::span<const candidate> options) {
-  return *std::ranges::min_element(options, [](const candidate& a, const candidate& b) {
-    return a.cost < b.cost || (a.cost == b.cost && a.worker->last_booking < b.worker->last_booking);
-  });
+  const auto* best = options.data();
+  double least = best->cost;
+  for (const auto& option : options) {
+    if (option.cost < least || (option.cost == least && option.worker->last_booking < best->worker->last_booking)) {
+      best = &option;
+      least = option.cost;
+    }
+  }
+  return *best;
 }
 
 absl::StatusOr<std::unique_ptr<routing_policy>> make_routing_policy(const pb::RouterSettings& settings,
@@ -137,9 +143,9 @@ absl::StatusOr<std::unique_ptr<routing_policy>> make_routing_policy(const pb::Ro
       return std::uniform_real_distribution{}(random);
     });
   if (name == "least-loaded")
-    return by_cost(load_of);
+    return by_cost([](task, const candidate& option) { return load_of(option); });
   if (name == "product")
-    return by_cost(product_of);
+    return by_cost([](task part, const candidate& option) { return product_of(part, option); });
   if (name == "dynamo")
     return std::make_unique<dynamo_formula>(settings, seed);
   return invalid("there is no routing policy '{}'", name);
