@@ -86,6 +86,7 @@ void gateway_node::receive(pb::ToGateway& message) {
     case pb::ToGateway::kAssigned:
       tracker_.on_assigned(message.assigned());
       break;
+    case pb::ToGateway::kCutOff:
     case pb::ToGateway::BODY_NOT_SET:
       break;
   }
@@ -161,11 +162,6 @@ absl::Status gateway_node::can_serve(const std::string& model) const {
 void gateway_node::await(const std::function<bool(const dynamo::topology&)>& condition) const {
   std::unique_lock lock{mutex_};
   changed_.wait(lock, [&] { return condition(view_->members()); });
-}
-
-void gateway_node::await_topology(std::uint64_t version) const {
-  std::unique_lock lock{mutex_};
-  changed_.wait(lock, [&] { return view_->members().proto().version() >= version; });
 }
 
 void gateway_node::drain(std::chrono::milliseconds timeout) {

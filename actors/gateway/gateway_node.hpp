@@ -35,9 +35,6 @@ public:
   /// Waits until `condition` holds of this gateway's topology. Not for the actor's thread.
   void await(const std::function<bool(const dynamo::topology&)>& condition) const;
 
-  /// Waits until this gateway has seen the topology of that version.
-  void await_topology(std::uint64_t version) const;
-
   /// Closes admission, waits at most `timeout` for the running sequences, and fails the rest. Not for the actor's
   /// thread.
   void drain(std::chrono::milliseconds timeout);

@@ -90,7 +90,7 @@ block_feed::outcome worker_table::on_status(replica_id worker, const pb::WorkerS
 
   view.heard = true;
   view.transfer_token = status.costs().transfer_token();
-  if (status.costs().measured()) {
+  if (status.costs().has_prompts()) {
     if (!std::exchange(known.measured, from_proto(status.costs())))
       next_comparison_ = {};
     known.measured_at = now;

@@ -61,7 +61,7 @@ void router_feed::describe(const backlog& on_hand, pb::WorkerStatus& status) con
   *status.mutable_backlog() = to_proto(on_hand);
   status.mutable_backlog()->set_free_blocks(pool_.free());
   auto& costs = *status.mutable_costs() = to_proto(steps_.costs());
-  costs.set_measured(steps_.has_seen_prompt());
+  costs.set_has_prompts(steps_.has_seen_prompt());
   costs.set_transfer_token(transfer_tokens_ > 0 ? transfer_seconds_ / transfer_tokens_ : 0);
 }
 

@@ -65,7 +65,6 @@ const pb::GatewaySettings& resolved_graph::gateway() const {
 
 pb::GraphSpec resolved_graph::spec() const {
   pb::GraphSpec result;
-  result.set_model(models.front().source());
   result.mutable_models()->Add(models.begin(), models.end());
   for (const auto& node : nodes)
     *result.add_nodes() = node.spec;

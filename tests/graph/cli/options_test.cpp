@@ -24,7 +24,7 @@ TEST_CASE("flags override the graph file, before or after it") {
   const auto spec = must(spec_for({"--set", "decode.replicas=3", "--http-port", "1", disaggregated(), "--model=a/b",
                                    "--set=gateway.served_name=[x.y=z, w]", "--http-host", "::1", "--http-port", "0",
                                    "--set", "decode.replicas=4", "--set", "gateway.port=2"}));
-  CHECK(spec.model() == "a/b");
+  CHECK(spec.models(0).source() == "a/b");
   CHECK(spec.nodes(0).gateway().served_name() == "[x.y=z, w]");
   CHECK(spec.nodes(0).gateway().host() == "::1");
   CHECK(spec.nodes(0).gateway().port() == 0);

@@ -25,7 +25,6 @@ edges:
 /// "name=source:worker,worker" for each model.
 std::string models_of(const std::string& yaml) {
   const auto spec = must(spec_of(yaml));
-  CHECK(spec.model() == spec.models(0).source());
   CHECK(spec.nodes(0).gateway().served_name() == spec.models(0).name());
   std::vector<std::string> models;
   for (const auto& model : spec.models()) {

@@ -14,7 +14,7 @@ namespace fs = std::filesystem;
 
 TEST_CASE("every default is filled in") {
   const auto spec = must(spec_of(sample));
-  CHECK(spec.model() == "org/name");
+  CHECK(spec.models(0).source() == "org/name");
   REQUIRE(spec.nodes_size() == 4);
   for (const auto& node : spec.nodes()) {
     CHECK(node.replicas() == 1);
@@ -236,9 +236,9 @@ TEST_CASE("workers agree, and the error points at the key that was set") {
       {with_keys("decode", "model: other"), "g:9: the edge prefill -> decode joins the models 'org/name' and 'other'"},
       {edited("model: org/name", ""), "g:6: the node 'prefill' needs a model"},
   });
-  CHECK(must(spec_of(with_keys("prefill", "model: b", with_keys("decode", "model: b")))).model() == "b");
+  CHECK(must(spec_of(with_keys("prefill", "model: b", with_keys("decode", "model: b")))).models(0).source() == "b");
   const auto echoes = must(spec_of(graph_file::load_description(source_path("configs/echo.yaml"))));
-  CHECK(echoes.model().empty());
+  CHECK(echoes.models(0).source().empty());
   CHECK(echoes.nodes(0).gateway().served_name() == "echo");
 }
 
@@ -249,14 +249,14 @@ TEST_CASE("paths are sought beside the file, then in the working directory") {
   folder.write("graphs/chat.jinja", "\xEF\xBB\xBF{{ messages }}");
   const auto yaml = with_keys("gateway", "chat_template: chat.jinja", edited("org/name", "./tiny"));
   const auto spec = must(spec_of(graph_file::load_description(folder.write("graphs/g.yaml", yaml))));
-  CHECK(spec.model() == root / "graphs/tiny");
+  CHECK(spec.models(0).source() == root / "graphs/tiny");
   CHECK(spec.nodes(0).gateway().served_name() == "./tiny");
   CHECK(spec.nodes(0).gateway().chat_template() == "{{ messages }}");
 
   const auto from_here = fs::relative(root / "graphs/tiny").string();
-  CHECK(must(spec_of(edited("org/name", from_here), root / "absent")).model() == root / "graphs/tiny");
+  CHECK(must(spec_of(edited("org/name", from_here), root / "absent")).models(0).source() == root / "graphs/tiny");
   if (const char* home = std::getenv("HOME"))
-    CHECK(must(spec_of(edited("org/name", "~/no such model"), root)).model() == std::string{home} + "/no such model");
+    CHECK(must(spec_of(edited("org/name", "~/no such model"), root)).models(0).source() == std::string{home} + "/no such model");
 }
 
 TEST_CASE("a damaged file is valid or gets one printable line with its place") {
