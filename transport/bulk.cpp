@@ -1,14 +1,18 @@
 #include "transport/bulk.hpp"
 
 #include <absl/container/flat_hash_map.h>
+#include <poll.h>
+#include <sys/eventfd.h>
 
 #include <algorithm>
+#include <cerrno>
 #include <cstring>
 #include <mutex>
 #include <shared_mutex>
 #include <thread>
 #include <utility>
 
+#include "base/unique_fd.hpp"
 #include "transport/ucx.hpp"
 
 namespace dynamo {
@@ -48,24 +52,33 @@ private:
   absl::flat_hash_map<std::uint64_t, const std::byte*> starts_;
 };
 
-bool within(std::size_t offset, std::size_t bytes, std::size_t size) {
-  return offset <= size && bytes <= size - offset;
-}
-
 class threaded_transport final : public bulk_transport {
 public:
-  threaded_transport(std::span<std::byte> memory, std::unique_ptr<ucx_worker> ucx, pb::MemoryHandle handle)
-      : memory_{memory}, handle_{std::move(handle)}, ucx_{std::move(ucx)}, thread_{[this] { run(); }} {
-    local_regions::instance().add(handle_.region(), memory.data());
+  threaded_transport(std::span<std::byte> memory, std::unique_ptr<ucx_context> ucx, unique_fd bell)
+      : memory_{memory}, ucx_{std::move(ucx)}, bell_{std::move(bell)}, thread_{[this] { run(); }} {
+    local_regions::instance().add(region_, memory.data());
   }
 
   ~threaded_transport() override {
-    local_regions::instance().remove(handle_.region());
+    local_regions::instance().remove(region_);
     enqueue([this] { running_ = false; });
     thread_.join();
   }
 
-  const pb::MemoryHandle& handle() const override { return handle_; }
+  absl::StatusOr<pb::MemoryHandle> add_reader(replica_id reader) override {
+    pb::MemoryHandle handle;
+    handle.set_region(region_);
+    handle.set_address(reinterpret_cast<std::uintptr_t>(memory_.data()));
+    handle.set_bytes(memory_.size());
+    DYNAMO_ASSIGN_OR_RETURN(std::shared_ptr<ucx_channel> channel, ucx_->open_channel());
+    DYNAMO_RETURN_IF_ERROR(channel->describe(handle));
+    enqueue([this, reader, channel = std::move(channel)] { readers_[reader] = {.ucx = channel}; });
+    return handle;
+  }
+
+  void remove_reader(replica_id reader) override {
+    enqueue([this, reader] { readers_.erase(reader); });
+  }
 
   void add_peer(replica_id peer, const pb::MemoryHandle& memory) override {
     enqueue([this, peer, memory] { peers_[peer] = {.memory = memory}; });
@@ -84,21 +97,31 @@ public:
 
   void abort_reads(replica_id peer) override {
     enqueue([this, peer] {
-      if (const auto found = peers_.find(peer); found != peers_.end())
-        found->second.link.reset();
+      if (const auto found = peers_.find(peer); found != peers_.end() && found->second.channel.ucx)
+        found->second.channel.use().disconnect();  // The channel stays, to take the answers that the peer has queued.
     });
   }
 
 private:
+  struct watched_channel {
+    std::shared_ptr<ucx_channel> ucx;
+    bool asleep = false;
+
+    ucx_channel& use() {
+      asleep = false;
+      return *ucx;
+    }
+  };
+
   struct known_peer {
     pb::MemoryHandle memory;
-    std::unique_ptr<ucx_worker::link> link;  // Made by the first read.
+    watched_channel channel;  // Opened by the first read.
   };
 
   void enqueue(std::function<void()> task) {
     const std::lock_guard lock{mutex_};
     tasks_.push_back(std::move(task));
-    ucx_->wake();
+    ::eventfd_write(bell_.get(), 1);
   }
 
   std::vector<std::function<void()>> take_tasks() {
@@ -108,11 +131,41 @@ private:
 
   void run() {
     while (running_) {
-      ucx_->progress_and_wait();
+      if (!advance_channels())
+        continue;
+      eventfd_t rings = 0;
+      ::eventfd_read(bell_.get(), &rings);
       for (const auto& task : take_tasks())
         task();
     }
     peers_.clear();
+    readers_.clear();
+  }
+
+  /// Gives a turn to each channel that has work, and sleeps if none has more. True if tasks are waiting.
+  bool advance_channels() {
+    std::vector<watched_channel*> channels;
+    for (auto& [id, channel] : readers_)
+      channels.push_back(&channel);
+    for (auto& [id, peer] : peers_)
+      if (peer.channel.ucx)
+        channels.push_back(&peer.channel);
+
+    std::vector<pollfd> events;
+    bool busy = false;
+    for (auto* channel : channels) {
+      channel->asleep = channel->asleep || channel->ucx->advance();
+      busy = busy || !channel->asleep;
+      events.push_back({.fd = channel->asleep ? channel->ucx->events() : -1, .events = POLLIN});
+    }
+    events.push_back({.fd = bell_.get(), .events = POLLIN});
+    if (busy)
+      std::this_thread::yield();  // The peer that we wait for may need this core.
+    ::poll(events.data(), events.size(), busy ? 0 : -1);
+    for (std::size_t i = 0; i < channels.size(); ++i)
+      if (events[i].revents != 0)
+        channels[i]->asleep = false;
+    return events.back().revents != 0;
   }
 
   /// Calls `done`, now or later, unless it returns an error.
@@ -122,7 +175,8 @@ private:
       return absl::UnavailableError("the peer has left");
     auto& peer = found->second;
     const auto fits = [&](const bulk_copy& copy) {
-      return within(copy.from, copy.bytes, peer.memory.bytes()) && within(copy.to, copy.bytes, memory_.size());
+      return lies_within(copy.from, copy.bytes, peer.memory.bytes()) &&
+             lies_within(copy.to, copy.bytes, memory_.size());
     };
     if (!std::ranges::all_of(copies, fits))
       return absl::OutOfRangeError("a copy lies outside the registered memory");
@@ -130,20 +184,20 @@ private:
       done(absl::OkStatus());
       return absl::OkStatus();
     }
-    if (!peer.link || peer.link->broken()) {
-      peer.link.reset();
-      DYNAMO_ASSIGN_OR_RETURN(peer.link, ucx_->connect(peer.memory));
+    if (!peer.channel.ucx) {
+      DYNAMO_ASSIGN_OR_RETURN(peer.channel.ucx, ucx_->open_channel());
     }
-    peer.link->read(copies, done);
-    return absl::OkStatus();
+    return peer.channel.use().read(peer.memory, copies, done);
   }
 
   std::span<std::byte> memory_;
-  pb::MemoryHandle handle_;
-  std::unique_ptr<ucx_worker> ucx_;
+  std::uint64_t region_ = random_id();
+  std::unique_ptr<ucx_context> ucx_;
+  unique_fd bell_;
   std::mutex mutex_;
   std::vector<std::function<void()>> tasks_;
-  // These two belong to the thread.
+  // These three belong to the thread.
+  absl::flat_hash_map<replica_id, watched_channel> readers_;
   absl::flat_hash_map<replica_id, known_peer> peers_;
   bool running_ = true;
   std::thread thread_;
@@ -153,13 +207,11 @@ private:
 
 absl::StatusOr<std::unique_ptr<bulk_transport>> make_bulk_transport(std::span<std::byte> memory,
                                                                     const std::string& host) {
-  DYNAMO_ASSIGN_OR_RETURN(auto ucx, ucx_worker::create(memory, host));
-  pb::MemoryHandle handle;
-  handle.set_region(random_id());
-  handle.set_address(reinterpret_cast<std::uintptr_t>(memory.data()));
-  handle.set_bytes(memory.size());
-  DYNAMO_RETURN_IF_ERROR(ucx->describe(handle));
-  return std::make_unique<threaded_transport>(memory, std::move(ucx), std::move(handle));
+  DYNAMO_ASSIGN_OR_RETURN(auto ucx, ucx_context::create(memory, host));
+  unique_fd bell{::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)};
+  if (!bell)
+    return system_error("cannot make an event descriptor", errno);
+  return std::make_unique<threaded_transport>(memory, std::move(ucx), std::move(bell));
 }
 
 }  // namespace dynamo

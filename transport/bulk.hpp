@@ -20,6 +20,10 @@ struct bulk_copy {
   std::size_t bytes = 0;
 };
 
+inline bool lies_within(std::size_t offset, std::size_t bytes, std::size_t size) {
+  return offset <= size && bytes <= size - offset;
+}
+
 /// Moves bytes between registered ranges of memory, off the caller's thread. The reader starts every copy, so nobody
 /// else decides when its memory is written.
 class bulk_transport {
@@ -29,7 +33,11 @@ public:
 
   virtual ~bulk_transport() = default;
 
-  virtual const pb::MemoryHandle& handle() const = 0;
+  /// Lets one peer read our range, through a handle that is its alone. An earlier handle of that peer stops working.
+  virtual absl::StatusOr<pb::MemoryHandle> add_reader(replica_id reader) = 0;
+
+  /// Frees all that is kept for a reader. Until then, one that died or froze in mid-read may keep a thread busy.
+  virtual void remove_reader(replica_id reader) = 0;
 
   virtual void add_peer(replica_id peer, const pb::MemoryHandle& memory) = 0;
 

@@ -11,31 +11,41 @@
 
 namespace dynamo {
 
-/// A UCX context and worker with one registered range. It and its links are for one thread at a time.
-class ucx_worker {
+/// Our end of the reads between one reader and one source. For one thread at a time.
+///
+/// Each is a whole UCX worker, since nothing less can be cleaned up after a peer. A source answers through an endpoint
+/// that UCX makes and hides, and over shared memory all of a worker's peers write to one queue, which stops for good if
+/// one dies halfway through an entry.
+class ucx_channel {
 public:
-  /// A connection to one peer's range. Destroying it fails the reads in flight.
-  class link {
-  public:
-    virtual ~link() = default;
-    virtual bool broken() const = 0;
-    virtual void read(std::span<const bulk_copy> copies, bulk_transport::completion done) = 0;
-  };
+  /// Fails the reads in flight, and frees all that was kept for the peer, without a word from it.
+  virtual ~ucx_channel() = default;
 
-  static absl::StatusOr<std::unique_ptr<ucx_worker>> create(std::span<std::byte> memory, const std::string& host);
-
-  virtual ~ucx_worker() = default;
-
-  /// Fills in the UCX fields.
+  /// At the source. Fills in the UCX fields.
   virtual absl::Status describe(pb::MemoryHandle& handle) const = 0;
 
-  virtual absl::StatusOr<std::unique_ptr<link>> connect(const pb::MemoryHandle& peer) = 0;
+  /// At the reader. Connects if need be. Calls `done`, now or later, unless it returns an error.
+  virtual absl::Status read(const pb::MemoryHandle& source, std::span<const bulk_copy> copies,
+                            const bulk_transport::completion& done) = 0;
 
-  /// Serves peers and completes reads, then sleeps until there is more of that to do or `wake` is called.
-  virtual void progress_and_wait() = 0;
+  /// Fails the reads in flight.
+  virtual void disconnect() = 0;
 
-  /// The one method that any thread may call.
-  virtual void wake() = 0;
+  /// Serves the peer and completes reads for a moment. True if there is no more to do until `events` is readable.
+  virtual bool advance() = 0;
+
+  virtual int events() const = 0;
+};
+
+/// UCX with one registered range. It must outlive its channels.
+class ucx_context {
+public:
+  static absl::StatusOr<std::unique_ptr<ucx_context>> create(std::span<std::byte> memory, const std::string& host);
+
+  virtual ~ucx_context() = default;
+
+  /// Any thread may call this.
+  virtual absl::StatusOr<std::unique_ptr<ucx_channel>> open_channel() const = 0;
 };
 
 /// Merely loading UCX makes it catch SIGHUP, which then no longer ends the process. This undoes that.

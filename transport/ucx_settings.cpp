@@ -96,8 +96,10 @@ std::map<std::string, std::string> ucx_defaults(const network_devices& devices,
                                                 const std::function<const char*(const char*)>& variable) {
   const bool alone = devices.interface.empty();
   std::map<std::string, std::string> settings{
-      {"TLS", "sm,self"},               // Opens no port.
-      {"KEEPALIVE_INTERVAL", "500ms"},  // The only way to notice a dead peer over shared memory.
+      {"TLS", "sysv,self"},  // Opens no port. With "sm", each channel would also take room in /dev/shm, and not use it.
+      // Links and leases notice a peer that has gone. Keep-alives pile up in a partition, and UCX's TCP can crash on
+      // reading several at once for a closed endpoint.
+      {"KEEPALIVE_INTERVAL", "inf"},
   };
   if (!alone)
     settings["TLS"] += devices.rdma_ports.empty() ? ",tcp" : ",ib,tcp";
@@ -107,15 +109,12 @@ std::map<std::string, std::string> ucx_defaults(const network_devices& devices,
   // UCX warns of a setting that none of its transports took.
   if (allows(transports, {"sm", "shm", "mm", "posix", "sysv"})) {
     settings["MM_ERROR_HANDLING"] = "y";  // Without it, asking for errors from peers silently rules out shared memory.
-    settings["MM_RX_BUFS_GROW"] = "72";   // Just over its queue's length. The default takes 4 MiB of /dev/shm.
+    settings["MM_RX_BUFS_GROW"] = "72";   // Just over its queue's length. The default takes 4 MiB.
   }
   std::vector<std::string> usable;
   if (allows(transports, {"tcp"})) {
     usable.push_back(alone ? "lo" : devices.interface);
     settings["TCP_TX_SEG_SIZE"] = settings["TCP_RX_SEG_SIZE"] = "256K";  // Three times as fast as the default.
-    // Keep-alives pile up in a partition, and UCX's TCP can crash on reading several at once for a closed endpoint.
-    // A peer that leaves the graph is removed all the same.
-    settings["KEEPALIVE_INTERVAL"] = "inf";
     if (devices.ipv6)
       settings["TCP_AF_PRIO"] = "inet6";
   }

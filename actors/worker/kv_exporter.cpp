@@ -15,7 +15,12 @@ void kv_exporter::on_topology() {
     for (const auto* peer : members.after(self))
       if (peer->role() == pb::DECODE && peer->model() == self.model())
         greet(peer->id());
-  std::erase_if(greeted_, [&](const auto& entry) { return !members.has(entry.first); });
+  std::erase_if(greeted_, [&](const auto& entry) {
+    if (members.has(entry.first))
+      return false;
+    parts_.transport.remove_reader(entry.first);
+    return true;
+  });
   for (auto next = exports_.begin(); next != exports_.end();) {
     if (const auto& [id, open] = *next++; !members.has(open.peer)) {
       parts_.jobs.give_back(id, {open.peer});  // The router may still see the peer, which may never have had the offer.
@@ -25,8 +30,18 @@ void kv_exporter::on_topology() {
 }
 
 void kv_exporter::greet(replica_id peer) {
-  if (greeted_.try_emplace(peer).second)
-    tell<pb::ToWorker>(parts_.context, peer, [&](auto& message) { *message.mutable_kv_hello() = parts_.pool; });
+  if (!greeted_.try_emplace(peer).second)
+    return;
+  const auto memory = parts_.transport.add_reader(peer);
+  if (!memory.ok()) {
+    spdlog::warn("worker {} cannot read KV from here: {}", peer, message_of(memory.status()));
+    greeted_[peer] = memory.status();
+    return;
+  }
+  tell<pb::ToWorker>(parts_.context, peer, [&](auto& message) {
+    *message.mutable_kv_hello() = parts_.pool;
+    *message.mutable_kv_hello()->mutable_memory() = *memory;
+  });
 }
 
 void kv_exporter::on_hello_reply(replica_id from, const pb::Error& reply) {

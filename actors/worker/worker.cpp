@@ -23,7 +23,7 @@ scheduler_limits limits_for(const pb::WorkerSettings& settings, const executor_i
           .prefill_chunk = static_cast<int>(settings.prefill_chunk())};
 }
 
-pb::KvHello describe_pool(const executor_info& device, const bulk_transport& transport) {
+pb::KvHello describe_pool(const executor_info& device) {
   pb::KvHello pool;
   const auto& kv = device.kv;
   auto& format = *pool.mutable_format();
@@ -44,7 +44,6 @@ pb::KvHello describe_pool(const executor_info& device, const bulk_transport& tra
     slice.set_block_stride(layer.block_stride);
     slice.set_block_bytes(layer.block_bytes);
   }
-  *pool.mutable_memory() = transport.handle();
   return pool;
 }
 
@@ -65,7 +64,7 @@ worker::worker(std::shared_ptr<node_context> context, const pb::WorkerSettings& 
              .jobs = jobs_,
              .routers = routers_,
              .transport = *transport_,
-             .pool = describe_pool(device_->info(), *transport_),
+             .pool = describe_pool(device_->info()),
              .lease = std::chrono::milliseconds{settings.kv_lease_ms()},
              .post =
                  [this, mailbox = context_](std::function<void()> task) {

@@ -72,7 +72,8 @@ class sim_transport final : public bulk_transport {
 public:
   sim_transport(double bytes_a_second, sim_timer timer) : rate_{bytes_a_second}, timer_{std::move(timer)} {}
 
-  const pb::MemoryHandle& handle() const override { return pb::MemoryHandle::default_instance(); }
+  absl::StatusOr<pb::MemoryHandle> add_reader(replica_id /*reader*/) override { return pb::MemoryHandle{}; }
+  void remove_reader(replica_id /*reader*/) override {}
   void add_peer(replica_id /*peer*/, const pb::MemoryHandle& /*memory*/) override {}
   void remove_peer(replica_id peer) override { abort_reads(peer); }
 

@@ -71,7 +71,8 @@ class virtual_graph::transport final : public bulk_transport {
 public:
   transport(virtual_graph& graph, replica_id owner) : graph_{graph}, owner_{owner} {}
 
-  const pb::MemoryHandle& handle() const override { return pb::MemoryHandle::default_instance(); }
+  absl::StatusOr<pb::MemoryHandle> add_reader(replica_id /*reader*/) override { return pb::MemoryHandle{}; }
+  void remove_reader(replica_id /*reader*/) override {}
   void add_peer(replica_id /*peer*/, const pb::MemoryHandle& /*memory*/) override {}
   void remove_peer(replica_id peer) override { abort_reads(peer); }
   void read(replica_id peer, std::vector<bulk_copy> copies, completion done) override {

@@ -41,7 +41,7 @@ public:
       ::prctl(PR_SET_PDEATHSIG, SIGKILL);
       auto memory = pattern();
       const auto transport = make_bulk_transport(memory);
-      const auto text = transport.ok() ? (*transport)->handle().SerializeAsString() : "";
+      const auto text = transport.ok() ? (*transport)->add_reader(peer).value_or(handle).SerializeAsString() : "";
       if (::write(to_parent.get(), text.data(), text.size()) <= 0)
         ::_exit(1);
       while (true)
@@ -105,7 +105,7 @@ TEST_CASE("a peer in the same process is read, within bounds") {
   const auto from = must(make_bulk_transport(source));
   const auto to = must(make_bulk_transport(memory));
   CHECK(fails_with(outcome(read(*to, {{0, 0, 1}})), "has left"));
-  to->add_peer(peer, from->handle());
+  to->add_peer(peer, must(from->add_reader(peer)));
   check_scattered_reads(*to, memory);
   CHECK(fails_with(outcome(read(*to, {{size - 1, 0, 2}})), "outside"));
   CHECK(fails_with(outcome(read(*to, {{0, SIZE_MAX, 2}})), "outside"));

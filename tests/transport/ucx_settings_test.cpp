@@ -20,16 +20,16 @@ TEST_CASE("UCX stays off the network unless the host has an address there") {
   for (const auto* host : {"", "127.0.0.1", "127.3.2.1", "::1"})
     CHECK(must(find_network_devices(host)).interface.empty());
   CHECK(fails_with(find_network_devices("ff02::1").status(), "has the address ff02::1"));
-  CHECK(defaults({}).at("TLS") == "sm,self");
+  CHECK(defaults({}).at("TLS") == "sysv,self");
   CHECK_FALSE(defaults({}).contains("NET_DEVICES"));
   for (const auto* transports : {"tcp", "all", "^ib", "sm,tcp"})
     CHECK(defaults({}, {{"UCX_TLS", transports}}).at("NET_DEVICES") == "lo");
 }
 
 TEST_CASE("in a cluster UCX uses the address's interface and the RDMA ports") {
-  CHECK(defaults({.interface = "eth1"}).at("TLS") == "sm,self,tcp");
+  CHECK(defaults({.interface = "eth1"}).at("TLS") == "sysv,self,tcp");
   const auto chosen = defaults({.interface = "eth1", .ipv6 = true, .rdma_ports = {"mlx5_0:1"}});
-  CHECK(chosen.at("TLS") == "sm,self,ib,tcp");
+  CHECK(chosen.at("TLS") == "sysv,self,ib,tcp");
   CHECK(chosen.at("NET_DEVICES") == "eth1,mlx5_0:1");
   CHECK(chosen.at("TCP_AF_PRIO") == "inet6");
 }

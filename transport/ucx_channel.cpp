@@ -1,0 +1,326 @@
+// A read is made of gets, except over TCP. There UCX 1.13 emulates them with code that aborts the source when a send
+// fails, as it does once the reader has died. So the reader lists the pieces that it wants in one active message, and
+// gets one in return for each. They are eager, since a worker cannot be destroyed while a rendezvous is open.
+
+#include "transport/ucx_channel.hpp"
+
+#include <sys/stat.h>
+
+#include <algorithm>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <list>
+#include <map>
+#include <sstream>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "transport/proto/ucx.pb.h"
+
+namespace dynamo {
+namespace {
+
+constexpr int polls_in_a_turn = 16;
+constexpr std::size_t largest_piece = 252 << 10;  // Fits one of our TCP segments, which spares UCX a copy.
+
+enum message_kind : std::uint8_t { request_message, piece_message };
+
+/// The header of both kinds of message.
+struct label {
+  std::uint64_t read = 0;
+  std::uint64_t piece = 0;
+};
+
+/// UCX operations that use the memory of whatever holds this.
+struct operations {
+  std::size_t in_flight = 0;
+  ucs_status_t status = UCS_OK;
+
+  ucp_request_param_t params() {
+    return {.op_attr_mask = UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA,
+            .cb = {.send = finish},
+            .user_data = this};
+  }
+
+  void send(ucp_ep_h to, message_kind kind, const label& header, std::span<const std::byte> body) {
+    auto how = params();
+    how.op_attr_mask |= UCP_OP_ATTR_FIELD_FLAGS;
+    how.flags = UCP_AM_SEND_FLAG_EAGER;
+    if (kind == request_message)
+      how.flags |= UCP_AM_SEND_FLAG_REPLY;
+    track(ucp_am_send_nbx(to, kind, &header, sizeof header, body.data(), body.size(), &how));
+  }
+
+  void get(ucp_ep_h from, ucp_rkey_h key, std::uint64_t address, std::span<std::byte> target) {
+    const auto how = params();
+    track(ucp_get_nbx(from, target.data(), target.size(), address, key, &how));
+  }
+
+  void track(ucs_status_ptr_t request) {
+    if (UCS_PTR_IS_PTR(request))
+      ++in_flight;
+    else
+      note(UCS_PTR_STATUS(request));
+  }
+
+  void note(ucs_status_t result) {
+    if (status == UCS_OK)
+      status = result;
+  }
+
+  static void finish(void* request, ucs_status_t result, void* self) {
+    ucp_request_free(request);
+    --static_cast<operations*>(self)->in_flight;
+    static_cast<operations*>(self)->note(result);
+  }
+};
+
+struct pending_read {
+  label header;
+  std::vector<bulk_copy> pieces;
+  std::size_t unanswered = 0;
+  bulk_transport::completion done;
+  operations work;
+};
+
+struct pending_answer {
+  std::vector<label> headers;
+  operations work;
+};
+
+std::uint64_t network_namespace() {
+  struct stat file{};
+  return ::stat("/proc/self/ns/net", &file) == 0 ? file.st_ino : 0;
+}
+
+/// UCX 1.13 tells which transport carries an endpoint's messages only in print. False if in doubt.
+bool avoids_tcp(ucp_ep_h endpoint) {
+  char* text = nullptr;
+  std::size_t size = 0;
+  auto* stream = ::open_memstream(&text, &size);
+  if (stream == nullptr)
+    return false;
+  ucp_ep_print_info(endpoint, stream);
+  std::fclose(stream);
+  std::istringstream lines{std::string{text, size}};
+  std::free(text);
+  for (std::string line; std::getline(lines, line);)
+    if (line.find("lane[") != std::string::npos && (line + ' ').find(" am ") != std::string::npos)
+      return line.find(":tcp/") == std::string::npos;
+  return false;
+}
+
+std::vector<bulk_copy> cut_into_pieces(std::span<const bulk_copy> copies) {
+  std::vector<bulk_copy> pieces;
+  for (const auto& [from, to, bytes] : copies)
+    for (std::size_t done = 0; done < bytes; done += largest_piece)
+      pieces.push_back({.from = from + done, .to = to + done, .bytes = std::min(bytes - done, largest_piece)});
+  return pieces;
+}
+
+class real_channel final : public ucx_channel {
+public:
+  explicit real_channel(ucx_range range) : range_{std::move(range)} {}
+  real_channel(const real_channel&) = delete;
+  real_channel& operator=(const real_channel&) = delete;
+
+  ~real_channel() override {
+    if (worker_ == nullptr)
+      return;
+    disconnect();
+    ucp_worker_destroy(worker_);
+    for (const auto& [id, read] : reads_)
+      read.done(check_ucx(read.work.status, "read from the peer"));
+  }
+
+  absl::Status open() {
+    const ucp_worker_params_t threading{.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE,
+                                        .thread_mode = UCS_THREAD_MODE_SERIALIZED};
+    DYNAMO_RETURN_IF_ERROR(check_ucx(ucp_worker_create(range_.context, &threading, &worker_), "create a worker"));
+    DYNAMO_RETURN_IF_ERROR(listen<&real_channel::on_request>(request_message));
+    DYNAMO_RETURN_IF_ERROR(listen<&real_channel::on_piece>(piece_message));
+    return check_ucx(ucp_worker_get_efd(worker_, &events_), "wait for events");
+  }
+
+  absl::Status describe(pb::MemoryHandle& handle) const override {
+    pb::UcxAddress ways;
+    ways.set_network_namespace(network_namespace());
+    DYNAMO_ASSIGN_OR_RETURN(*ways.mutable_whole(), address(0));
+    if (range_.networked) {
+      DYNAMO_ASSIGN_OR_RETURN(*ways.mutable_by_network(), address(UCP_WORKER_ADDRESS_FLAG_NET_ONLY));
+    }
+    handle.set_ucx_worker(ways.SerializeAsString());
+    handle.set_ucx_key(range_.key);
+    return absl::OkStatus();
+  }
+
+  absl::Status read(const pb::MemoryHandle& source, std::span<const bulk_copy> copies,
+                    const bulk_transport::completion& done) override {
+    if (broken_)
+      disconnect();
+    if (endpoint_ == nullptr)
+      DYNAMO_RETURN_IF_ERROR(connect(source));
+    const auto id = ++last_read_;
+    auto& read = reads_[id];
+    read.done = done;
+    if (key_ != nullptr) {
+      for (const auto& copy : copies)
+        read.work.get(endpoint_, key_, source.address() + copy.from, range_.memory.subspan(copy.to, copy.bytes));
+    } else {
+      read.header.read = id;
+      read.pieces = cut_into_pieces(copies);
+      read.unanswered = read.pieces.size();
+      read.work.send(endpoint_, request_message, read.header, std::as_bytes(std::span{read.pieces}));
+    }
+    return absl::OkStatus();
+  }
+
+  void disconnect() override {
+    for (auto& [id, read] : reads_)
+      read.work.note(UCS_ERR_CANCELED);
+    if (endpoint_ == nullptr)
+      return;
+    // A forced close needs no answer from the peer, so this ends even if the peer is frozen.
+    const ucp_request_param_t force{.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS, .flags = UCP_EP_CLOSE_FLAG_FORCE};
+    if (auto* request = ucp_ep_close_nbx(std::exchange(endpoint_, nullptr), &force); UCS_PTR_IS_PTR(request)) {
+      while (ucp_request_check_status(request) == UCS_INPROGRESS)
+        ucp_worker_progress(worker_);
+      ucp_request_free(request);
+    }
+    if (key_ != nullptr)
+      ucp_rkey_destroy(std::exchange(key_, nullptr));
+    broken_ = false;
+  }
+
+  bool advance() override {
+    bool idle = false;
+    for (int i = 0; i < polls_in_a_turn && !idle; ++i)
+      idle = ucp_worker_progress(worker_) == 0;
+    answers_.remove_if([](const pending_answer& answer) { return answer.work.in_flight == 0; });
+    std::erase_if(reads_, [](const auto& entry) {
+      const auto& read = entry.second;
+      const bool over = read.work.in_flight == 0 && (read.unanswered == 0 || read.work.status != UCS_OK);
+      if (over)
+        read.done(check_ucx(read.work.status, "read from the peer"));
+      return over;
+    });
+    return idle && ucp_worker_arm(worker_) == UCS_OK;
+  }
+
+  int events() const override { return events_; }
+
+private:
+  template <auto Handler>
+  absl::Status listen(message_kind kind) {
+    const ucp_am_handler_param_t params{
+        .field_mask = UCP_AM_HANDLER_PARAM_FIELD_ID | UCP_AM_HANDLER_PARAM_FIELD_CB | UCP_AM_HANDLER_PARAM_FIELD_ARG,
+        .id = kind,
+        .cb =
+            [](void* self, const void* header, std::size_t header_bytes, void* body, std::size_t bytes,
+               const ucp_am_recv_param_t* arrival) {
+              if (label copy; header_bytes == sizeof copy && (arrival->recv_attr & UCP_AM_RECV_ATTR_FLAG_RNDV) == 0) {
+                std::memcpy(&copy, header, sizeof copy);
+                (static_cast<real_channel*>(self)->*Handler)(copy, body, bytes, *arrival);
+              }
+              return UCS_OK;
+            },
+        .arg = this};
+    return check_ucx(ucp_worker_set_am_recv_handler(worker_, &params), "receive messages");
+  }
+
+  void on_request(const label& header, void* body, std::size_t bytes, const ucp_am_recv_param_t& arrival) {
+    if ((arrival.recv_attr & UCP_AM_RECV_ATTR_FIELD_REPLY_EP) == 0)
+      return;
+    auto& answer = answers_.emplace_back();
+    answer.headers.resize(bytes / sizeof(bulk_copy));
+    for (std::size_t i = 0; i < answer.headers.size() && answer.work.status == UCS_OK; ++i) {
+      bulk_copy copy;
+      std::memcpy(&copy, static_cast<const std::byte*>(body) + i * sizeof copy, sizeof copy);
+      if (!lies_within(copy.from, copy.bytes, range_.memory.size()))
+        return;
+      answer.headers[i] = {.read = header.read, .piece = i};
+      answer.work.send(arrival.reply_ep, piece_message, answer.headers[i],
+                       range_.memory.subspan(copy.from, copy.bytes));
+    }
+  }
+
+  void on_piece(const label& header, void* body, std::size_t bytes, const ucp_am_recv_param_t& /*arrival*/) {
+    const auto found = reads_.find(header.read);
+    if (found == reads_.end() || found->second.work.status != UCS_OK)
+      return;
+    auto& read = found->second;
+    if (header.piece >= read.pieces.size() || bytes != read.pieces[header.piece].bytes) {
+      read.work.note(UCS_ERR_MESSAGE_TRUNCATED);
+      return;
+    }
+    --read.unanswered;
+    std::memcpy(&range_.memory[read.pieces[header.piece].to], body, bytes);
+  }
+
+  static void on_broken(void* self, ucp_ep_h /*endpoint*/, ucs_status_t status) {
+    auto& channel = *static_cast<real_channel*>(self);
+    channel.broken_ = true;
+    for (auto& [id, read] : channel.reads_)
+      read.work.note(status);
+  }
+
+  absl::Status connect(const pb::MemoryHandle& source) {
+    pb::UcxAddress ways;
+    if (!ways.ParseFromString(source.ucx_worker()) || ways.whole().empty())
+      return invalid("the peer's UCX address is malformed");
+    const bool apart = ways.network_namespace() != network_namespace() && !ways.by_network().empty();
+    const auto& address = apart ? ways.by_network() : ways.whole();
+    const ucp_ep_params_t params{
+        .field_mask =
+            UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE | UCP_EP_PARAM_FIELD_ERR_HANDLER,
+        .address = reinterpret_cast<const ucp_address_t*>(address.data()),
+        .err_mode = UCP_ERR_HANDLING_MODE_PEER,
+        .err_handler = {on_broken, this},
+    };
+    DYNAMO_RETURN_IF_ERROR(check_ucx(ucp_ep_create(worker_, &params, &endpoint_), "connect to the peer"));
+    if (!avoids_tcp(endpoint_))
+      return absl::OkStatus();
+    return check_ucx(ucp_ep_rkey_unpack(endpoint_, source.ucx_key().data(), &key_), "use the peer's memory key");
+  }
+
+  absl::StatusOr<std::string> address(std::uint32_t flags) const {
+    ucp_worker_attr_t answer{.field_mask = UCP_WORKER_ATTR_FIELD_ADDRESS | UCP_WORKER_ATTR_FIELD_ADDRESS_FLAGS,
+                             .address_flags = flags};
+    DYNAMO_RETURN_IF_ERROR(check_ucx(ucp_worker_query(worker_, &answer), "give its address"));
+    std::string bytes{reinterpret_cast<const char*>(answer.address), answer.address_length};
+    ucp_worker_release_address(worker_, answer.address);
+    return bytes;
+  }
+
+  ucx_range range_;
+  ucp_worker_h worker_ = nullptr;
+  int events_ = -1;
+
+  // At the source.
+  std::list<pending_answer> answers_;
+
+  // At the reader.
+  ucp_ep_h endpoint_ = nullptr;
+  ucp_rkey_h key_ = nullptr;  // Set if reads are made of gets.
+  bool broken_ = false;
+  std::uint64_t last_read_ = 0;
+  std::map<std::uint64_t, pending_read> reads_;
+};
+
+}  // namespace
+
+absl::Status check_ucx(ucs_status_t status, std::string_view what) {
+  if (status == UCS_OK)
+    return absl::OkStatus();
+  return make_error(absl::StatusCode::kUnavailable, "UCX cannot {}: {}", what, ucs_status_string(status));
+}
+
+absl::StatusOr<std::unique_ptr<ucx_channel>> open_ucx_channel(const ucx_range& range) {
+  auto channel = std::make_unique<real_channel>(range);
+  DYNAMO_RETURN_IF_ERROR(channel->open());
+  return channel;
+}
+
+}  // namespace dynamo
