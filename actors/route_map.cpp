@@ -121,6 +121,16 @@ std::vector<worker_route> route_map::routes_from(const pb::Replica& router, cons
   return routes;
 }
 
+bool route_map::awaits_node(const std::string& model) const {
+  return std::ranges::any_of(groups_, [&](const replica_group& coming) {
+    const auto stands_in = [&](const replica_group& other) {
+      return other.sample->node() == coming.sample->node() && !other.usable.empty();
+    };
+    return is_worker(coming.sample->role()) && coming.sample->model() == model &&
+           std::ranges::none_of(groups_, stands_in);
+  });
+}
+
 absl::Status route_map::no_path(const std::string& model) const {
   const auto& members = members_.proto();
   for (const auto& edge : members.edges()) {

@@ -57,6 +57,9 @@ public:
   /// Those that are usable.
   std::vector<worker_route> routes_from(const pb::Replica& router, const std::string& model) const;
 
+  /// Whether one of the model's worker nodes has no usable replica and one on its way, whose pool may be the largest.
+  bool awaits_node(const std::string& model) const;
+
   /// Why a request for the model has no ready path.
   absl::Status no_path(const std::string& model) const;
 

@@ -53,8 +53,4 @@ pb::StepCosts to_proto(const step_costs& costs) {
   return result;
 }
 
-step_costs from_proto(const pb::StepCosts& costs) {
-  return {costs.step(), costs.stream(), costs.stream_context(), costs.prompt_token(), costs.prompt_context()};
-}
-
 }  // namespace dynamo

@@ -14,6 +14,5 @@ pb::Backlog to_proto(const backlog& on_hand);
 backlog from_proto(const pb::Backlog& on_hand);
 
 pb::StepCosts to_proto(const step_costs& costs);
-step_costs from_proto(const pb::StepCosts& costs);
 
 }  // namespace dynamo

@@ -87,6 +87,8 @@ void gateway_node::receive(pb::ToGateway& message) {
       tracker_.on_assigned(message.assigned());
       break;
     case pb::ToGateway::kCutOff:
+      tracker_.on_cut_off(from, message.cut_off());
+      break;
     case pb::ToGateway::BODY_NOT_SET:
       break;
   }

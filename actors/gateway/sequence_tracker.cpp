@@ -1,6 +1,8 @@
 #include "actors/gateway/sequence_tracker.hpp"
 
 #include <algorithm>
+#include <array>
+#include <iterator>
 #include <utility>
 
 #include "base/log.hpp"
@@ -11,7 +13,6 @@ namespace {
 
 using namespace std::chrono_literals;
 
-constexpr std::size_t departures_remembered = 4096;
 constexpr std::size_t workers_avoided = 8;
 constexpr auto first_delay = 5ms;
 constexpr auto longest_delay = 500ms;
@@ -21,13 +22,6 @@ constexpr auto settled_attempt = 1s;
 
 /// Lets the sequences that died with a suspect get under way, so that they do not share its next step too.
 constexpr auto suspect_delay = 100ms;
-
-template <class List, class Value>
-void remember(List& latest, Value value, std::size_t bound) {
-  if (latest.size() == bound)
-    latest.erase(latest.begin());
-  latest.push_back(std::move(value));
-}
 
 }  // namespace
 
@@ -82,7 +76,6 @@ void sequence_tracker::on_update(replica_id from, pb::SequenceUpdate& update) {
       entry->kv_source = from;
     entry->sequence.clear_pinned_prefill_worker();
     entry->sequence.clear_pinned_decode_worker();
-    ++entry->new_moves;
     end_attempt(*entry);
     start_attempt(*entry);
     return;
@@ -90,7 +83,8 @@ void sequence_tracker::on_update(replica_id from, pb::SequenceUpdate& update) {
   entry->current.decode = from;
   if (!std::exchange(entry->current.heard, true))
     leave_last_chances(*entry);
-  entry->kv_source = 0;
+  if (const auto source = std::exchange(entry->kv_source, 0); source != 0 && source != from)
+    ++entry->new_moves;
   entry->setbacks = 0;
   for (const auto& token : update.tokens())
     entry->sequence.add_output(token.id());
@@ -105,9 +99,9 @@ void sequence_tracker::on_assigned(const pb::Assigned& assigned) {
   entry->current.prefill = assigned.prefill_worker();
   entry->current.decode = worker;
   // If the link has broken since the attempt began, the worker's answer may be lost even though it is back.
-  const auto* gone = departure_during(entry->current);
-  if (gone != nullptr || !context_.members().has(worker))
-    retry(*entry, {&worker, 1}, gone != nullptr && gone->died);
+  const auto died = departures_.died_since(worker, entry->current.departures_before);
+  if (died || !context_.members().has(worker))
+    retry(*entry, {&worker, 1}, died.value_or(false));
 }
 
 void sequence_tracker::on_lost(const pb::Lost& lost) {
@@ -119,10 +113,7 @@ void sequence_tracker::on_lost(const pb::Lost& lost) {
 void sequence_tracker::on_topology(std::shared_ptr<const service_view> view) {
   const auto before = std::exchange(view_, std::move(view));
   const auto is_live = [&](replica_id id) { return context_.members().has(id); };
-  for (const auto& replica : before->members().proto().replicas())
-    if (is_worker(replica.role()) && !is_live(replica.id()))
-      remember(departures_, departure{++departure_count_, replica.id(), replica.state() != pb::Replica::DRAINING},
-               departures_remembered);
+  departures_.record(before->members(), context_.members());
 
   std::vector<tracked*> affected;
   for (auto& [id, entry] : sequences_) {
@@ -134,14 +125,36 @@ void sequence_tracker::on_topology(std::shared_ptr<const service_view> view) {
   // Suspects are named first, and then all go on in the order in which they came.
   std::ranges::sort(affected, {}, [](const tracked* entry) { return std::pair{entry->current.heard, entry->serial}; });
   for (auto* entry : affected) {
-    const auto worker = entry->current.decode;
     if (std::exchange(entry->held, false))
       start_after(*entry, entry->suspect ? suspect_delay : 0ms);
-    else if (const auto* gone = departure_during(entry->current))
-      retry(*entry, {&worker, 1}, gone->died);
     else
-      retry(*entry, {}, /*died=*/false);
+      recover(*entry, before->members());
   }
+}
+
+void sequence_tracker::recover(tracked& entry, const topology& before) {
+  const auto& run = entry.current;
+  std::vector<replica_id> holders{run.decode};
+  if (run.decode == 0)  // A stage runs code that a prompt may be the death of too.
+    std::ranges::copy_if(run.path, std::back_inserter(holders), [&](replica_id hop) {
+      const auto* record = before.find(hop);
+      return record != nullptr && record->role() == pb::STAGE;
+    });
+  for (const auto holder : holders) {
+    if (const auto died = departures_.died_since(holder, run.departures_before)) {
+      retry(entry, {&holder, 1}, *died);
+      return;
+    }
+  }
+  retry(entry, {}, /*died=*/false);
+}
+
+void sequence_tracker::on_cut_off(replica_id stage, replica_id next) {
+  const std::array link{stage, next};
+  for (auto each = sequences_.begin(); each != sequences_.end();)
+    if (auto& entry = each++->second;
+        entry.current.decode == 0 && !std::ranges::search(entry.current.path, link).empty())
+      retry(entry, {}, /*died=*/false);
 }
 
 std::set<replica_id> sequence_tracker::needed(std::span<const pb::Replica* const> draining) const {
@@ -180,9 +193,10 @@ void sequence_tracker::start_attempt(tracked& entry) {
   }
   entry.current = {.id = context_.fresh_id(),
                    .started = context_.now(),
-                   .departures_before = departure_count_,
-                   .path = std::move(path),
-                   .credit = sequence.output_size() + credit_window};
+                   .departures_before = departures_.position(),
+                   .path = std::move(path)};
+  // Even a paused sequence gets a token, by which its worker becomes known.
+  entry.credit = std::max(entry.credit, sequence.output_size() + (entry.paused ? 1 : credit_window));
   by_attempt_[entry.current.id] = &entry;
 
   pb::ToRouter message;
@@ -191,7 +205,7 @@ void sequence_tracker::start_attempt(tracked& entry) {
   *job.mutable_sequence() = sequence;
   job.mutable_sequence()->set_id(entry.current.id);
   job.set_gateway(context_.id());
-  job.set_credit(entry.current.credit);
+  job.set_credit(entry.credit);
   job.mutable_avoid()->Assign(entry.avoid.begin(), entry.avoid.end());
   job.set_kv_source(entry.kv_source);
   job.set_admitted(entry.has_place);
@@ -213,8 +227,9 @@ void sequence_tracker::hold(tracked& entry) {
 
 void sequence_tracker::give_up(tracked& entry, bool timed_out) {
   const auto& model = entry.sequence.model();
-  auto cause = view_->of(model).ready ? "the gateway, the router and the workers cannot all reach one another"
-                                      : message_of(view_->no_path(model));
+  const auto known = view_->of(model);
+  auto cause = known.ready && known.complete ? "the gateway, the router and the workers cannot all reach one another"
+                                             : message_of(view_->no_path(model));
   if (timed_out)
     cause += fmt::format(", after {}ms (the gateway's failover_timeout)", failover_timeout_.count());
   if (entry.resumed)
@@ -272,17 +287,14 @@ void sequence_tracker::retry(tracked& entry, std::span<const replica_id> avoid, 
   }
   cancel_attempt(entry);
   end_attempt(entry);
-  for (const auto worker : avoid)
-    remember(entry.avoid, worker, workers_avoided);
+  entry.avoid.insert(entry.avoid.begin(), avoid.begin(), avoid.end());
+  entry.avoid.resize(std::min(entry.avoid.size(), workers_avoided));
   if (earlier_setbacks > 0)
     entry.kv_source = 0;  // It may be what cannot be reached.
 
-  // A worker that dies while it computes a prompt is likelier to have died of that than of a stream that was running.
   died = died && !avoid.empty();
   entry.suspect = died && !was_heard;
-  if (entry.suspect)
-    remember(explained_, avoid.front(), departures_remembered);
-  if (entry.suspect || (died && std::ranges::find(explained_, avoid.front()) == explained_.end()))
+  if (died && departures_.blames(avoid.front(), entry.suspect))
     entry.deaths.insert(avoid.front());
 
   if (entry.deaths.size() >= max_attempts_)
@@ -316,14 +328,14 @@ void sequence_tracker::leave_last_chances(const tracked& entry) {
 }
 
 void sequence_tracker::top_up_credit(tracked& entry) {
-  auto& now = entry.current;
+  const auto& now = entry.current;
   const int delivered = entry.sequence.output_size();
-  if (entry.paused || !now.heard || now.credit - delivered > credit_window / 2)
+  if (entry.paused || !now.heard || entry.credit - delivered > credit_window / 2)
     return;
-  now.credit = delivered + credit_window;
+  entry.credit = delivered + credit_window;
   tell<pb::ToWorker>(context_, now.decode, [&](auto& message) {
     message.mutable_credit()->set_id(now.id);
-    message.mutable_credit()->set_credit(now.credit);
+    message.mutable_credit()->set_credit(entry.credit);
   });
 }
 
@@ -352,13 +364,6 @@ void sequence_tracker::forget(const tracked& entry) {
 sequence_tracker::tracked* sequence_tracker::find_attempt(sequence_id id) {
   const auto found = by_attempt_.find(id);
   return found == by_attempt_.end() ? nullptr : found->second;
-}
-
-const sequence_tracker::departure* sequence_tracker::departure_during(const attempt& run) const {
-  for (auto each = departures_.rbegin(); each != departures_.rend() && each->number > run.departures_before; ++each)
-    if (each->id == run.decode)
-      return &*each;
-  return nullptr;
 }
 
 }  // namespace dynamo

@@ -10,6 +10,7 @@
 #include <span>
 #include <vector>
 
+#include "actors/gateway/departure_log.hpp"
 #include "actors/gateway/dispatcher.hpp"
 #include "actors/gateway/service_view.hpp"
 #include "actors/node.hpp"
@@ -36,6 +37,8 @@ public:
   void on_update(replica_id from, pb::SequenceUpdate& update);
   void on_assigned(const pb::Assigned& assigned);
   void on_lost(const pb::Lost& lost);
+  /// A stage has lost its link to `next`.
+  void on_cut_off(replica_id stage, replica_id next);
   void on_topology(std::shared_ptr<const service_view> view);
 
   /// Of the replicas that drain, those without which some sequence would have to start again or wait.
@@ -50,7 +53,6 @@ private:
     replica_id prefill = 0;
     replica_id decode = 0;  // Known once it is assigned or heard from.
     bool heard = false;     // From then on only the decode worker matters.
-    int credit = 0;
   };
 
   struct tracked {
@@ -70,16 +72,12 @@ private:
     int setbacks = 0;             // In a row, with no progress between.
     time_point first_setback;
     std::uint64_t timer = 0;  // Only the latest of its timers counts.
-    int new_failovers = 0;    // These two are for its next update.
+    int credit = 0;
+    int new_failovers = 0;  // These two are for its next update.
     int new_moves = 0;
   };
 
-  struct departure {
-    std::uint64_t number = 0;
-    replica_id id = 0;
-    bool died = false;
-  };
-
+  void recover(tracked& entry, const topology& before);
   void start_attempt(tracked& entry);
   void hold(tracked& entry);
   void give_up(tracked& entry, bool timed_out);
@@ -94,8 +92,6 @@ private:
   void fail(tracked& entry, const absl::Status& cause);
   void forget(const tracked& entry);
   tracked* find_attempt(sequence_id id);
-  /// That of its decode worker, if there has been one since it began.
-  const departure* departure_during(const attempt& run) const;
 
   node_context& context_;
   std::size_t max_attempts_ = 0;
@@ -103,11 +99,9 @@ private:
   std::shared_ptr<const service_view> view_ = std::make_shared<const service_view>();
   std::map<sequence_id, tracked> sequences_;
   absl::flat_hash_map<sequence_id, tracked*> by_attempt_;
-  std::deque<departure> departures_;  // The latest.
-  std::deque<replica_id> explained_;  // The latest deaths that have a suspect.
+  departure_log departures_;
   // Suspects on their last attempt go one at a time, or a prompt that came with a deadly one would share its fate.
   std::deque<tracked*> last_chances_;
-  std::uint64_t departure_count_ = 0;
   std::uint64_t submissions_ = 0;
   std::size_t requests_ = 0;
 };

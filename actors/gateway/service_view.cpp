@@ -10,7 +10,8 @@ service_view::service_view(const topology& members, replica_id gateway) : map_{m
   for (const auto& model : map_.models()) {
     auto& known = services_[model] = {.ready = map_.has_path(*self_, model, standing::ready),
                                       .usable = map_.has_path(*self_, model, standing::usable),
-                                      .may_come = map_.has_path(*self_, model, standing::coming)};
+                                      .may_come = map_.has_path(*self_, model, standing::coming),
+                                      .complete = !map_.awaits_node(model)};
     for (const auto& group : map_.groups())
       if (group.sample->role() == pb::ROUTER)
         for (const auto& way : map_.routes_from(*group.sample, model))
@@ -31,7 +32,8 @@ absl::Status service_view::check(const pb::Sequence& sequence) const {
   DYNAMO_RETURN_IF_ERROR(check_pin(decode, pb::DECODE, sequence.model()));
   if (sequence.pinned_prefill_worker() != decode)
     DYNAMO_RETURN_IF_ERROR(check_pin(sequence.pinned_prefill_worker(), pb::PREFILL, sequence.model()));
-  return known.usable ? check_fits_pool(sequence.prompt_size(), known.max_prompt_tokens) : absl::OkStatus();
+  return known.usable && known.complete ? check_fits_pool(sequence.prompt_size(), known.max_prompt_tokens)
+                                        : absl::OkStatus();
 }
 
 absl::Status service_view::check_pin(replica_id worker, pb::Role role, const std::string& model) const {

@@ -1,6 +1,7 @@
 #include "actors/router/job_queue.hpp"
 
 #include <algorithm>
+#include <queue>
 #include <utility>
 
 namespace dynamo {
@@ -41,19 +42,23 @@ void job_queue::erase_if(const std::function<bool(const entry&)>& unwanted) {
 }
 
 void job_queue::serve(const std::function<bool(entry&)>& take) {
-  std::vector<lane*> open;
+  const auto goes_later = [](const lane* a, const lane* b) {
+    return std::pair{!a->front().job.resumed(), a->front().arrived} >
+           std::pair{!b->front().job.resumed(), b->front().arrived};
+  };
+  std::priority_queue<lane*, std::vector<lane*>, decltype(goes_later)> open;
   for (auto& each : lanes_)
-    open.push_back(&each.second);
+    open.push(&each.second);
   while (!open.empty()) {
-    const auto next = std::ranges::min_element(
-        open, {}, [](const lane* jobs) { return std::pair{!jobs->front().job.resumed(), jobs->front().arrived}; });
-    auto& first = (*next)->front();
-    const auto id = first.job.sequence().id();
-    const bool taken = take(first);
-    if (!taken || (*next)->size() == 1)
-      open.erase(next);
-    if (taken)
-      erase(id);
+    auto* jobs = open.top();
+    open.pop();
+    const auto id = jobs->front().job.sequence().id();
+    if (!take(jobs->front()))
+      continue;
+    const bool has_more = jobs->size() > 1;
+    erase(id);
+    if (has_more)
+      open.push(jobs);
   }
 }
 

@@ -8,8 +8,8 @@
 #include <string>
 #include <vector>
 
-#include "actors/route_map.hpp"
 #include "actors/router/policy.hpp"
+#include "actors/router/route_filter.hpp"
 #include "actors/router/worker_table.hpp"
 #include "transport/proto/messages.pb.h"
 
@@ -64,35 +64,31 @@ private:
     double seconds = 0;
   };
 
-  struct service {
-    std::vector<worker_route> routes;
-    double mean_output = 128;
-  };
-
-  const replica_group* group_of(replica_id worker) const;
-  /// Also sets `only_prefill_` and `only_decode_`.
-  absl::StatusOr<std::vector<worker_route>> routes_for(const pb::Job& job);
-  [[gnu::always_inline]] inline prospect prospect_of(const worker_view& worker, task part) const;
+  absl::StatusOr<choice> decide();
+  replica_id only_for(worker_task part) const {
+    return part == pb::Candidate::PREFILL ? open_.only_prefill : open_.only_decode;
+  }
+  [[gnu::always_inline]] inline prospect prospect_of(const worker_view& worker, worker_task part) const;
   bool is_avoided(replica_id worker) const;
   prospect prospect_of(const worker_route& route) const;
-  prospect survey(task part, const group_list& groups) const;
-  std::pair<candidate, const replica_group*> choose(task part, const group_list& groups);
-  choice choose_disaggregated(const std::vector<worker_route>& routes);
+  prospect survey(worker_task part, const group_list& groups) const;
+  /// Nothing if none has the blocks for the job.
+  std::optional<std::pair<candidate, const replica_group*>> choose(worker_task part, const group_list& groups);
+  std::optional<choice> choose_disaggregated(prospect best);
   const outlook& outlook_for(const pb::KvFormat& format);
-  void explain(task part, std::span<const candidate> options);
+  void explain(worker_task part, std::span<const candidate> options, bool full);
   placement book(const choice& chosen);
 
   std::unique_ptr<routing_policy> policy_;
   clock now_;
   worker_table workers_;
-  route_map map_;
-  std::map<std::string, service> services_;
+  route_filter filter_;
+  std::map<std::string, double> mean_outputs_;  // By model.
   std::map<const replica_group*, std::vector<worker_slot>> slots_;
 
   // Of the decision that is being made.
   const pb::Job* job_ = nullptr;
-  replica_id only_prefill_ = 0;
-  replica_id only_decode_ = 0;
+  open_routes open_;
   std::deque<outlook> outlooks_;
   std::vector<candidate> options_;
   pb::Routing routing_;

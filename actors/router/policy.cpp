@@ -15,7 +15,8 @@ class cheapest final : public routing_policy {
 public:
   explicit cheapest(Cost cost) : cost_{std::move(cost)} {}
 
-  [[gnu::flatten]] void score(task part, std::span<candidate> options, const worker_table& /*workers*/) override {
+  [[gnu::flatten]] void score(worker_task part, std::span<candidate> options,
+                              const worker_table& /*workers*/) override {
     for (auto& option : options)
       option.cost = cost_(part, option);
   }
@@ -37,7 +38,7 @@ double load_of(const candidate& option) {
 }
 
 /// LMetric: the prompt tokens that the worker would have to compute, times the size that its batch would have.
-double product_of(task part, const candidate& option) {
+double product_of(worker_task part, const candidate& option) {
   const auto& load = option.worker->load;
   const double tokens = part == pb::Candidate::DECODE ? 1 : load.work.prompt_tokens + option.new_tokens();
   return tokens * (load.sequences + 1);
@@ -50,7 +51,7 @@ public:
   dynamo_formula(const pb::RouterSettings& settings, std::uint64_t seed)
       : weight_{settings.overlap_weight()}, temperature_{settings.temperature()}, random_{seed} {}
 
-  void score(task part, std::span<candidate> options, const worker_table& workers) override {
+  void score(worker_task part, std::span<candidate> options, const worker_table& workers) override {
     double least = std::numeric_limits<double>::infinity();
     for (auto& option : options) {
       const auto& load = option.worker->load;
@@ -90,7 +91,7 @@ private:
 
 }  // namespace
 
-double predict_seconds(task part, const candidate& option) {
+double predict_seconds(worker_task part, const candidate& option) {
   const auto& worker = *option.worker;
   const auto& wanted = *option.wanted;
   const auto& costs = worker.costs;
@@ -103,7 +104,7 @@ double predict_seconds(task part, const candidate& option) {
   seconds += worker.eviction_risk * costs.prompt_token * evicted_tokens;
 
   if (part == pb::Candidate::DECODE) {
-    seconds += worker.transfer_token * option.new_tokens();
+    seconds += costs.transfer_token * option.new_tokens();
   } else {
     step_work prompt;
     prompt.add_prompt(option.cached_tokens(), wanted.tokens);
@@ -135,17 +136,17 @@ absl::StatusOr<std::unique_ptr<routing_policy>> make_routing_policy(const pb::Ro
                                                                     std::uint64_t seed) {
   const auto& name = settings.policy();
   if (name == "cost")
-    return by_cost([](task part, const candidate& option) { return predict_seconds(part, option); });
+    return by_cost([](worker_task part, const candidate& option) { return predict_seconds(part, option); });
   if (name == "round-robin")
-    return by_cost([](task, const candidate&) { return 0.0; });
+    return by_cost([](worker_task, const candidate&) { return 0.0; });
   if (name == "random")
-    return by_cost([random = std::mt19937_64{seed}](task, const candidate&) mutable {
+    return by_cost([random = std::mt19937_64{seed}](worker_task, const candidate&) mutable {
       return std::uniform_real_distribution{}(random);
     });
   if (name == "least-loaded")
-    return by_cost([](task, const candidate& option) { return load_of(option); });
+    return by_cost([](worker_task, const candidate& option) { return load_of(option); });
   if (name == "product")
-    return by_cost([](task part, const candidate& option) { return product_of(part, option); });
+    return by_cost([](worker_task part, const candidate& option) { return product_of(part, option); });
   if (name == "dynamo")
     return std::make_unique<dynamo_formula>(settings, seed);
   return invalid("there is no routing policy '{}'", name);

@@ -11,7 +11,7 @@
 
 namespace dynamo {
 
-using task = pb::Candidate::Task;
+using worker_task = pb::Candidate::Task;
 
 /// A sequence as workers of one KV format see it.
 struct demand {
@@ -31,18 +31,19 @@ struct candidate {
   double cost = 0;
 
   int cached_tokens() const { return static_cast<int>(overlap) * wanted->block_size; }
+  int new_blocks() const { return wanted->blocks() - static_cast<int>(overlap); }
   int new_tokens() const { return wanted->tokens - cached_tokens(); }
 };
 
 /// The time that giving `part` of a sequence to the worker would cost, to that sequence and to all others.
-double predict_seconds(task part, const candidate& option);
+double predict_seconds(worker_task part, const candidate& option);
 
 class routing_policy {
 public:
   virtual ~routing_policy() = default;
 
   /// Sets each one's cost.
-  virtual void score(task part, std::span<candidate> options, const worker_table& workers) = 0;
+  virtual void score(worker_task part, std::span<candidate> options, const worker_table& workers) = 0;
 
   /// Of at least one: the cheapest, and of those the one that has waited longest for its turn.
   virtual const candidate& pick(std::span<const candidate> options);

@@ -12,28 +12,6 @@ namespace {
 constexpr std::size_t max_promises = 64;
 constexpr std::chrono::milliseconds comparison_period{250};
 
-/// Replicas of a node are taken to be equally fast, so that noise does not decide between them, unless one has lately
-/// differed from the rest by this factor.
-constexpr double real_difference = 1.5;
-constexpr std::chrono::seconds measurement_life{30};
-constexpr step_work reference_step{.streams = 4, .stream_context = 2048, .prompt_tokens = 128, .prompt_context = 32768};
-
-class mean_costs {
-public:
-  void add(const step_costs& costs) {
-    ++count_;
-    for (const auto term : {&step_costs::step, &step_costs::stream, &step_costs::stream_context,
-                            &step_costs::prompt_token, &step_costs::prompt_context})
-      mean_.*term += (costs.*term - mean_.*term) / count_;
-  }
-
-  const step_costs& value_or(const step_costs& other) const { return count_ > 0 ? mean_ : other; }
-
-private:
-  step_costs mean_;
-  int count_ = 0;
-};
-
 }  // namespace
 
 void worker_table::on_topology(const topology& members) {
@@ -48,6 +26,7 @@ void worker_table::on_topology(const topology& members) {
     std::erase_if(promises_, [slot](const promise& each) { return each.slot == slot; });
     views_[slot] = {};
     accounts_[slot] = {};
+    speeds_[slot] = {};
   }
   for (const auto& replica : members.proto().replicas()) {
     if (!is_worker(replica.role()))
@@ -56,6 +35,7 @@ void worker_table::on_topology(const topology& members) {
     if (is_new && vacant.empty()) {
       views_.emplace_back();
       accounts_.emplace_back();
+      speeds_.emplace_back();
     } else if (is_new) {
       entry->second = vacant.back();
       vacant.pop_back();
@@ -65,7 +45,8 @@ void worker_table::on_topology(const topology& members) {
     view.draining = replica.state() == pb::Replica::DRAINING;
     view.max_batch = static_cast<int>(replica.max_batch());
     view.total_blocks = static_cast<int>(replica.load().total_blocks());
-    accounts_[entry->second].node = replica.node();
+    speeds_[entry->second].node = replica.node();
+    speeds_[entry->second].model = replica.model();
   }
   next_comparison_ = {};
 }
@@ -89,12 +70,11 @@ block_feed::outcome worker_table::on_status(replica_id worker, const pb::WorkerS
   rate_eviction(slot);
 
   view.heard = true;
-  view.transfer_token = status.costs().transfer_token();
-  if (status.costs().has_prompts()) {
-    if (!std::exchange(known.measured, from_proto(status.costs())))
-      next_comparison_ = {};
-    known.measured_at = now;
-  }
+  const auto& costs = status.costs();
+  if (costs.has_steps() != speeds_[slot].costs.has_steps() || costs.has_prompts() != speeds_[slot].costs.has_prompts())
+    next_comparison_ = {};
+  speeds_[slot].costs = costs;
+  speeds_[slot].heard = now;
   if (now >= next_comparison_)
     compare_workers(now);
   return events;
@@ -106,22 +86,13 @@ void worker_table::compare_workers(time_point now) {
   // Turnover fades as the caches fill again, not with time: an idle cache stays as warm as it was.
   const double kept = std::exp(-std::exchange(new_turnover_, 0) / workers);
   mean_turnover_ = 0;
-  mean_costs everyone;
-  std::map<std::string_view, mean_costs> by_node;
+  const auto costs = calibrate(speeds_, now);
   for (auto& known : accounts_) {
     known.turnover *= kept;
     mean_turnover_ += known.turnover / workers;
-    if (known.measured) {
-      everyone.add(*known.measured);
-      by_node[known.node].add(*known.measured);
-    }
   }
   for (worker_slot slot = 0; slot < views_.size(); ++slot) {
-    const auto& known = accounts_[slot];
-    const auto usual = by_node[known.node].value_or(everyone.value_or(step_fit::typical));
-    const auto own = now - known.measured_at < measurement_life ? known.measured.value_or(usual) : usual;
-    const double ratio = own.of(reference_step) / usual.of(reference_step);
-    views_[slot].costs = ratio > real_difference || ratio < 1 / real_difference ? own : usual;
+    views_[slot].costs = costs[slot];
     rate_eviction(slot);
   }
 }

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "actors/router/block_feed.hpp"
+#include "actors/router/calibration.hpp"
 #include "actors/router/prefix_index.hpp"
 #include "actors/topology.hpp"
 #include "engine/kv/block_chain.hpp"
@@ -27,13 +28,15 @@ struct worker_view {
   int total_blocks = 0;
   int free_blocks = 0;
   backlog load;  ///< What it last reported, from all routers, and what this one has sent it that it had not yet got.
-  step_costs costs = step_fit::typical;
-  double transfer_token = 0;
+  worker_costs costs{step_fit::typical};
   /// The chance that a block which it evicts would have been used again: high where the cache turns over fast.
   double eviction_risk = 0.5;
   std::uint64_t last_booking = 0;  ///< A serial number; higher is more recent.
 
   bool is_full() const { return load.sequences >= max_batch || load.blocks >= total_blocks; }
+
+  /// Whether it could start on a sequence that needs so many more blocks. One with nothing else to do must try.
+  bool has_room_for(int blocks) const { return load.sequences == 0 || load.blocks + blocks <= total_blocks; }
 };
 
 /// What is booked on a worker for one sequence.
@@ -71,14 +74,11 @@ public:
 
 private:
   struct account {
-    std::string node;
     block_feed feed;
     pb::Backlog reported;
     std::map<sequence_id, std::shared_ptr<const block_chain>> booked;
     std::map<sequence_id, backlog> unseen;  // Of those, the ones that `reported` does not count.
-    std::optional<step_costs> measured;
-    time_point measured_at;
-    double turnover = 0;  // The share of its pool that it has filled lately.
+    double turnover = 0;                    // The share of its pool that it has filled lately.
   };
 
   struct promise {
@@ -96,6 +96,7 @@ private:
   absl::flat_hash_map<replica_id, worker_slot> slots_;
   std::vector<worker_view> views_;  // A free slot has the id 0.
   std::vector<account> accounts_;
+  std::vector<measurement> speeds_;
   std::vector<promise> promises_;  // The latest prompts that are still being computed or fetched.
   std::uint64_t bookings_ = 0;
   double mean_turnover_ = 0;

@@ -8,25 +8,25 @@
 namespace dynamo {
 
 stage_node::stage_node(std::shared_ptr<node_context> context, inspector inspect,
-                       std::map<std::string, std::filesystem::path> model_folders)
+                       std::map<std::string, std::filesystem::path> model_folders, std::chrono::milliseconds timeout,
+                       runner run)
     : context_{std::move(context)},
       life_{*context_},
+      watchdog_{*context_, timeout, "stage_timeout"},
       inspect_{std::move(inspect)},
       model_folders_{std::move(model_folders)},
-      thread_{[this] { run(); }} {}
-
-stage_node::~stage_node() {
-  {
-    const std::lock_guard lock{mutex_};
-    stopping_ = true;
-  }
-  wake_.notify_one();
-  thread_.join();
-}
+      run_{std::move(run)} {}
 
 void stage_node::on_topology() {
   // Their gateways have sent them again, or are gone.
   std::erase_if(waiting_, [this](const pb::ToRouter& each) { return !context_->members().has(each.job().gateway()); });
+  const auto& members = context_->members();
+  const auto before = std::exchange(before_, members);
+  for (const auto role : {pb::STAGE, pb::ROUTER})
+    for (const auto* next : before.with_role(role))
+      if (!members.has(next->id()))
+        for (const auto* gateway : members.with_role(pb::GATEWAY))
+          tell<pb::ToGateway>(*context_, gateway->id(), [&](auto& message) { message.set_cut_off(next->id()); });
   life_.on_topology();
 }
 
@@ -50,15 +50,18 @@ void stage_node::start_next() {
     return;
   current_id_ = waiting_.front().job().sequence().id();
   current_cancelled_ = false;
-  {
-    const std::lock_guard lock{mutex_};
-    handed_over_ = std::move(waiting_.front());
-  }
+  watchdog_.on_launch();
+  run_([this, message = std::move(waiting_.front())]() mutable {
+    auto verdict = process(*message.mutable_job()->mutable_sequence());
+    context_->post([this, processed = std::move(message), verdict = std::move(verdict)]() mutable {
+      finish(std::move(processed), verdict);
+    });
+  });
   waiting_.pop_front();
-  wake_.notify_one();
 }
 
 void stage_node::finish(pb::ToRouter message, const absl::Status& verdict) {
+  watchdog_.on_completion();
   // While a reload rolls this node, another replica may know a model that this one does not.
   if (absl::IsUnavailable(verdict))
     tell<pb::ToGateway>(*context_, message.job().gateway(),
@@ -69,21 +72,6 @@ void stage_node::finish(pb::ToRouter message, const absl::Status& verdict) {
     pass_along(*context_, std::move(message));
   current_id_ = 0;
   start_next();
-}
-
-void stage_node::run() {
-  while (true) {
-    std::unique_lock lock{mutex_};
-    wake_.wait(lock, [this] { return stopping_ || handed_over_; });
-    if (stopping_ || !handed_over_)
-      return;
-    auto message = *std::exchange(handed_over_, std::nullopt);
-    lock.unlock();
-    auto verdict = process(*message.mutable_job()->mutable_sequence());
-    context_->post([this, message = std::move(message), verdict = std::move(verdict)]() mutable {
-      finish(std::move(message), verdict);
-    });
-  }
 }
 
 absl::StatusOr<const tokenizer*> stage_node::tokenizer_of(const std::string& model) {

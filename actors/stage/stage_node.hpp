@@ -1,18 +1,15 @@
 #pragma once
 
-#include <condition_variable>
 #include <deque>
 #include <filesystem>
 #include <functional>
 #include <map>
 #include <memory>
-#include <mutex>
-#include <optional>
 #include <string>
-#include <thread>
 
 #include "actors/lifecycle.hpp"
 #include "actors/node.hpp"
+#include "actors/watchdog.hpp"
 
 namespace dynamo {
 
@@ -25,10 +22,12 @@ public:
   /// May change `prompt` and `max_tokens`. An error ends the sequence.
   using inspector = std::function<absl::Status(const std::string& request_id, std::string& prompt, int& max_tokens)>;
 
+  /// Runs a task off the actor. Destroying it must wait for the one that runs.
+  using runner = std::function<void(std::function<void()>)>;
+
   /// `model_folders` goes by the models' keys. An empty folder stands for an engine with no model.
   stage_node(std::shared_ptr<node_context> context, inspector inspect,
-             std::map<std::string, std::filesystem::path> model_folders);
-  ~stage_node() override;
+             std::map<std::string, std::filesystem::path> model_folders, std::chrono::milliseconds timeout, runner run);
 
   void on_topology() override;
   void receive(pb::ToRouter& message) override;
@@ -36,26 +35,23 @@ public:
 private:
   void start_next();
   void finish(pb::ToRouter message, const absl::Status& verdict);
-  void run();
   absl::Status process(pb::Sequence& sequence);
   absl::StatusOr<const tokenizer*> tokenizer_of(const std::string& model);
 
   std::shared_ptr<node_context> context_;
   lifecycle life_;
+  watchdog watchdog_;
+  topology before_;
   std::deque<pb::ToRouter> waiting_;
-  sequence_id current_id_ = 0;  // 0 while the thread is idle.
+  sequence_id current_id_ = 0;  // 0 while the runner is idle.
   bool current_cancelled_ = false;
 
-  // These three belong to the thread.
+  // These three belong to the runner.
   inspector inspect_;
   std::map<std::string, std::filesystem::path> model_folders_;
   std::map<std::string, std::shared_ptr<const tokenizer>> tokenizers_;  // Loaded when a prompt is first rewritten.
 
-  std::mutex mutex_;
-  std::condition_variable wake_;
-  std::optional<pb::ToRouter> handed_over_;
-  bool stopping_ = false;
-  std::thread thread_;
+  runner run_;  // Last, so that it ends first.
 };
 
 }  // namespace dynamo

@@ -1,5 +1,6 @@
 #include "actors/worker/router_feed.hpp"
 
+#include <algorithm>
 #include <utility>
 
 #include "actors/worker_status.hpp"
@@ -8,6 +9,12 @@ namespace dynamo {
 namespace {
 
 constexpr double transfers_remembered = 32;
+
+/// So that a slow transfer does not keep the router from ever trying another.
+constexpr std::chrono::seconds transfer_memory{30};
+
+/// So that the fixed delay of a few small transfers is not taken for their rate.
+constexpr double least_tokens = 256;
 
 }  // namespace
 
@@ -28,7 +35,8 @@ void router_feed::add_step(const step_work& work, time_point::duration took) {
 }
 
 void router_feed::add_transfer(int tokens, time_point::duration took) {
-  constexpr double kept = 1 - 1 / transfers_remembered;
+  const auto now = context_.now();
+  const double kept = now - std::exchange(last_transfer_, now) < transfer_memory ? 1 - 1 / transfers_remembered : 0;
   transfer_seconds_ = transfer_seconds_ * kept + to_milliseconds(took) / 1000;
   transfer_tokens_ = transfer_tokens_ * kept + tokens;
 }
@@ -62,7 +70,9 @@ void router_feed::describe(const backlog& on_hand, pb::WorkerStatus& status) con
   status.mutable_backlog()->set_free_blocks(pool_.free());
   auto& costs = *status.mutable_costs() = to_proto(steps_.costs());
   costs.set_has_prompts(steps_.has_seen_prompt());
-  costs.set_transfer_token(transfer_tokens_ > 0 ? transfer_seconds_ / transfer_tokens_ : 0);
+  costs.set_has_steps(steps_.has_seen_step());
+  if (context_.now() - last_transfer_ < transfer_memory)
+    costs.set_transfer_token(transfer_seconds_ / std::max(transfer_tokens_, least_tokens));
 }
 
 }  // namespace dynamo

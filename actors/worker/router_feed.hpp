@@ -36,6 +36,7 @@ private:
   step_fit steps_;
   double transfer_seconds_ = 0;  // These two are sums that fade.
   double transfer_tokens_ = 0;
+  time_point last_transfer_;
 };
 
 }  // namespace dynamo

@@ -58,7 +58,7 @@ worker::worker(std::shared_ptr<node_context> context, const pb::WorkerSettings& 
       life_{*context_},
       jobs_{*context_},
       routers_{*context_, engine_.pool()},
-      watchdog_{*context_, std::chrono::milliseconds{settings.step_timeout_ms()}},
+      watchdog_{*context_, std::chrono::milliseconds{settings.step_timeout_ms()}, "step_timeout"},
       parts_{.context = *context_,
              .engine = engine_,
              .jobs = jobs_,
@@ -196,10 +196,11 @@ void worker::start(pb::Job& job) {
 }
 
 void worker::cancel(sequence_id id) {
+  // First, so that a prefill worker ends the booking itself: its offer may have been lost with a link.
+  jobs_.close(id);
   exporter_.cancel(id);
   importer_.cancel(id);
   engine_.remove(id);
-  jobs_.close(id);
 }
 
 void worker::finish_handshake() {

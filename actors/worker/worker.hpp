@@ -4,11 +4,11 @@
 
 #include "actors/lifecycle.hpp"
 #include "actors/node.hpp"
+#include "actors/watchdog.hpp"
 #include "actors/worker/job_book.hpp"
 #include "actors/worker/kv_exporter.hpp"
 #include "actors/worker/kv_importer.hpp"
 #include "actors/worker/router_feed.hpp"
-#include "actors/worker/step_watchdog.hpp"
 #include "engine/executor.hpp"
 #include "engine/scheduler/scheduler.hpp"
 #include "transport/bulk.hpp"
@@ -55,7 +55,7 @@ private:
   lifecycle life_;
   job_book jobs_;
   router_feed routers_;
-  step_watchdog watchdog_;
+  watchdog watchdog_;
   worker_parts parts_;
   kv_exporter exporter_;
   kv_importer importer_;

@@ -69,7 +69,7 @@ void step_fit::add(const step_work& work, double seconds) {
 }
 
 step_costs step_fit::costs() const {
-  if (with_prompts_.weight + without_prompts_.weight == 0)
+  if (!has_seen_step())
     return typical;
   // The best fits that keep the typical proportions. Devices differ most in how prompts compare with streams.
   const auto scale_of = [](const sums& steps, const sums& otherwise) {

@@ -16,6 +16,7 @@ public:
 
   void add(const step_work& work, double seconds);
 
+  bool has_seen_step() const { return with_prompts_.weight + without_prompts_.weight > 0; }
   bool has_seen_prompt() const { return with_prompts_.weight > 0; }
   step_costs costs() const;
 

@@ -7,6 +7,7 @@
 #include "actors/router/router.hpp"
 #include "actors/stage/stage_node.hpp"
 #include "actors/worker/worker.hpp"
+#include "base/task_thread.hpp"
 #include "engine/echo_executor.hpp"
 #include "engine/model/native_executor.hpp"
 #include "engine/sim/sim_engine.hpp"
@@ -38,7 +39,9 @@ absl::StatusOr<any_node> make_stage(const pb::Launch& launch, context_ptr contex
   std::map<std::string, std::filesystem::path> folders;
   for (const auto& model : launch.models())
     folders[model.key()] = model.folder();
-  return std::make_shared<stage_node>(std::move(context), std::move(inspect), std::move(folders));
+  return std::make_shared<stage_node>(std::move(context), std::move(inspect), std::move(folders),
+                                      std::chrono::milliseconds{spec.stage_timeout_ms()},
+                                      std::bind_front(&task_thread::post, std::make_shared<task_thread>()));
 }
 
 absl::StatusOr<any_node> make_router(const pb::Launch& launch, context_ptr context) {

@@ -74,6 +74,56 @@ TEST_CASE("a stream stays on a draining worker until its replacement is ready, a
   CHECK(result.tokens == undisturbed.tokens);
 }
 
+TEST_CASE("a stream does not wait for a peer that is full, and moves once it has room") {
+  virtual_graph graph{1};
+  auto narrow = virtual_graph::sim_of(1000);
+  narrow.set_max_batch(1);
+  const auto leaving = graph.add_worker(pb::DECODE, narrow);
+  graph.add_worker(pb::DECODE, narrow);
+  graph.start();
+  const auto& result = graph.submit(make_sequence(1, counting(10), 2000));
+  graph.submit(make_sequence(2, counting(10, 1), 600));
+  graph.run_for(100ms);
+  graph.drain(leaving);
+  graph.run_for(2s);
+  CHECK(result.tokens.size() > 350);
+  CHECK_FALSE(graph.is_dead(leaving));
+  graph.run_for(2s);
+  CHECK(graph.is_dead(leaving));
+  CHECK(result.moves == 1);
+}
+
+TEST_CASE("new work passes over a draining worker even if its pool is the larger") {
+  virtual_graph graph{1};
+  const auto leaving = graph.add_worker(pb::DECODE, virtual_graph::sim_of(1000));
+  const auto smaller = graph.add_worker(pb::DECODE, virtual_graph::sim_of(20));
+  graph.start();
+  graph.submit(make_sequence(1, counting(10), 2000));
+  graph.run_for(100ms);
+  graph.drain(leaving);
+  graph.run_for(100ms);
+  const auto& fresh = graph.submit(make_sequence(2, counting(10), 2000));
+  graph.run_for(1s);
+  CHECK(fresh.prefill.decode_worker() == smaller);
+}
+
+TEST_CASE("a sequence that only a restarting node can hold waits for it") {
+  virtual_graph graph{1};
+  const auto large = graph.add_worker(pb::DECODE, virtual_graph::pool_of(200));
+  graph.add_worker(pb::DECODE, virtual_graph::pool_of(8), {}, "small");
+  graph.start();
+  const auto& resumed = start_stream(graph);
+  graph.set_expected(pb::DECODE, true);
+  graph.kill(large);
+  graph.run_for(1s);
+  const auto& fresh = graph.submit(2, counting(100));
+  graph.run_for(1s);
+  graph.add_worker(pb::DECODE, virtual_graph::pool_of(200));
+  graph.run_for(1s);
+  CHECK(resumed.tokens == counting(200, 1000));
+  CHECK(fresh.tokens == counting(100));
+}
+
 TEST_CASE("a draining router leaves once its queue is empty, and no stream notices") {
   virtual_graph graph{1};
   auto narrow = virtual_graph::sim_of(1000);
@@ -173,6 +223,23 @@ TEST_CASE("a worker that only the router can reach is passed over") {
   }
 }
 
+TEST_CASE("a cancelled sequence whose offer was lost with a link leaves no booking") {
+  for (unsigned seed = 0; seed < 20; ++seed) {
+    virtual_graph graph{seed};
+    const auto prefill = graph.add_worker(pb::PREFILL, virtual_graph::pool_of(64));
+    const auto decode = graph.add_worker(pb::DECODE, virtual_graph::pool_of(64));
+    graph.start();
+    graph.set_frozen(prefill, true);
+    graph.submit(1, counting(9));
+    graph.gateway().cancel(1);
+    graph.run_for(0ms);
+    graph.set_linked(prefill, decode, false);
+    graph.set_frozen(prefill, false);
+    graph.run_for(1s);
+    CHECK(graph.is_idle());
+  }
+}
+
 TEST_CASE("through deaths, drains and broken links of any replica, every answer is exact and nothing is left held") {
   unsigned failovers = 0;
   unsigned moves = 0;
@@ -186,14 +253,20 @@ TEST_CASE("through deaths, drains and broken links of any replica, every answer 
     const auto add = [&](pb::Role role) {
       auto settings = virtual_graph::pool_of(20 + static_cast<int>(random() % 20));
       settings.set_max_batch(3);
+      if (role == pb::STAGE)
+        return graph.add_stage();
       return role == pb::ROUTER ? graph.add_router() : graph.add_worker(role, settings);
     };
     const std::vector gateways{virtual_graph::gateway_id, graph.add_gateway()};
     std::vector<std::pair<pb::Role, replica_id>> slots{{pb::ROUTER, virtual_graph::router_id}};
     for (const auto role : {pb::ROUTER, pb::PREFILL, pb::PREFILL, pb::DECODE, pb::DECODE})
       slots.emplace_back(role, add(role));
+    if (seed % 4 < 2)
+      slots.emplace_back(pb::STAGE, add(pb::STAGE));
     graph.start();
-    const auto anyone = [&] { return random() % 4 == 0 ? gateways[random() % 2] : slots[random() % 6].second; };
+    const auto anyone = [&] {
+      return random() % 4 == 0 ? gateways[random() % 2] : slots[random() % slots.size()].second;
+    };
 
     std::map<sequence_id, std::pair<std::vector<token_id>, const outcome*>> expected;
     std::vector<std::pair<replica_id, replica_id>> cuts;
@@ -206,7 +279,7 @@ TEST_CASE("through deaths, drains and broken links of any replica, every answer 
       if (const sequence_id victim = id - random() % 3; random() % 6 == 0 && expected.erase(victim) > 0)
         graph.gateway(gateways[victim % 2]).cancel(victim);
 
-      auto& [role, replica] = slots[random() % 6];
+      auto& [role, replica] = slots[random() % slots.size()];
       if (const auto fault = random() % 12; fault == 0) {
         graph.kill(std::exchange(replica, add(role)));
       } else if (fault <= 2) {

@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "actors/router/router.hpp"
+#include "actors/stage/stage_node.hpp"
 #include "actors/worker/worker.hpp"
 #include "engine/echo_executor.hpp"
 #include "engine/sim/sim_engine.hpp"
@@ -142,6 +143,14 @@ replica_id virtual_graph::add_router() {
   return join(added);
 }
 
+replica_id virtual_graph::add_stage() {
+  auto& added = add(pb::STAGE);
+  added.logic = std::make_shared<stage_node>(
+      added.world, [](auto&...) { return absl::OkStatus(); }, std::map<std::string, std::filesystem::path>{}, 0ms,
+      [world = added.world](std::function<void()> task) { world->post(std::move(task)); });
+  return join(added);
+}
+
 pb::WorkerSettings virtual_graph::pool_of(int blocks, int block_size) {
   pb::WorkerSettings settings;
   settings.set_engine(pb::ECHO);
@@ -166,8 +175,11 @@ pb::WorkerSettings virtual_graph::sim_of(int blocks) {
   return settings;
 }
 
-replica_id virtual_graph::add_worker(pb::Role role, const pb::WorkerSettings& settings, const std::string& model) {
+replica_id virtual_graph::add_worker(pb::Role role, const pb::WorkerSettings& settings, const std::string& model,
+                                     const std::string& node) {
   auto& added = add(role);
+  if (!node.empty())
+    added.record.set_node(node);
   const auto wanted = worker::options_for(settings);
   const sim_timer timer = std::bind_front(&node_context::post_after, added.world.get());
   const bool simulated = settings.engine() == pb::SIM;
@@ -183,13 +195,20 @@ replica_id virtual_graph::add_worker(pb::Role role, const pb::WorkerSettings& se
 }
 
 void virtual_graph::start() {
-  const auto add_edge = [this](const char* from, const char* to) {
+  const auto add_edge = [this](const std::string& from, const std::string& to) {
     edges_.emplace_back().set_from(from);
     edges_.back().set_to(to);
   };
-  add_edge("GATEWAY", "ROUTER");
-  const bool splits =
-      std::ranges::any_of(replicas_, [](const auto& entry) { return entry.second->record.role() == pb::PREFILL; });
+  const auto has = [this](pb::Role role) {
+    return std::ranges::any_of(replicas_, [role](const auto& entry) { return entry.second->record.role() == role; });
+  };
+  add_edge("GATEWAY", has(pb::STAGE) ? "STAGE" : "ROUTER");
+  if (has(pb::STAGE))
+    add_edge("STAGE", "ROUTER");
+  for (const auto& [id, each] : replicas_)
+    if (each->record.node() != pb::Role_Name(each->record.role()))
+      add_edge("ROUTER", each->record.node());
+  const bool splits = has(pb::PREFILL);
   if (splits) {
     add_edge("ROUTER", "PREFILL");
     add_edge("PREFILL", "DECODE");

@@ -40,8 +40,12 @@ public:
   static pb::WorkerSettings sim_of(int blocks);
 
   /// Prefill workers follow the router and lead to every decode worker. Without any, those follow the router. Replicas
-  /// may be added before `start` or after.
-  replica_id add_worker(pb::Role role, const pb::WorkerSettings& settings, const std::string& model = {});
+  /// may be added before `start` or after. A node is named after its role, but for a second one that follows the
+  /// router.
+  replica_id add_worker(pb::Role role, const pb::WorkerSettings& settings, const std::string& model = {},
+                        const std::string& node = {});
+  /// Stages come between the gateways and the routers, and pass everything on.
+  replica_id add_stage();
   replica_id add_router();
   replica_id add_gateway();
   void start();

@@ -36,7 +36,7 @@ struct contest {
     options.push_back({&table.views()[table.slot_of(id)], &wanted, overlap});
   }
 
-  std::vector<double> costs(task part = pb::Candidate::AGGREGATED) {
+  std::vector<double> costs(worker_task part = pb::Candidate::AGGREGATED) {
     policy->score(part, options, table);
     std::vector<double> result;
     result.reserve(options.size());
@@ -125,10 +125,10 @@ TEST_CASE("the random policy reaches every worker about as often") {
 }
 
 TEST_CASE("the cost is queueing, prefill and the delay to others, in seconds") {
-  worker_view worker{.free_blocks = 1000, .costs = {.step = 0.01, .stream = 0.001, .prompt_token = 0.002}};
+  worker_view worker{.free_blocks = 1000, .costs = {{.step = 0.01, .stream = 0.001, .prompt_token = 0.002}}};
   const demand wanted{.tokens = 160, .block_size = 16, .expected_output = 100};
   const candidate option{&worker, &wanted, 5};
-  const auto cost = [&](task part = pb::Candidate::AGGREGATED) {
+  const auto cost = [&](worker_task part = pb::Candidate::AGGREGATED) {
     return doctest::Approx{predict_seconds(part, option)};
   };
   CHECK(cost() == 0.01 + 0.16);
@@ -136,7 +136,7 @@ TEST_CASE("the cost is queueing, prefill and the delay to others, in seconds") {
   CHECK(cost() == 0.01 + 0.16 + 0.1);
   worker.load.work = {.streams = 2};
   CHECK(cost() == 0.012 + 0.16 * 3 + 100 * 0.004);
-  worker.transfer_token = 0.0001;
+  worker.costs.transfer_token = 0.0001;
   CHECK(cost(pb::Candidate::DECODE) == 0.012 + 0.008 + 100 * 0.004);
   worker.load.work = {};
   worker.free_blocks = 1;

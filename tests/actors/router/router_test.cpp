@@ -167,6 +167,41 @@ TEST_CASE("the cost learns from step times which worker is slow") {
     CHECK(each.cost() == doctest::Approx{each.worker() == slow ? 3.005 : 0.305}.epsilon(0.1).scale(0));
 }
 
+TEST_CASE("decode workers that compute no prompt are calibrated too, and equal ones take turns") {
+  virtual_graph graph{1};
+  graph.add_worker(pb::PREFILL, virtual_graph::sim_of(4000));
+  auto sluggish = virtual_graph::sim_of(4000);
+  sluggish.mutable_sim()->set_step_ms(50);
+  const auto slow = graph.add_worker(pb::DECODE, sluggish);
+  const auto equal = add_sims(graph, 7, 4000);
+  graph.start();
+  std::map<replica_id, int> served;
+  for (int i = 1; i <= 40; ++i)
+    ++served[ask(graph, make_sequence(i, question(i, i <= 4 ? 6 : 200), 3)).prefill.decode_worker()];
+  CHECK(served[slow] <= 1);
+  for (const auto id : equal)
+    CHECK(served[id] >= 4);
+}
+
+TEST_CASE("a prompt goes where its blocks fit, and waits in the router while they fit nowhere") {
+  virtual_graph graph{1};
+  const auto workers = add_sims(graph, 2, 500);
+  graph.start();
+  for (int i = 0; i < 5; ++i) {
+    auto running = make_sequence(i + 1, question(i, i == 0 ? 1200 : 8), i == 0 ? 700 : 150);
+    running.set_pinned_decode_worker(workers[i == 0 ? 0 : 1]);
+    graph.submit(running);
+    graph.run_for(i == 0 ? 1500ms : 0ms);
+  }
+  const auto& fitting = graph.submit(make_sequence(10, question(10, 1000), 20));
+  graph.submit(make_sequence(11, question(11, 1100), 1));
+  graph.run_for(10ms);
+  CHECK(graph.load(virtual_graph::router_id).queued_requests() == 1);
+  graph.run_for(20s);
+  CHECK(fitting.prefill.decode_worker() == workers[1]);
+  CHECK(graph.is_idle());
+}
+
 TEST_CASE("a prefill worker is used when a prompt would hold up running streams, and not otherwise") {
   auto chosen = virtual_graph::routed_by();
   chosen.conditional = true;

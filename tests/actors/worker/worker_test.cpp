@@ -193,13 +193,36 @@ TEST_CASE("a peer with another layout is refused at the handshake, and the other
     CHECK(result.prefill.decode_worker() == decode);
   }
 
-  pb::KvFormat format;
-  auto other = format;
-  other.set_dtype("f32");
-  CHECK(fails_with(check_same_format(format, other), "kv_dtype"));
-  other = format;
-  other.set_weights("tuned");
-  CHECK(fails_with(check_same_format(format, other), "weights"));
+  pb::KvFormat tuned;
+  tuned.set_weights("tuned");
+  CHECK(fails_with(check_same_format({}, tuned), "weights"));
+}
+
+TEST_CASE("a peer with another dtype is refused at the handshake, and the output is a single worker's") {
+  auto wide = virtual_graph::sim_of(64);
+  wide.set_kv_dtype("f32");
+  virtual_graph mixed{1};
+  mixed.add_worker(pb::PREFILL, virtual_graph::sim_of(64));
+  mixed.add_worker(pb::DECODE, wide);
+  const auto decode = mixed.add_worker(pb::DECODE, virtual_graph::sim_of(64));
+  mixed.start();
+  virtual_graph single{1};
+  single.add_worker(pb::DECODE, virtual_graph::sim_of(64));
+  single.start();
+  for (const sequence_id id : {1, 2, 3}) {
+    const auto& result = mixed.submit(id, counting(20, static_cast<token_id>(id)));
+    const auto& alone = single.submit(id, counting(20, static_cast<token_id>(id)));
+    mixed.run_for(1s);
+    single.run_for(1s);
+    CHECK(result.prefill.decode_worker() == decode);
+    CHECK(result.tokens == alone.tokens);
+  }
+
+  virtual_graph unmatched{1};
+  const auto prefill = unmatched.add_worker(pb::PREFILL, wide);
+  unmatched.add_worker(pb::DECODE, virtual_graph::sim_of(64));
+  unmatched.start();
+  CHECK(fails_with(unmatched.failures[prefill], "prefill has kv_dtype f32, and decode has f16"));
 }
 
 TEST_CASE("through cancellations, freezes, deaths and small pools every answer is exact and nothing is left held") {

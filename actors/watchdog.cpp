@@ -1,4 +1,4 @@
-#include "actors/worker/step_watchdog.hpp"
+#include "actors/watchdog.hpp"
 
 #include <utility>
 
@@ -9,13 +9,13 @@ constexpr int ticks_in_timeout = 8;
 
 }  // namespace
 
-void step_watchdog::on_launch() {
+void watchdog::on_launch() {
   running_ = true;
   ticks_in_step_ = 0;
   schedule_tick();
 }
 
-void step_watchdog::tick() {
+void watchdog::tick() {
   tick_due_ = false;
   if (!running_)
     return;
@@ -24,11 +24,11 @@ void step_watchdog::tick() {
     schedule_tick();
   else
     context_.report_failure(make_error(absl::StatusCode::kDeadlineExceeded,
-                                       "a step has taken more than {}ms (the node's step_timeout)", timeout_.count()));
+                                       "a step has taken more than {}ms (the node's {})", timeout_.count(), key_));
 }
 
-void step_watchdog::schedule_tick() {
-  if (!std::exchange(tick_due_, true))
+void watchdog::schedule_tick() {
+  if (timeout_.count() > 0 && !std::exchange(tick_due_, true))
     context_.post_after(time_point::duration{timeout_} / ticks_in_timeout, [this] { tick(); });
 }
 
