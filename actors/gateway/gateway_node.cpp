@@ -161,9 +161,16 @@ absl::Status gateway_node::can_serve(const std::string& model) const {
   return known.usable && known.may_come ? absl::OkStatus() : view_->no_path(model);
 }
 
-void gateway_node::await(const std::function<bool(const dynamo::topology&)>& condition) const {
+bool gateway_node::await(const std::function<bool(const dynamo::topology&)>& condition, time_point deadline,
+                         const std::stop_token& stop) const {
+  const auto wake = [this] {
+    const std::lock_guard lock{mutex_};
+    changed_.notify_all();
+  };
+  const std::stop_callback on_stop{stop, wake};
   std::unique_lock lock{mutex_};
-  changed_.wait(lock, [&] { return condition(view_->members()); });
+  changed_.wait_until(lock, deadline, [&] { return stop.stop_requested() || condition(view_->members()); });
+  return condition(view_->members());
 }
 
 void gateway_node::drain(std::chrono::milliseconds timeout) {

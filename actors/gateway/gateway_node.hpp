@@ -8,6 +8,7 @@
 #include <memory>
 #include <mutex>
 #include <set>
+#include <stop_token>
 
 #include "actors/gateway/dispatcher.hpp"
 #include "actors/gateway/sequence_tracker.hpp"
@@ -32,8 +33,10 @@ public:
   /// Takes new limits. Thread-safe.
   void configure(const pb::GatewaySettings& settings);
 
-  /// Waits until `condition` holds of this gateway's topology. Not for the actor's thread.
-  void await(const std::function<bool(const dynamo::topology&)>& condition) const;
+  /// Waits until `condition` holds of this gateway's topology. False if the deadline or a stop comes first. Not for the
+  /// actor's thread.
+  bool await(const std::function<bool(const dynamo::topology&)>& condition, time_point deadline,
+             const std::stop_token& stop) const;
 
   /// Closes admission, waits at most `timeout` for the running sequences, and fails the rest. Not for the actor's
   /// thread.

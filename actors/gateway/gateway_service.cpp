@@ -1,6 +1,7 @@
 #include "actors/gateway/gateway_service.hpp"
 
 #include <algorithm>
+#include <thread>
 #include <utility>
 
 #include "actors/gateway/openai/graph_json.hpp"
@@ -62,16 +63,27 @@ void gateway_service::commit(std::shared_ptr<const model_catalog> catalog) {
   const std::scoped_lock lock{mutex_};
   DYNAMO_ASSERT(node_ != nullptr);
   node_->configure(catalog->settings);
+  replaced_ = frontends_;
   frontends_ = std::make_shared<const frontend_set>(std::move(catalog), *node_, frontends_.get());
   if (http_)
     http_->attach(frontends_);
+}
+
+bool gateway_service::await_earlier_requests(time_point deadline, const std::stop_token& stop) const {
+  std::unique_lock lock{mutex_};
+  const auto replaced = replaced_;
+  lock.unlock();
+  while (!replaced.expired() && !stop.stop_requested() && std::chrono::steady_clock::now() < deadline)
+    std::this_thread::sleep_for(std::chrono::milliseconds{1});
+  return replaced.expired();
 }
 
 absl::StatusOr<std::shared_ptr<const frontend>> gateway_service::text_side(std::string_view model) const {
   const auto current = committed();
   if (!current)
     return absl::UnavailableError("the server is still loading its model");
-  return current->find(model);
+  DYNAMO_ASSIGN_OR_RETURN(const auto found, current->find(model));
+  return std::shared_ptr<const frontend>{current, found.get()};
 }
 
 std::shared_ptr<gateway_node> gateway_service::node() const {

@@ -2,6 +2,7 @@
 
 #include <memory>
 #include <mutex>
+#include <stop_token>
 #include <string>
 #include <string_view>
 
@@ -30,7 +31,12 @@ public:
   /// Opens the API, or switches it to new models and settings; running requests end as they began. After `make_node`.
   void commit(std::shared_ptr<const model_catalog> catalog);
 
-  /// By the model's name in the API; an empty name means the first. Keep `node()` for as long as it is in use.
+  /// Waits until no request that came before the last `commit` has yet to be submitted. Such a one needs the workers of
+  /// the old graph. False if the deadline or a stop comes first.
+  bool await_earlier_requests(time_point deadline, const std::stop_token& stop) const;
+
+  /// By the model's name in the API; an empty name means the first. Keep `node()` for as long as it is in use. Until it
+  /// is let go, it counts as a request that has yet to be submitted.
   absl::StatusOr<std::shared_ptr<const frontend>> text_side(std::string_view model) const;
 
   /// Null before `make_node`.
@@ -56,6 +62,7 @@ private:
   mutable std::mutex mutex_;
   std::shared_ptr<gateway_node> node_;
   std::shared_ptr<const frontend_set> frontends_;
+  std::weak_ptr<const frontend_set> replaced_;
   std::unique_ptr<http_gateway> http_;  // Last, so that it stops before the node goes.
 };
 

@@ -84,15 +84,25 @@ pb::Process actor_host::describe() const {
 }
 
 absl::Status actor_host::start(replica_id id, const node_factory& make, event_sink events) {
-  auto context = std::make_shared<host::shell>(id, std::move(events), state_->line);
-  auto logic = make(context);
-  if (!logic.ok()) {
-    context->discard();
-    return logic.status();
-  }
-  context->bind(*std::move(logic), state_->actors);
-  state_->board.adopt(std::move(context));
-  return absl::OkStatus();
+  return start_later(id, std::move(events))(make);
+}
+
+actor_host::starter actor_host::start_later(replica_id id, event_sink events) {
+  return [id, events = std::move(events), line = state_->line, parts = state_.get()](const node_factory& make) {
+    const auto context = std::make_shared<host::shell>(id, events, line);
+    auto logic = make(context);
+    auto status = logic.ok() ? absl::UnavailableError("the process is stopping") : logic.status();
+    if (logic.ok()) {
+      line->call([&] {
+        context->bind(*std::move(logic), parts->actors);
+        parts->board.adopt(context);
+        status = absl::OkStatus();
+      });
+    }
+    if (!status.ok())
+      context->discard();
+    return status;
+  };
 }
 
 void actor_host::update(const pb::Directory& directory) {

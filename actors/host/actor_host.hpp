@@ -16,6 +16,7 @@ public:
   /// Gets `ready`, `drained` and `failed`, on the thread that reports them, and nothing after the host is destroyed.
   using event_sink = std::function<void(pb::ToSupervisor)>;
   using node_factory = std::function<absl::StatusOr<any_node>(std::shared_ptr<node_context>)>;
+  using starter = std::function<absl::Status(const node_factory&)>;
 
   /// Fails if the certificates cannot be used.
   static absl::StatusOr<std::unique_ptr<actor_host>> create(const pb::Network& network);
@@ -31,6 +32,9 @@ public:
 
   /// Calls `make`, which may take long, and starts the actor. It gets its first topology once `update` has listed it.
   absl::Status start(replica_id id, const node_factory& make, event_sink events);
+
+  /// The same, to be called once on a thread that may outlive this host. It then fails, and drops the node.
+  starter start_later(replica_id id, event_sink events);
 
   /// Never blocks. The replicas here that its own entry lists are members, and one that it no longer lists is stopped.
   void update(const pb::Directory& directory);

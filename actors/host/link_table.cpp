@@ -33,6 +33,14 @@ std::string name_of(const Names& nodes, const std::string& address) {
   return absl::Utf8SafeCHexEscape(fmt::format("{} at {}", who, address));
 }
 
+pb::Replica successor_of(const pb::Replica& replica) {
+  pb::Replica successor;
+  successor.set_node(replica.node());
+  successor.set_role(replica.role());
+  successor.set_model(replica.model());
+  return successor;
+}
+
 void sort_replicas(google::protobuf::RepeatedPtrField<pb::Replica>& replicas) {
   std::stable_sort(replicas.pointer_begin(), replicas.pointer_end(), [](const pb::Replica* a, const pb::Replica* b) {
     return std::forward_as_tuple(a->role(), a->node(), a->id()) < std::forward_as_tuple(b->role(), b->node(), b->id());
@@ -79,6 +87,7 @@ void link_table::set_directory(pb::Directory directory, time_point now) {
     other.ours_to_dial = process.port() != 0 && process.port() <= std::numeric_limits<std::uint16_t>::max() &&
                          std::pair{born_us_, id_} > std::pair{process.born_us(), process.id()};
   }
+  absl::erase_if(seen_draining_, [this](replica_id id) { return !awaited_.contains(id) && !is_member(id); });
   admit_locals();
 }
 
@@ -153,6 +162,8 @@ void link_table::set_roster(link_id link, const pb::Process& roster, time_point 
       continue;
     }
     other->roster[replica.id()] = replica;
+    if (replica.state() == pb::Replica::DRAINING)
+      seen_draining_.insert(replica.id());
     if (const auto found = awaited_.find(replica.id()); found != awaited_.end())
       found->second = time_point::min();
   }
@@ -265,10 +276,14 @@ link_table::merged link_table::merge(time_point now) const {
       *members.add_expected() = replica;
   for (const auto& process : directory_.processes()) {
     const bool here = process.id() == id_;
-    if (!here && peers_.at(process.id()).state == phase::gone)
-      continue;
+    const bool gone = !here && peers_.at(process.id()).state == phase::gone;
     for (const auto& replica : process.replicas()) {
-      if (!is_absent(replica))
+      if (replica.state() != pb::Replica::DRAINING && seen_draining_.contains(replica.id())) {
+        // The listing is stale, and the next may well have a successor.
+        *members.add_expected() = successor_of(replica);
+        continue;
+      }
+      if (gone || !is_absent(replica))
         continue;
       members.set_linking(members.linking() || awaited_.at(replica.id()) > now);
       if (!here && replica.state() != pb::Replica::DRAINING)

@@ -125,6 +125,9 @@ private:
 
   /// Until when each listed replica counts as being linked. The minimum once it has been a member.
   absl::flat_hash_map<replica_id, time_point> awaited_;
+
+  /// Those that a roster has shown DRAINING. Kept while they are listed, since an idle one is gone in a moment.
+  absl::flat_hash_set<replica_id> seen_draining_;
 };
 
 /// The first few of the nodes that have replicas in a process.

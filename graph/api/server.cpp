@@ -22,6 +22,9 @@ namespace {
 using node_list = std::vector<const pb::NodeSpec*>;
 using catalog_list = std::vector<std::shared_ptr<const model_catalog>>;
 
+/// For each wait on the gateways. Past it a graph goes ahead, since a few requests may fail but none hangs.
+constexpr std::chrono::seconds gateway_patience{30};
+
 std::atomic<bool> can_start_children = false;
 
 void require(const absl::Status& status, error_kind kind) {
@@ -42,13 +45,18 @@ node_list runnable_nodes(const pb::GraphSpec& spec, const cluster_options& where
   return local;
 }
 
+std::uint64_t link_timeout_ms(const pb::GraphSpec& spec, const cluster_options& where) {
+  std::uint64_t longest = 0;
+  for (const auto& node : spec.nodes())
+    longest = std::max(longest, node.heartbeat_timeout_ms());
+  return where.discovery.empty() ? 0 : longest;
+}
+
 pb::Network network_for(const pb::GraphSpec& spec, const cluster_options& where) {
   auto chosen = choose_network(where);
   const auto kind = absl::IsInvalidArgument(chosen.status()) ? error_kind::bad_graph : error_kind::failed;
   auto network = require(std::move(chosen), kind);
-  if (!where.discovery.empty())
-    for (const auto& node : spec.nodes())
-      network.set_link_timeout_ms(std::max(network.link_timeout_ms(), node.heartbeat_timeout_ms()));
+  network.set_link_timeout_ms(link_timeout_ms(spec, where));
   return network;
 }
 
@@ -69,7 +77,7 @@ struct server::state {
 
   void start(pb::GraphSpec spec) {
     const auto local = runnable_nodes(spec, where);
-    const auto network = network_for(spec, where);
+    network = network_for(spec, where);
     // First, so that a port in use is reported before a long download.
     const scaler set_count = [this](const std::string& node, std::uint32_t count) { return scale(node, count); };
     for (const auto* node : local)
@@ -105,9 +113,16 @@ struct server::state {
     const auto started = require(replicas->await_trial(), error_kind::failed);
     // A model enters the API once its workers are in sight, and leaves it before they drain.
     await_gateways(started, pb::Replica::STARTING);
+    require_running();
     adopt(spec, catalogs);
+    await_earlier_requests();
     replicas->commit();
     await_gateways(started, pb::Replica::READY);
+    if (const auto wanted = link_timeout_ms(spec, where); wanted != network.link_timeout_ms())
+      spdlog::warn(
+          "the longest heartbeat_timeout is now {}ms, but the links of this host's main process keep {}ms until it is "
+          "restarted",
+          wanted, network.link_timeout_ms());
   }
 
   absl::Status scale(const std::string& node, std::uint32_t count) {
@@ -182,17 +197,29 @@ struct server::state {
 
   /// Until each gateway has seen those of `ids` that still live reach that state.
   void await_gateways(const std::vector<replica_id>& ids, pb::Replica::State least) const {
-    for (const auto& each : gateways) {
-      each.service->node()->await([&](const topology& seen) {
-        return std::ranges::all_of(ids, [&](replica_id id) {
-          const auto* replica = seen.find(id);
-          return (replica != nullptr && replica->state() >= least) || !replicas->is_alive(id);
-        });
+    const auto all_seen = [&](const topology& seen) {
+      return std::ranges::all_of(ids, [&](replica_id id) {
+        const auto* replica = seen.find(id);
+        return (replica != nullptr && replica->state() >= least) || !replicas->is_alive(id);
       });
-    }
+    };
+    const auto deadline = std::chrono::steady_clock::now() + gateway_patience;
+    for (const auto& each : gateways)
+      if (!each.service->node()->await(all_seen, deadline, stopping.get_token()) && !stopping.stop_requested())
+        spdlog::warn("{} has not seen all the new replicas within {}s, and goes on without them", each.name,
+                     gateway_patience.count());
+  }
+
+  void await_earlier_requests() const {
+    const auto deadline = std::chrono::steady_clock::now() + gateway_patience;
+    for (const auto& each : gateways)
+      if (!each.service->await_earlier_requests(deadline, stopping.get_token()) && !stopping.stop_requested())
+        spdlog::warn("{} is still preparing a request for the old graph after {}s, and it may fail", each.name,
+                     gateway_patience.count());
   }
 
   const cluster_options where;
+  pb::Network network;
   std::once_flag stopped;
   std::stop_source stopping;
   std::mutex reloading;

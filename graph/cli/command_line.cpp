@@ -1,5 +1,3 @@
-#include <sys/resource.h>
-
 #include <algorithm>
 #include <vector>
 
@@ -8,6 +6,7 @@
 #include "graph/cli/inputs.hpp"
 #include "graph/cli/options.hpp"
 #include "graph/cli/report.hpp"
+#include "graph/supervisor/replica.hpp"
 #include "transport/certificates.hpp"
 
 namespace dynamo {
@@ -16,15 +15,6 @@ namespace {
 
 constexpr int exit_failure = 1;
 constexpr int exit_usage = 2;
-
-/// Each stream takes a descriptor, and the usual soft limit is 1,024.
-void raise_descriptor_limit() {
-  rlimit limit{};
-  if (::getrlimit(RLIMIT_NOFILE, &limit) != 0)
-    return;
-  limit.rlim_cur = limit.rlim_max;
-  ::setrlimit(RLIMIT_NOFILE, &limit);
-}
 
 absl::Status print_report(const graph_file::resolved_graph& graph, report_format format) {
   if (format == report_format::dot)

@@ -29,6 +29,7 @@ constexpr auto kind_table = std::to_array<kind_row>({
 
 using role_set = unsigned;
 constexpr role_set gateways = 1U << pb::GATEWAY;
+constexpr role_set stages = 1U << pb::STAGE;
 constexpr role_set routers = 1U << pb::ROUTER;
 constexpr role_set workers = 1U << pb::PREFILL | 1U << pb::DECODE;
 constexpr role_set every_role = ~0U;
@@ -72,6 +73,10 @@ const std::vector<key_row>& key_table() {
      DYNAMO_STORE(set_restart_backoff_ms(v.number))},
     {"drain_timeout", supervised, "5m", duration("0s", "24h"),
      DYNAMO_STORE(set_drain_timeout_ms(v.number))},
+    {"start_timeout", supervised, "30m", duration("10ms", "24h"),
+     DYNAMO_STORE(set_start_timeout_ms(v.number))},
+    {"stage_timeout", stages, "10m", duration("10ms", "24h"),
+     DYNAMO_STORE(set_stage_timeout_ms(v.number))},
 
     {"http", gateways, "true", boolean,
      DYNAMO_STORE(mutable_gateway()->set_http(v.number != 0))},
@@ -168,6 +173,8 @@ absl::Status unknown_key(std::string_view key, std::string_view kind, const name
     if (std::ranges::any_of(key_table(), takes_key))
       owners.push_back(name);
   }
+  if (owners.empty())
+    return invalid("{} is a key of a kind that a program registers, not of a {} node", quote(key), kind);
   return invalid("{} is a key of a {} node, not of a {} node", quote(key), one_of(owners), kind);
 }
 

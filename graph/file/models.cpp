@@ -1,5 +1,8 @@
 #include "graph/file/models.hpp"
 
+#include <absl/strings/escaping.h>
+#include <absl/strings/numbers.h>
+
 #include <algorithm>
 
 #include "text/utf8.hpp"
@@ -202,6 +205,17 @@ absl::Status resolve_models(const std::optional<setting>& graph_model, resolved_
     }
   }
   return absl::OkStatus();
+}
+
+std::string describe_model(std::string_view key) {
+  const auto whole = [](std::string_view text) { return "'" + absl::Utf8SafeCHexEscape(std::string{text}) + "'"; };
+  const auto colon = key.find(':');
+  std::size_t length = 0;
+  if (colon == std::string_view::npos || !absl::SimpleAtoi(std::string{key.substr(0, colon)}, &length) ||
+      length >= key.size() - colon - 1)
+    return whole(key);
+  const auto source = key.substr(colon + length + 2);
+  return fmt::format("{} as {}", source.empty() ? "no model" : whole(source), whole(key.substr(colon + 1, length)));
 }
 
 }  // namespace dynamo::graph_file

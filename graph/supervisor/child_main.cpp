@@ -57,12 +57,11 @@ absl::Status serve(const pb::Launch& launch) {
   *listening.mutable_listening() = host->describe();
   tell_supervisor(listening);
 
-  const std::jthread loader{[&] {
-    start_replica(*host, launch, [&loaded](const pb::ToSupervisor& event) {
-      loaded = true;
-      tell_supervisor(event);
-    });
-  }};
+  const auto report = [&loaded](const pb::ToSupervisor& event) {
+    loaded = true;
+    tell_supervisor(event);
+  };
+  const std::jthread loader{[&] { start_replica(host->start_later(launch.id(), report), launch, report); }};
   for (pb::ToChild order; read_frame(child_channel, order);) {
     if (order.has_directory())
       host->update(order.directory());
@@ -82,6 +81,7 @@ void run_child() {
   ::prctl(PR_SET_NAME, program_invocation_short_name);
   ::fcntl(child_channel, F_SETFD, FD_CLOEXEC);
   prepare_process();
+  raise_descriptor_limit();
   forward_signals();
   pb::ToChild order;
   if (!read_frame(child_channel, order) || !order.has_launch()) {

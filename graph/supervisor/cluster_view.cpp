@@ -1,14 +1,21 @@
 #include "graph/supervisor/cluster_view.hpp"
 
+#include <absl/strings/escaping.h>
+
 #include <algorithm>
+#include <limits>
 #include <utility>
 
+#include "actors/topology.hpp"
+#include "graph/file/models.hpp"
 #include "transport/protocol.hpp"
 
 namespace dynamo {
 namespace {
 
-constexpr std::size_t max_remembered_orders = 16384;
+bool beats(const pb::ScaleOrder& a, const pb::ScaleOrder& b) {
+  return std::pair{a.stamp(), a.id()} > std::pair{b.stamp(), b.id()};
+}
 
 void add_health(pb::Directory& directory, const pb::NodeHealth& other) {
   for (auto& known : *directory.mutable_health()) {
@@ -29,26 +36,44 @@ void add_health(pb::Directory& directory, const pb::NodeHealth& other) {
 std::vector<pb::ScaleOrder> cluster_view::update(std::vector<pb::Host> others) {
   others_ = std::move(others);
   std::vector<pb::ScaleOrder> fresh;
-  std::set<std::uint64_t> standing;
   for (const auto& host : others_) {
     for (const auto& each : host.orders()) {
-      standing.insert(each.id());
-      if (!seen_.insert(each.id()).second)
+      auto& winner = winners_[each.node()];
+      if (!beats(each, winner))
         continue;
-      seen_by_age_.push_back(each.id());
-      if (listed_)
+      winner = each;
+      // A host that has given an order has joined the contest for that node, even if etcd was away.
+      if (listed_ || orders_.contains(each.node()))
         fresh.push_back(each);
     }
   }
   listed_ = true;
-  while (seen_.size() > standing.size() + max_remembered_orders) {
-    const auto oldest = seen_by_age_.front();
-    seen_by_age_.pop_front();
-    if (standing.contains(oldest))
-      seen_by_age_.push_back(oldest);
-    else
-      seen_.erase(oldest);
+  return fresh;
+}
+
+std::vector<std::string> cluster_view::new_mismatches() {
+  if (models_.empty())
+    return {};
+  std::set<std::string> found;
+  for (const auto& host : others_) {
+    for (const auto& process : host.directory().processes()) {
+      for (const auto& replica : process.replicas()) {
+        const auto own = models_.find(replica.node());
+        const bool known = own != models_.end();
+        if (!is_worker(replica.role()) || replica.state() != pb::Replica::READY ||
+            (known && own->second == replica.model()))
+          continue;
+        found.insert(fmt::format(
+            "the node '{}' of the host at '{}' serves {}, but this host's graph {}, so the two cannot work together",
+            absl::Utf8SafeCHexEscape(replica.node()), absl::Utf8SafeCHexEscape(host.address()),
+            graph_file::describe_model(replica.model()),
+            known ? "expects " + graph_file::describe_model(own->second) : "has no worker of that name"));
+      }
+    }
   }
+  std::vector<std::string> fresh;
+  std::ranges::set_difference(found, mismatches_, std::back_inserter(fresh));
+  mismatches_ = std::move(found);
   return fresh;
 }
 
@@ -56,11 +81,15 @@ bool cluster_view::runs(const std::string& node) const {
   return std::ranges::any_of(others_, [&](const pb::Host& host) { return host.nodes().contains(node); });
 }
 
-void cluster_view::order(const std::string& node, std::uint32_t replicas, std::uint64_t id) {
+void cluster_view::order(const std::string& node, std::uint32_t replicas, std::uint64_t id,
+                         std::int64_t wall_clock_us) {
   auto& latest = orders_[node];
   latest.set_node(node);
   latest.set_replicas(replicas);
   latest.set_id(id);
+  auto& winner = winners_[node];
+  latest.set_stamp(std::max(wall_clock_us, std::min(winner.stamp(), std::numeric_limits<std::int64_t>::max() - 1) + 1));
+  winner = latest;
 }
 
 pb::Host cluster_view::record(const std::string& address, const pb::Directory& local,

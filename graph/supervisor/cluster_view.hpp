@@ -1,10 +1,10 @@
 #pragma once
 
 #include <cstdint>
-#include <deque>
 #include <map>
 #include <set>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "transport/proto/cluster.pb.h"
@@ -14,14 +14,21 @@ namespace dynamo {
 /// What a supervisor knows of the other hosts, and the replica counts that it has ordered from them.
 class cluster_view {
 public:
-  /// Returns the orders to obey now. Those of the first listing are older than this host, and are not for it.
+  /// Returns the orders to obey now, in turn: each beats all that came before it for its node, so every host ends with
+  /// the same. Those of the first listing are older than this host, and are not for it.
   std::vector<pb::ScaleOrder> update(std::vector<pb::Host> others);
+
+  /// The key of each worker node's model in this host's graph.
+  void expect_models(std::map<std::string, std::string> models) { models_ = std::move(models); }
+
+  /// Describes the ready workers of other hosts that serve something else, each case once for as long as it lasts.
+  std::vector<std::string> new_mismatches();
 
   /// Whether another host runs the node.
   bool runs(const std::string& node) const;
 
-  /// Replaces this host's last order for the node.
-  void order(const std::string& node, std::uint32_t replicas, std::uint64_t id);
+  /// Replaces this host's last order for the node with one that beats all that it has seen, whatever its clock says.
+  void order(const std::string& node, std::uint32_t replicas, std::uint64_t id, std::int64_t wall_clock_us);
 
   pb::Host record(const std::string& address, const pb::Directory& local,
                   const std::map<std::string, std::uint32_t>& counts) const;
@@ -34,8 +41,9 @@ private:
   std::vector<pb::Host> others_;
   std::map<std::string, pb::ScaleOrder> orders_;
   // Kept after an order has gone, since its host may come back with it.
-  std::set<std::uint64_t> seen_;
-  std::deque<std::uint64_t> seen_by_age_;
+  std::map<std::string, pb::ScaleOrder> winners_;
+  std::map<std::string, std::string> models_;
+  std::set<std::string> mismatches_;
 };
 
 }  // namespace dynamo

@@ -54,6 +54,9 @@ host_plan plan_host(const pb::GraphSpec& graph, std::span<const pb::NodeSpec* co
   host_plan plan{.edges = {graph.edges().begin(), graph.edges().end()}};
   for (const auto* node : local)
     plan.nodes.push_back({recipe_for(graph, *node), node->replicas()});
+  for (const auto& node : graph.nodes())
+    if (is_worker(node.role()))
+      plan.models[node.name()] = node.model();
   return plan;
 }
 

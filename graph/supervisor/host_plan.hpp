@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <span>
 #include <string>
 #include <vector>
@@ -18,7 +19,8 @@ struct node_plan {
 /// The part of a graph that one host runs.
 struct host_plan {
   std::vector<node_plan> nodes;
-  std::vector<pb::Edge> edges;  ///< Of the whole graph.
+  std::vector<pb::Edge> edges;                ///< Of the whole graph.
+  std::map<std::string, std::string> models;  ///< The key of each worker node's, also of the whole graph.
 };
 
 /// The nodes that `only` names, or all if it is empty. A name that the graph lacks is an error.

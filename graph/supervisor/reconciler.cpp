@@ -47,6 +47,7 @@ void reconciler::on_spawned(replica_id id, int pid) {
 void reconciler::on_started(const pb::Replica& record) {
   if (auto* spot = find(record.id()).spot; spot != nullptr && spot->stage == phase::loading) {
     spot->stage = phase::started;
+    spot->due = time_point::max();
     spot->record = record;
   }
 }
@@ -101,6 +102,7 @@ void reconciler::on_failed(replica_id id, const absl::Status& cause, time_point 
 }
 
 reconciler::actions reconciler::step(time_point now) {
+  fail_slow_loads(now);
   judge_trial();
   for (auto& [name, each] : nodes_) {
     serve_timers(each, now);
@@ -112,7 +114,7 @@ reconciler::actions reconciler::step(time_point now) {
     });
     for (auto& spot : each.slots)
       if (spot.stage == phase::vacant && spot.due <= now)
-        launch(spot);
+        launch(spot, now);
   }
   if (!trial_)
     std::erase_if(nodes_, [](const auto& entry) { return !entry.second.recipe && entry.second.slots.empty(); });
@@ -210,6 +212,16 @@ void reconciler::retire(slot& spot, time_point now) {
   spot.rank = standing::draining;
 }
 
+void reconciler::fail_slow_loads(time_point now) {
+  for (auto& [name, each] : nodes_)
+    for (auto& spot : each.slots)
+      if (spot.stage == phase::loading && spot.due <= now)
+        on_failed(spot.record.id(),
+                  make_error(absl::StatusCode::kDeadlineExceeded, "it has not loaded within its start_timeout of {}ms",
+                             spot.recipe->node().start_timeout_ms()),
+                  now);
+}
+
 void reconciler::serve_timers(node& owner, time_point now) {
   for (auto& spot : owner.slots) {
     if (spot.obeys_signal <= now) {
@@ -279,7 +291,7 @@ void reconciler::roll(node& owner, time_point now) {
     retire(*outgoing.back(), now);
 }
 
-void reconciler::launch(slot& spot) {
+void reconciler::launch(slot& spot, time_point now) {
   auto& order = pending_.launch.emplace_back(*spot.recipe);
   order.set_id(fresh_id_());
   if (computes(order.node())) {
@@ -288,7 +300,8 @@ void reconciler::launch(slot& spot) {
     order.set_may_spin(spot.cpu.may_spin);
   }
   spot.stage = phase::loading;
-  spot.due = time_point::max();
+  const milliseconds timeout{order.node().start_timeout_ms()};
+  spot.due = timeout.count() > 0 ? now + timeout : time_point::max();
   spot.record.set_id(order.id());
   spot.record.set_node(order.node().name());
   spot.record.set_role(order.node().role());

@@ -20,8 +20,8 @@ namespace dynamo {
 /// News of a replica that has been ended is ignored.
 ///
 /// A graph comes in by a trial, whose replicas stay STARTING until the commit and so get no request. The first trial
-/// starts every replica. A later one starts one of each new or changed node, and after the commit the others are
-/// replaced one at a time.
+/// starts every replica. A later one starts every replica of a new node, which may take the place of a removed one,
+/// and one of a changed node, whose others are replaced one at a time after the commit.
 class reconciler {
 public:
   /// systemd signals every process at once. A child's SIGTERM waits this long, in case the server's is on its way.
@@ -83,7 +83,7 @@ private:
     backoff restarts;
     phase stage = phase::vacant;
     pb::Replica record;
-    time_point due;  // Vacant: of the launch. Ready: of settling. Draining: of the end.
+    time_point due;  // Vacant: of the launch. Loading: of giving up. Ready: of settling. Draining: of the end.
     time_point obeys_signal = time_point::max();
 
     pb::Role role() const { return recipe->node().role(); }
@@ -115,10 +115,11 @@ private:
 
   void end_life(slot& spot, time_point next_launch = {});
   void retire(slot& spot, time_point now);
+  void fail_slow_loads(time_point now);
   void serve_timers(node& owner, time_point now);
   void resize(node& owner, time_point now);
   void roll(node& owner, time_point now);
-  void launch(slot& spot);
+  void launch(slot& spot, time_point now);
   void add_edges(pb::Directory& directory) const;
 
   host_cores cores_;

@@ -36,7 +36,7 @@ absl::Status reconciler::begin_trial(host_plan plan) {
       owner.wanted = owner.planned = planned.replicas;
     }
     const auto count = owner.in_graph && owner.planned == planned.replicas ? owner.wanted : planned.replicas;
-    owner.slots.insert(owner.slots.end(), first ? count : std::min(count, 1U),
+    owner.slots.insert(owner.slots.end(), owner.recipe ? std::min(count, 1U) : count,
                        {.recipe = std::make_shared<pb::Launch>(planned.recipe), .rank = standing::on_trial});
   }
   trial_ = std::move(plan);

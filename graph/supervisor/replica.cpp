@@ -1,5 +1,6 @@
 #include "graph/supervisor/replica.hpp"
 
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include <mutex>
@@ -12,7 +13,7 @@
 
 namespace dynamo {
 
-void start_replica(actor_host& host, const pb::Launch& launch, const actor_host::event_sink& events,
+void start_replica(const actor_host::starter& start, const pb::Launch& launch, const actor_host::event_sink& events,
                    const actor_host::node_factory& make_gateway) {
   pb::ToSupervisor event;
   auto& record = *event.mutable_started();
@@ -20,7 +21,7 @@ void start_replica(actor_host& host, const pb::Launch& launch, const actor_host:
   const auto make = [&](std::shared_ptr<node_context> context) {
     return role == pb::GATEWAY ? make_gateway(std::move(context)) : make_node(launch, std::move(context), record);
   };
-  const auto status = guarded(launch.node().name(), [&] { return host.start(launch.id(), make, events); });
+  const auto status = guarded(launch.node().name(), [&] { return start(make); });
   if (status.ok()) {
     record.set_id(launch.id());
     record.set_node(launch.node().name());
@@ -38,6 +39,14 @@ void prepare_process() {
     reclaim_sighup_from_ucx();
     start_logging();
   });
+}
+
+void raise_descriptor_limit() {
+  rlimit limit{};
+  if (::getrlimit(RLIMIT_NOFILE, &limit) != 0)
+    return;
+  limit.rlim_cur = limit.rlim_max;
+  ::setrlimit(RLIMIT_NOFILE, &limit);
 }
 
 }  // namespace dynamo

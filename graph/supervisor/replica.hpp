@@ -7,10 +7,13 @@ namespace dynamo {
 
 /// Builds a replica in this process and starts its actor, which for a worker means loading the model. `events` gets
 /// `started` or `failed` before this returns. `make_gateway` is used for the gateway alone.
-void start_replica(actor_host& host, const pb::Launch& launch, const actor_host::event_sink& events,
+void start_replica(const actor_host::starter& start, const pb::Launch& launch, const actor_host::event_sink& events,
                    const actor_host::node_factory& make_gateway = {});
 
 /// Sends the log to stderr, and takes SIGHUP back from UCX. Only the first call does anything.
 void prepare_process();
+
+/// Each stream and each link takes descriptors, and the usual soft limit is 1,024.
+void raise_descriptor_limit();
 
 }  // namespace dynamo

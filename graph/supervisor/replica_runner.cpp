@@ -1,5 +1,6 @@
 #include "graph/supervisor/replica_runner.hpp"
 
+#include <spdlog/spdlog.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -37,23 +38,23 @@ replica_runner::~replica_runner() {
     if (each.listed)
       each.process->await_exit(deadline);
   children_.clear();
+  line_->cut(time_point::max());
+  for (auto& [id, each] : loaders_) {
+    if (each.done.wait_until(deadline) != std::future_status::ready) {
+      spdlog::warn("replica {} is still loading, and is abandoned", id);
+      each.thread.detach();
+    }
+  }
   loaders_.clear();
   host_.reset();
 }
 
 absl::StatusOr<int> replica_runner::launch(pb::Launch order, time_point now) {
   const auto id = order.id();
-  const auto report = [id, events = events_](pb::ToSupervisor message) { events({id, std::move(message)}); };
   *order.mutable_network() = network_;
   if (order.node().placement() == pb::THREAD) {
     try {
-      std::jthread thread{[this, report, order = std::move(order)] {
-        start_replica(*host_, order, report, [&](std::shared_ptr<node_context> context) -> absl::StatusOr<any_node> {
-          return make_gateway_(order.node().name(), std::move(context));
-        });
-        events_({.from = order.id(), .last = true});
-      }};
-      loaders_[id].thread = std::move(thread);
+      start_loader(std::move(order));
     } catch (const std::system_error& thrown) {
       return system_error("cannot start a thread", thrown.code().value());
     }
@@ -63,11 +64,29 @@ absl::StatusOr<int> replica_runner::launch(pb::Launch order, time_point now) {
   if (network_.link_timeout_ms() != 0)
     order.mutable_network()->set_link_timeout_ms(timeout.count());
   DYNAMO_RETURN_IF_ERROR(host_->listen());
+  const auto report = [id, events = events_](pb::ToSupervisor message) { events({id, std::move(message)}); };
   const auto on_exit = [this, id](const absl::Status& cause) { events_(failure(id, cause, true)); };
   DYNAMO_ASSIGN_OR_RETURN(auto process, child_process::start(order, {report, on_exit}));
   const int pid = process->pid();
   children_.emplace(id, child{.process = std::move(process), .timeout = timeout, .pulse = {timeout, now}});
   return pid;
+}
+
+void replica_runner::start_loader(pb::Launch order) {
+  const auto id = order.id();
+  const auto tell = [this, line = line_](replica_event event) { line->call([&] { events_(std::move(event)); }); };
+  const auto report = [id, tell](pb::ToSupervisor message) { tell({id, std::move(message)}); };
+  const auto make_gateway = [this, line = line_, name = order.node().name()](std::shared_ptr<node_context> context) {
+    absl::StatusOr<any_node> made = absl::UnavailableError("the server is shutting down");
+    line->call([&] { made = make_gateway_(name, std::move(context)); });
+    return made;
+  };
+  std::packaged_task<void()> load{[=, start = host_->start_later(id, report), order = std::move(order)] {
+    start_replica(start, order, report, make_gateway);
+    tell({.from = id, .last = true});
+  }};
+  auto done = load.get_future();
+  loaders_.emplace(id, loader{.thread = std::jthread{std::move(load)}, .done = std::move(done)});
 }
 
 void replica_runner::end(replica_id id, time_point now) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <future>
 #include <map>
 #include <memory>
 #include <optional>
@@ -9,6 +10,7 @@
 #include <vector>
 
 #include "actors/host/actor_host.hpp"
+#include "actors/host/lifeline.hpp"
 #include "graph/supervisor/child_process.hpp"
 #include "graph/supervisor/heartbeat.hpp"
 
@@ -20,8 +22,8 @@ struct replica_event {
   bool last = false;  ///< Its process has exited, or the thread that built it is done.
 };
 
-/// Runs one host's replicas as threads and child processes. Only the destructor waits for any of them. All calls come
-/// from one thread, with which the children die.
+/// Runs one host's replicas as threads and child processes. Only the destructor waits for any of them, and not for
+/// long. All calls come from one thread, with which the children die.
 class replica_runner {
 public:
   using event_sink = std::function<void(replica_event)>;
@@ -63,8 +65,11 @@ private:
 
   struct loader {
     std::jthread thread;
+    std::future<void> done;
     bool ended = false;
   };
+
+  void start_loader(pb::Launch order);
 
   std::unique_ptr<actor_host> host_;
   pb::Network network_;
@@ -72,6 +77,7 @@ private:
   event_sink events_;
   std::map<replica_id, child> children_;
   std::map<replica_id, loader> loaders_;
+  std::shared_ptr<host::lifeline> line_ = std::make_shared<host::lifeline>();  // Loaders may outlive this.
 };
 
 }  // namespace dynamo

@@ -1,5 +1,7 @@
 #include "graph/supervisor/supervisor.hpp"
 
+#include <spdlog/spdlog.h>
+
 #include <algorithm>
 #include <utility>
 
@@ -44,6 +46,7 @@ supervisor::~supervisor() {
 absl::Status supervisor::begin_trial(host_plan plan) {
   const std::lock_guard lock{mutex_};
   mark_changed();
+  tried_models_ = plan.models;
   return wanted_.begin_trial(std::move(plan));
 }
 
@@ -57,6 +60,8 @@ absl::StatusOr<std::vector<replica_id>> supervisor::await_trial() {
 void supervisor::commit() {
   const std::lock_guard lock{mutex_};
   wanted_.commit();
+  cluster_.expect_models(std::exchange(tried_models_, {}));
+  log_mismatches();
   mark_changed();
 }
 
@@ -70,7 +75,8 @@ absl::Status supervisor::scale(const std::string& node, std::uint32_t replicas) 
   if (!wanted_.scale(node, replicas) && !cluster_.runs(node))
     return make_error(absl::StatusCode::kFailedPrecondition, "no host is known to run the node '{}'", node);
   if (in_cluster_) {
-    cluster_.order(node, replicas, random_id());
+    const auto since_epoch = std::chrono::system_clock::now().time_since_epoch();
+    cluster_.order(node, replicas, random_id(), since_epoch / std::chrono::microseconds{1});
     ordered_ = true;
   }
   mark_changed();
@@ -193,7 +199,13 @@ void supervisor::on_hosts(std::vector<pb::Host> others) {
   const std::lock_guard lock{mutex_};
   for (const auto& order : cluster_.update(std::move(others)))
     wanted_.scale(order.node(), std::min(order.replicas(), graph_file::max_replicas));
+  log_mismatches();
   mark_changed();
+}
+
+void supervisor::log_mismatches() {
+  for (const auto& line : cluster_.new_mismatches())
+    spdlog::error("{}", line);
 }
 
 void supervisor::mark_changed() {

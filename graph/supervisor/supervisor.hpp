@@ -50,6 +50,7 @@ private:
   void handle(const replica_event& event, time_point now);
   void reconcile(std::unique_lock<std::mutex>& lock, time_point now);
   void on_hosts(std::vector<pb::Host> others);
+  void log_mismatches();
   void mark_changed();
 
   const std::string address_;
@@ -60,6 +61,7 @@ private:
   std::vector<replica_event> events_;
   reconciler wanted_;
   cluster_view cluster_;
+  std::map<std::string, std::string> tried_models_;
   bool changed_ = false;
   bool ordered_ = false;  // An order has yet to be announced.
   bool in_cluster_ = false;

@@ -5,6 +5,7 @@
 
 #include "discovery/tcp_proxy.hpp"
 #include "discovery/test_host.hpp"
+#include "support/captured_log.hpp"
 #include "transport/certificates.hpp"
 
 namespace dynamo::test {
@@ -50,7 +51,7 @@ TEST_CASE("hosts under one prefix see each other come, change and leave") {
 TEST_CASE("missed deletion: a host that left while the watch was cut disappears") {
   if (!has_etcd())
     return;
-  const captured_log log;
+  const captured_log log{log_format::text, spdlog::level::debug};
   const local_etcd etcd;
   tcp_proxy proxy{etcd.port()};
   const test_host a{"a", url_of(proxy.port())};
@@ -59,18 +60,18 @@ TEST_CASE("missed deletion: a host that left while the watch was cut disappears"
   proxy.set(mode::cut);
   b.reset();
   const test_host c{"c", url_of(etcd.port())};
-  REQUIRE(log.comes_to_hold("debug: the session with etcd", 5));
+  REQUIRE(eventually([&] { return log.count("debug the session with etcd") >= 5; }));
   CHECK(a.views().back() == addresses{"b"});
   proxy.set(mode::open);
   CHECK(a.comes_to_see({"c"}));
-  CHECK(log.count("warning: etcd is away") == 1);
-  CHECK(log.count("info: etcd is back") == 1);
+  CHECK(log.count("warning etcd is away") == 1);
+  CHECK(log.count("info etcd is back") == 1);
 }
 
 TEST_CASE("a watch whose start is compacted gives way to a new listing") {
   if (!has_etcd())
     return;
-  const captured_log log;
+  const captured_log log{log_format::text, spdlog::level::debug};
   const local_etcd etcd;
   tcp_proxy proxy{etcd.port()};
   proxy.set(mode::hold_watches);
@@ -91,7 +92,7 @@ TEST_CASE("a watch whose start is compacted gives way to a new listing") {
 TEST_CASE("a watch that dies in silence is noticed, whichever change it misses") {
   if (!has_etcd())
     return;
-  const captured_log log;
+  const captured_log log{log_format::text, spdlog::level::debug};
   const local_etcd etcd;
   tcp_proxy proxy{etcd.port()};
   const test_host a{"a", url_of(proxy.port()), with_beats()};
@@ -138,7 +139,7 @@ TEST_CASE("a host moves to the next endpoint when one refuses or goes silent") {
 TEST_CASE("no living host leaves the view when etcd restarts") {
   if (!has_etcd())
     return;
-  const captured_log log;
+  const captured_log log{log_format::text, spdlog::level::debug};
   local_etcd etcd;
   tcp_proxy proxy{etcd.port()};
   const test_host a{"a", url_of(etcd.port()), with_beats()};
@@ -224,7 +225,7 @@ TEST_CASE("a record that is deleted or revoked behind its host's back is written
 TEST_CASE("another protocol is refused by name and garbage is skipped, each with one line") {
   if (!has_etcd())
     return;
-  const captured_log log;
+  const captured_log log{log_format::text, spdlog::level::debug};
   const local_etcd etcd;
   tcp_proxy proxy{etcd.port()};
   const test_host a{"a", url_of(proxy.port())};
@@ -245,11 +246,11 @@ TEST_CASE("another protocol is refused by name and garbage is skipped, each with
   proxy.set(mode::open);
   REQUIRE(a.comes_to_see({}));
   CHECK(log.count(
-            fmt::format("error: refusing the host at '10.0.0.7': it speaks protocol version {}, and this one speaks {}",
+            fmt::format("error refusing the host at '10.0.0.7': it speaks protocol version {}, and this one speaks {}",
                         protocol_version + 1, protocol_version)) == 1);
-  CHECK(log.count("error: refusing the host at 'new\\nline': it speaks protocol version 99") == 1);
-  CHECK(log.count("warning: skipping the key '/dynamo/hosts/garbage'") == 1);
-  CHECK(log.count("warning: skipping the key '/dynamo/hosts/empty'") == 1);
+  CHECK(log.count("error refusing the host at 'new\\nline': it speaks protocol version 99") == 1);
+  CHECK(log.count("warning skipping the key '/dynamo/hosts/garbage'") == 1);
+  CHECK(log.count("warning skipping the key '/dynamo/hosts/empty'") == 1);
 }
 
 TEST_CASE("churn: 1,000 announcements are coalesced, and threads and sockets end with their owner") {
@@ -298,7 +299,7 @@ TEST_CASE("leaving does not wait for a call to an etcd that is silent") {
 TEST_CASE("etcds:// takes only an etcd of the graph's own authority") {
   if (!has_etcd())
     return;
-  const captured_log log;
+  const captured_log log{log_format::text, spdlog::level::debug};
   const scratch_folder ours;
   const scratch_folder theirs;
   REQUIRE(make_certificates(ours.path()).ok());
@@ -309,7 +310,7 @@ TEST_CASE("etcds:// takes only an etcd of the graph's own authority") {
   for (const auto* name : {certificate_file, key_file})
     fs::copy_file(ours.path() / name, theirs.path() / name, fs::copy_options::overwrite_existing);
   const test_host doubter{"doubter", url, patient, theirs.path()};
-  REQUIRE(log.comes_to_hold("etcd is away"));
+  REQUIRE(eventually([&] { return log.count("etcd is away") > 0; }));
   CHECK(log.count("certificate") > 0);
   const test_host a{"a", url, patient, ours.path()};
   const test_host b{"b", url, patient, ours.path()};

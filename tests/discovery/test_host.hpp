@@ -1,8 +1,5 @@
 #pragma once
 
-#include <spdlog/sinks/ringbuffer_sink.h>
-#include <spdlog/spdlog.h>
-
 #include <algorithm>
 #include <mutex>
 #include <set>
@@ -81,34 +78,6 @@ private:
   mutable std::mutex mutex_;
   std::vector<addresses> views_;
   etcd_discovery discovery_;
-};
-
-/// Takes the log, as "level: message". It must outlive the hosts.
-class captured_log {
-public:
-  captured_log() {
-    auto logger = std::make_shared<spdlog::logger>("captured", sink_);
-    logger->set_pattern("%l: %v");
-    logger->set_level(spdlog::level::debug);
-    spdlog::set_default_logger(logger);
-  }
-  captured_log(const captured_log&) = delete;
-  captured_log& operator=(const captured_log&) = delete;
-  ~captured_log() { spdlog::set_default_logger(previous_); }
-
-  std::ptrdiff_t count(std::string_view text) const {
-    return std::ranges::count_if(sink_->last_formatted(),
-                                 [&](const auto& line) { return line.find(text) != std::string::npos; });
-  }
-
-  bool comes_to_hold(std::string_view text, int times = 1) const {
-    return eventually([&] { return count(text) >= times; });
-  }
-
-private:
-  std::shared_ptr<spdlog::logger> previous_ = spdlog::default_logger();
-  std::shared_ptr<spdlog::sinks::ringbuffer_sink_mt> sink_ =
-      std::make_shared<spdlog::sinks::ringbuffer_sink_mt>(10'000);
 };
 
 }  // namespace dynamo::test

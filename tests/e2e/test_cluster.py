@@ -111,6 +111,24 @@ def cluster(tmp_path):
         yield hosts
 
 
+def test_hosts_that_disagree_on_a_model_say_so_until_a_reload_mends_it(cluster):
+    cluster.etcd.start()
+    cluster.start("decode").wait()
+    cluster.graph.write_text(GRAPH.replace("kind: gateway", "kind: gateway, served_name: other"))
+    gateway = cluster.start("gateway,router")
+    gateway.await_ready(decode=1)
+    gateway.await_log("error the node 'decode' .* serves no model as 'sim', but .* expects no model as 'other'")
+    for status, reply in gateway.request("/health"), gateway.request("/v1/completions", {"model": "", "prompt": "Hi"}):
+        assert status == 503
+        assert "'decode' have another model or served_name" in reply
+
+    cluster.graph.write_text(GRAPH.replace("kind: decode", "kind: decode, heartbeat_timeout: 4s"))
+    gateway.process.send_signal(signal.SIGHUP)
+    gateway.await_log("warning the longest heartbeat_timeout is now 4000ms, .* keep 3000ms")
+    assert ask(gateway).choices
+    assert gateway.log().count("cannot work together") == 1
+
+
 @pytest.mark.parametrize("order", ["etcd gateway router decode", "decode router gateway etcd"])
 def test_hosts_and_etcd_start_in_any_order(cluster, order):
     hosts = {}

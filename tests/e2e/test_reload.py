@@ -79,6 +79,34 @@ def test_a_model_comes_and_goes_under_load(tmp_path):
         assert ids(server) == before
 
 
+def test_requests_that_are_being_tokenized_outlast_a_change_of_their_model(real_model, tmp_path):
+    def serving(folder):
+        worker = {**SIM, "placement": "thread", "model": folder, "served_name": "same", "sim_prefill_rate": 10**8}
+        return write_graph(tmp_path / "graph.yaml", decode=worker)
+
+    for name in ("m0", "m1"):
+        (tmp_path / name).symlink_to(real_model)
+    prompts = ["count the waves " * 2000] * 8
+    with Server(serving("./m0")) as server, steady_load(server, clients=3, prompt=prompts, max_tokens=1):
+        for turn in range(1, 9):
+            serving(f"./m{turn % 2}")
+            assert "reloaded" in reload(server)
+
+
+@pytest.mark.parametrize("placement", ["thread", "process"])
+def test_a_load_that_hangs_fails_the_reload_and_does_not_hold_up_the_stop(real_model, tmp_path, placement):
+    stuck = tmp_path / "stuck"
+    shutil.copytree(real_model, stuck, ignore=shutil.ignore_patterns("*.safetensors"))
+    os.mkfifo(stuck / "model.safetensors.index.json")
+    graph = write_graph(tmp_path / "graph.yaml", decode=SIM)
+    # A child that stopped answering while it loads would be failed for its heartbeat first.
+    keys = {"model": str(stuck), "placement": placement, "heartbeat_timeout": "1s", "start_timeout": "1500ms"}
+    with Server(graph) as server:
+        write_graph(graph, TWO_MODELS, decode=SIM, other={"kind": "decode", **keys})
+        assert "other cannot start: it has not loaded within its start_timeout" in reload(server)
+        assert server.complete("Hello", max_tokens=2).choices
+
+
 def test_a_stage_comes_and_goes_under_load(tmp_path):
     graph = write_graph(tmp_path / "graph.yaml", decode=SIM)
     guard = {"kind": "guardrail", "refuse": "codes", "redact": "bird"}

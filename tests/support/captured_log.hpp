@@ -3,9 +3,11 @@
 #include <spdlog/sinks/base_sink.h>
 #include <spdlog/spdlog.h>
 
+#include <algorithm>
 #include <memory>
 #include <mutex>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "base/log.hpp"
@@ -15,14 +17,21 @@ namespace dynamo::test {
 /// Takes the place of the default logger. No other thread may log while it is made or destroyed.
 class captured_log {
 public:
-  explicit captured_log(log_format format = log_format::json_lines) {
+  explicit captured_log(log_format format = log_format::json_lines,
+                        spdlog::level::level_enum least = spdlog::level::info) {
     spdlog::set_default_logger(make_logger(sink_, format));
+    spdlog::default_logger()->set_level(least);
   }
   captured_log(const captured_log&) = delete;
   captured_log& operator=(const captured_log&) = delete;
   ~captured_log() { spdlog::set_default_logger(before_); }
 
   std::vector<std::string> lines() const { return sink_->lines(); }
+
+  /// Of the lines that hold `text`.
+  std::ptrdiff_t count(std::string_view text) const {
+    return std::ranges::count_if(lines(), [&](const auto& line) { return line.find(text) != std::string::npos; });
+  }
 
 private:
   class line_sink final : public spdlog::sinks::base_sink<std::mutex> {

@@ -198,13 +198,17 @@ frontend::frontend(const model_catalog& catalog, const catalog_entry& entry, req
       max_choices_{catalog.settings.max_choices()},
       has_stages_{catalog.has_stages},
       meters_{std::move(meters)},
-      graph_{graph} {}
+      graph_{graph} {
+  for (const auto& node : catalog.spec.nodes())
+    if (node.model() == key_)
+      worker_nodes_.push_back(node.name());
+}
 
 absl::StatusOr<request_handle> frontend::submit(const text_request& what, event_sink sink) const {
   const auto running = std::make_shared<running_request>(graph_, std::move(sink), meters_, what.origin);
   auto status = add_choices(what, *running);
   if (status.ok())
-    status = running->start();
+    status = explain(running->start());
   if (status.ok())
     return request_handle{running};
   running->refuse(status);
@@ -248,6 +252,29 @@ absl::Status frontend::add_choices(const text_request& what, running_request& ru
     }
   }
   return absl::OkStatus();
+}
+
+absl::Status frontend::can_serve() const {
+  return explain(graph_.can_serve(key_));
+}
+
+/// Keys hold paths, so they are for the log alone.
+absl::Status frontend::explain(const absl::Status& refusal) const {
+  if (!absl::IsUnavailable(refusal))
+    return refusal;
+  const auto members = graph_.topology();
+  for (const auto& node : worker_nodes_) {
+    std::set<bool> serves_ours;
+    for (const auto& replica : members.replicas())
+      if (replica.node() == node && replica.state() == pb::Replica::READY)
+        serves_ours.insert(replica.model() == key_);
+    if (serves_ours == std::set{false})
+      return make_error(
+          refusal.code(),
+          "{}: the replicas of '{}' have another model or served_name than this gateway's graph gives them",
+          message_of(refusal), node);
+  }
+  return refusal;
 }
 
 absl::Status frontend::can_chat() const {

@@ -53,6 +53,9 @@ public:
   /// (kOutOfRange) is refused here and has no events, like one that the dispatcher does not admit.
   absl::StatusOr<request_handle> submit(const text_request& what, event_sink sink) const;
 
+  /// Why a request would not be served at once.
+  absl::Status can_serve() const;
+
   /// The model's name in the API.
   const std::string& name() const { return name_; }
   std::uint32_t context_tokens() const;
@@ -61,9 +64,11 @@ public:
 
 private:
   absl::Status add_choices(const text_request& what, running_request& running) const;
+  absl::Status explain(const absl::Status& refusal) const;
 
   std::string key_;
   std::string name_;
+  std::vector<std::string> worker_nodes_;
   std::shared_ptr<const text_model> model_;
   std::uint32_t max_choices_;
   bool has_stages_;

@@ -43,8 +43,8 @@ absl::StatusOr<std::shared_ptr<const frontend>> frontend_set::find(std::string_v
 
 absl::Status frontend_set::can_serve() const {
   absl::Status first_reason;
-  for (const auto& entry : catalog_->entries) {
-    auto status = graph_.can_serve(entry.model.key());
+  for (const auto& each : frontends_) {
+    auto status = each->can_serve();
     if (status.ok())
       return status;
     first_reason.Update(status);

@@ -1,3 +1,6 @@
+#include <functional>
+#include <thread>
+
 #include "../virtual_graph.hpp"
 #include "support/environment.hpp"
 #include "transport/error.hpp"
@@ -27,6 +30,17 @@ TEST_CASE("a paused reader stops its worker within the credit window") {
   graph.gateway().set_paused(1, false);
   graph.run_for(0ms);
   CHECK(result.tokens == counting(500));
+}
+
+TEST_CASE("a wait for a topology ends at its deadline or with a stop") {
+  virtual_graph graph{1};
+  graph.start();
+  const auto never = [](const topology&) { return false; };
+  const auto distant = std::chrono::steady_clock::now() + 1h;
+  CHECK(graph.gateway().await(std::not_fn(never), distant, {}));
+  CHECK_FALSE(graph.gateway().await(never, std::chrono::steady_clock::now() + 1ms, {}));
+  const std::jthread waiter{
+      [&](const std::stop_token& stop) { CHECK_FALSE(graph.gateway().await(never, distant, stop)); }};
 }
 
 TEST_CASE("sequences past the limit are refused at once") {

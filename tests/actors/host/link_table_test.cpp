@@ -203,6 +203,24 @@ TEST_CASE_FIXTURE(table_rig, "listed replicas are expected until they are member
   }
 }
 
+TEST_CASE_FIXTURE(table_rig, "a successor is expected until the directory knows that a replica drains") {
+  auto peer = process(1, 1, {11});
+  peer.mutable_replicas(0)->set_model("key");
+  const auto stale = directory({peer});
+  table.set_directory(stale, now);
+  const auto link = answer(peer);
+  peer.mutable_replicas(0)->set_state(pb::Replica::DRAINING);
+  table.set_roster(link, peer, now);
+  REQUIRE(expected() == ids{0});
+  CHECK(merged().expected(0).model() == "key");
+  CHECK(merged().expected(0).role() == pb::DECODE);
+  table.parted(link, now);
+  table.set_directory(stale, now);
+  CHECK(expected() == ids{0});
+  table.set_directory(directory({peer}), now);
+  CHECK(expected().empty());
+}
+
 TEST_CASE_FIXTURE(table_rig, "linking lasts until a new replica is a member, or for two seconds from its listing") {
   const auto listing = directory({process(2, 200, {21})});
   table.set_directory(listing, now);

@@ -48,8 +48,8 @@ TEST_CASE("copies of a graph are independent, and a model replaces those of the 
   graph second;
   second = first;
   second.model("b");
-  CHECK(api_access::spec(first).model() == "a");
-  CHECK(api_access::spec(second).model() == "b");
+  CHECK(api_access::spec(first).models(0).source() == "a");
+  CHECK(api_access::spec(second).models(0).source() == "b");
 }
 
 TEST_CASE("an error names the builder call") {
@@ -84,6 +84,21 @@ TEST_CASE("graphs can name a registered kind") {
   CHECK(fails_with(problem_of(graph{unjoined}.edge("gateway -> a -> router -> b -> decode")),
                    "router -> b is not allowed"));
   CHECK(fails_with(graph_error([] { register_kind("filter", {}, pass_all); }), "registered already"));
+}
+
+TEST_CASE("a stage has timeouts, unless its kind takes their names for itself") {
+  register_kind("plain", {}, pass_all);
+  register_kind("timed", {"start_timeout", "stage_timeout"}, pass_all);
+  const auto stage_of = [](const std::string& kind) {
+    const auto staged = three_nodes().node("a", kind, {{"start_timeout", "2s"}, {"stage_timeout", "10ms"}});
+    return api_access::spec(graph{staged}.edge("gateway -> a -> router -> decode")).nodes(3);
+  };
+  CHECK(stage_of("plain").start_timeout_ms() == 2000);
+  CHECK(stage_of("plain").stage_timeout_ms() == 10);
+  const auto timed = stage_of("timed");
+  CHECK(timed.start_timeout_ms() == 1'800'000);
+  CHECK(timed.stage_timeout_ms() == 600'000);
+  CHECK(timed.stage().at("stage_timeout") == "10ms");
 }
 
 TEST_CASE("a kind cannot take a name or a key that has a meaning") {

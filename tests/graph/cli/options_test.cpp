@@ -38,7 +38,7 @@ TEST_CASE("the shorthand makes a graph whose nodes are named after their kind") 
   CHECK(echo.nodes(2).replicas() == 2);
 
   const auto native = must(spec_for({"a/b", "in=text"}));
-  CHECK(native.model() == "a/b");
+  CHECK(native.models(0).source() == "a/b");
   CHECK_FALSE(native.nodes(0).gateway().http());
   CHECK(native.nodes(2).worker().engine() == pb::NATIVE);
 }

@@ -41,6 +41,7 @@ TEST_CASE("every default is filled in") {
     CHECK(spec.nodes(node).heartbeat_timeout_ms() == 3000);
     CHECK(spec.nodes(node).restart_backoff_ms() == 100);
     CHECK(spec.nodes(node).drain_timeout_ms() == 300'000);
+    CHECK(spec.nodes(node).start_timeout_ms() == 1'800'000);
   }
   const auto& router = spec.nodes(1).router();
   CHECK(router.policy() == "cost");
@@ -148,6 +149,7 @@ TEST_CASE("a wrong name gets the nearest right one") {
       {with_keys("decode", "replcas: 2"), "g:7: unknown key 'replcas' for a decode node; did you mean 'replicas'?"},
       {with_keys("decode", "kv_cache_size: 1GiB"), "did you mean 'kv_cache'?"},
       {with_keys("router", "zzz: 1"), "expected kind, model, replicas, placement, heartbeat_timeout, "},
+      {with_keys("decode", "stage_timeout: 1s"), "a key of a kind that a program registers, not of a decode node"},
       {with_keys("gateway", "restart_backoff: 1s"), "a key of a router, prefill or decode node, not of a gateway"},
       {with_keys("router", "kv_cache: 1GiB"), "g:5: 'kv_cache' is a key of a prefill or decode node, not of a router"},
       {edited("kind: decode", "kind: Decoder"), "g:7: unknown kind 'Decoder'; did you mean 'decode'?"},
@@ -256,7 +258,8 @@ TEST_CASE("paths are sought beside the file, then in the working directory") {
   const auto from_here = fs::relative(root / "graphs/tiny").string();
   CHECK(must(spec_of(edited("org/name", from_here), root / "absent")).models(0).source() == root / "graphs/tiny");
   if (const char* home = std::getenv("HOME"))
-    CHECK(must(spec_of(edited("org/name", "~/no such model"), root)).models(0).source() == std::string{home} + "/no such model");
+    CHECK(must(spec_of(edited("org/name", "~/no such model"), root)).models(0).source() ==
+          std::string{home} + "/no such model");
 }
 
 TEST_CASE("a damaged file is valid or gets one printable line with its place") {

@@ -232,6 +232,40 @@ TEST_CASE("a removed node drains, and keeps its edges until it has") {
   CHECK_FALSE(rig.subject.counts().contains("other"));
 }
 
+TEST_CASE("a node that is renamed keeps its capacity") {
+  const auto named = [](const std::string& name) {
+    const auto front = graph{}.model("a/model").node("gateway", "gateway").node("router", "router");
+    return graph{front}.node(name, "decode", {{"replicas", "6"}}).edge("gateway -> router -> " + name);
+  };
+  reconciler_rig rig{named("before")};
+  rig.try_graph(named("after"));
+  CHECK(rig.ready("before").size() == 6);
+  rig.pass_trial();
+  CHECK(rig.draining("before").size() == 6);
+  CHECK(rig.ready("after").size() == 6);
+}
+
+TEST_CASE("a load that outlasts its start_timeout fails a trial, and is tried again otherwise") {
+  const auto hasty = paired_graph().set("decode", "start_timeout", "5s").set("router", "start_timeout", "1s");
+  reconciler_rig rig;
+  rig.try_graph(hasty);
+  rig.load(rig.of("router").at(0));
+  rig.pass(5s - 1ms);
+  CHECK_FALSE(rig.subject.trial_outcome());
+  rig.pass(1ms);
+  CHECK(fails_with(rig.subject.trial_outcome().value(),
+                   "decode cannot start: it has not loaded within its start_timeout of 5000ms"));
+  CHECK(rig.live.empty());
+
+  rig.adopt(hasty);
+  rig.kill(rig.of("decode")[0]);
+  const auto stuck = rig.of("decode").back();
+  rig.pass(6s);
+  CHECK(rig.of("decode").back() > stuck);
+  CHECK(rig.of("decode").size() == 2);
+  CHECK(rig.health("decode").restarts() == 2);
+}
+
 TEST_CASE("a count that was set by hand lasts until the file's changes") {
   reconciler_rig rig;
   rig.try_graph(paired_graph());

@@ -12,10 +12,6 @@
 namespace dynamo::test {
 namespace {
 
-std::ptrdiff_t lines_with(const captured_log& log, std::string_view text) {
-  return std::ranges::count_if(log.lines(), [&](const auto& line) { return line.find(text) != std::string::npos; });
-}
-
 pb::Network with_new_certificates(const std::filesystem::path& folder) {
   REQUIRE(make_certificates(folder) == absl::OkStatus());
   pb::Network network;
@@ -246,8 +242,7 @@ TEST_CASE("another protocol is refused by name at either end") {
     process.list({entry});
     greet(unique_fd{::accept(port.socket.get(), nullptr, nullptr)}, false);
   }
-  CHECK(lines_with(
-            log,
+  CHECK(log.count(
             fmt::format("prefill at {} is refused: it speaks protocol version {}, and this process speaks version {}",
                         hello.address(), protocol_version + 1, protocol_version)) == 1);
   CHECK(seen->story(2).empty());
@@ -279,7 +274,7 @@ TEST_CASE("parcels that make no sense are dropped, and one that cannot be read b
   CHECK(seen->comes_to(2, "+[1..1]-"));
   CHECK(seen->story(1) == "+");
   CHECK(seen->story(3).empty());
-  CHECK(lines_with(log, "takes another kind") == 1);
+  CHECK(log.count("takes another kind") == 1);
 }
 
 TEST_CASE("peers with a foreign certificate or none are refused, and harm no other link") {
@@ -301,8 +296,8 @@ TEST_CASE("peers with a foreign certificate or none are refused, and harm no oth
   with_foreign.list({pair.older.entry});
   with_none.list({pair.older.entry});
   with_ours.list({pair.older.entry, older_plain.entry});
-  REQUIRE(eventually([&] { return lines_with(log, "check that both hosts have certificates") == 3; }));
-  CHECK(lines_with(log, "certificate verify failed") == 1);
+  REQUIRE(eventually([&] { return log.count("check that both hosts have certificates") == 3; }));
+  CHECK(log.count("certificate verify failed") == 1);
   CHECK(pair.first->comes_to(6, "+"));
   CHECK(pair.first->story(4) + pair.first->story(5) + late->story(3) == "");
 
