@@ -26,9 +26,6 @@ using owned = std::unique_ptr<T, std::function<void(T*)>>;
 /// UCX would write its log to standard output, which may be carrying answers.
 ucs_log_func_rc_t forward_log(const char* /*file*/, unsigned /*line*/, const char* /*function*/, ucs_log_level_t level,
                               const ucs_log_component_config_t* /*component*/, const char* format, va_list arguments) {
-  // Said of each answer that was queued for a reader when its channel closed. The pool is freed all the same.
-  if (std::string_view{format}.find("was not returned to mpool") != std::string_view::npos)
-    return UCS_LOG_FUNC_RC_STOP;
   std::array<char, 1024> text{};
   std::vsnprintf(text.data(), text.size(), format, arguments);
   spdlog::log(level <= UCS_LOG_LEVEL_WARN ? spdlog::level::warn : spdlog::level::info, "UCX: {}", text.data());

@@ -1,5 +1,5 @@
-// A read is made of gets, except over TCP. There UCX 1.13 emulates them with code that aborts the source when a send
-// fails, as it does once the reader has died. So the reader lists the pieces that it wants in one active message, and
+// A read is made of gets only over RDMA. Elsewhere UCX 1.13 emulates them, with code that crashes the source when an
+// answer to a dead reader fails or is dropped. So the reader lists the pieces that it wants in one active message, and
 // gets one in return for each. They are eager, since a worker cannot be destroyed while a rendezvous is open.
 
 #include "transport/ucx_channel.hpp"
@@ -23,7 +23,9 @@ namespace dynamo {
 namespace {
 
 constexpr int polls_in_a_turn = 16;
-constexpr std::size_t largest_piece = 252 << 10;  // Fits one of our TCP segments, which spares UCX a copy.
+// A piece that fits one segment of its transport spares UCX a copy.
+constexpr std::size_t tcp_piece = 252 << 10;
+constexpr std::size_t other_piece = 8 << 10;
 
 enum message_kind : std::uint8_t { request_message, piece_message };
 
@@ -95,24 +97,24 @@ std::uint64_t network_namespace() {
   return ::stat("/proc/self/ns/net", &file) == 0 ? file.st_ino : 0;
 }
 
-/// UCX 1.13 tells which transport carries an endpoint's messages only in print. False if in doubt.
-bool avoids_tcp(ucp_ep_h endpoint) {
+/// The line that names the transport of an endpoint's messages, as ":tcp/eth0". UCX 1.13 tells that only in print.
+std::string message_lane(ucp_ep_h endpoint) {
   char* text = nullptr;
   std::size_t size = 0;
   auto* stream = ::open_memstream(&text, &size);
   if (stream == nullptr)
-    return false;
+    return "";
   ucp_ep_print_info(endpoint, stream);
   std::fclose(stream);
   std::istringstream lines{std::string{text, size}};
   std::free(text);
   for (std::string line; std::getline(lines, line);)
     if (line.find("lane[") != std::string::npos && (line + ' ').find(" am ") != std::string::npos)
-      return line.find(":tcp/") == std::string::npos;
-  return false;
+      return line;
+  return "";
 }
 
-std::vector<bulk_copy> cut_into_pieces(std::span<const bulk_copy> copies) {
+std::vector<bulk_copy> cut_into_pieces(std::span<const bulk_copy> copies, std::size_t largest_piece) {
   std::vector<bulk_copy> pieces;
   for (const auto& [from, to, bytes] : copies)
     for (std::size_t done = 0; done < bytes; done += largest_piece)
@@ -170,7 +172,7 @@ public:
         read.work.get(endpoint_, key_, source.address() + copy.from, range_.memory.subspan(copy.to, copy.bytes));
     } else {
       read.header.read = id;
-      read.pieces = cut_into_pieces(copies);
+      read.pieces = cut_into_pieces(copies, largest_piece_);
       read.unanswered = read.pieces.size();
       read.work.send(endpoint_, request_message, read.header, std::as_bytes(std::span{read.pieces}));
     }
@@ -280,7 +282,10 @@ private:
         .err_handler = {on_broken, this},
     };
     DYNAMO_RETURN_IF_ERROR(check_ucx(ucp_ep_create(worker_, &params, &endpoint_), "connect to the peer"));
-    if (!avoids_tcp(endpoint_))
+    const auto lane = message_lane(endpoint_);
+    const auto uses = [&](std::string_view transport) { return lane.find(transport) != std::string::npos; };
+    largest_piece_ = uses(":tcp/") ? tcp_piece : other_piece;
+    if (!uses(":rc_") && !uses(":dc_"))
       return absl::OkStatus();
     return check_ucx(ucp_ep_rkey_unpack(endpoint_, source.ucx_key().data(), &key_), "use the peer's memory key");
   }
@@ -304,6 +309,7 @@ private:
   // At the reader.
   ucp_ep_h endpoint_ = nullptr;
   ucp_rkey_h key_ = nullptr;  // Set if reads are made of gets.
+  std::size_t largest_piece_ = other_piece;
   bool broken_ = false;
   std::uint64_t last_read_ = 0;
   std::map<std::uint64_t, pending_read> reads_;
