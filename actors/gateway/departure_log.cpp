@@ -17,12 +17,14 @@ void remember(std::deque<Value>& latest, Value value) {
 }  // namespace
 
 void departure_log::record(const topology& before, const topology& now) {
-  for (const auto& replica : before.proto().replicas()) {
-    if (now.has(replica.id()))
-      continue;
-    remember(latest_, {replica.id(), replica.state() != pb::Replica::DRAINING});
-    ++count_;
-  }
+  for (const auto& replica : before.proto().replicas())
+    if (!now.has(replica.id()))
+      add(replica.id(), replica.state() != pb::Replica::DRAINING);
+}
+
+void departure_log::add(replica_id id, bool died) {
+  remember(latest_, {id, died});
+  ++count_;
 }
 
 std::optional<bool> departure_log::died_since(replica_id id, std::uint64_t position) const {

@@ -12,6 +12,7 @@ namespace dynamo {
 class departure_log {
 public:
   void record(const topology& before, const topology& now);
+  void add(replica_id id, bool died);
 
   /// Marks the present, for `died_since`.
   std::uint64_t position() const { return count_; }

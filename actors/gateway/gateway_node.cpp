@@ -73,10 +73,8 @@ void gateway_node::receive(pb::ToGateway& message) {
   switch (message.body_case()) {
     case pb::ToGateway::kReport:
       // The load first, so that a client who has its last token finds the blocks free.
-      if (message.report().has_load() && context_->members().has(from)) {
-        const std::lock_guard lock{mutex_};
-        loads_[from] = message.report().load();
-      }
+      if (message.report().has_load())
+        note_load(from, message.report().load());
       for (auto& update : *message.mutable_report()->mutable_updates())
         tracker_.on_update(from, update);
       break;
@@ -87,11 +85,22 @@ void gateway_node::receive(pb::ToGateway& message) {
       tracker_.on_assigned(message.assigned());
       break;
     case pb::ToGateway::kCutOff:
-      tracker_.on_cut_off(from, message.cut_off());
+      tracker_.on_doubt(message.cut_off());
       break;
     case pb::ToGateway::BODY_NOT_SET:
       break;
   }
+}
+
+void gateway_node::note_load(replica_id from, const pb::Load& load) {
+  const auto* sender = context_->members().find(from);
+  if (sender == nullptr)
+    return;
+  std::unique_lock lock{mutex_};
+  const bool is_first = loads_.insert_or_assign(from, load).second;
+  lock.unlock();
+  if (is_first)
+    tracker_.on_first_report(*sender);
 }
 
 absl::Status gateway_node::submit(std::vector<submission> choices) {

@@ -43,6 +43,7 @@ public:
   void drain(std::chrono::milliseconds timeout);
 
 private:
+  void note_load(replica_id from, const pb::Load& load);
   void free_place(sequence_id id);
   std::vector<const pb::Replica*> uncleared() const;
   void watch_draining();

@@ -1,7 +1,6 @@
 #include "actors/gateway/sequence_tracker.hpp"
 
 #include <algorithm>
-#include <array>
 #include <iterator>
 #include <utility>
 
@@ -149,12 +148,27 @@ void sequence_tracker::recover(tracked& entry, const topology& before) {
   retry(entry, {}, /*died=*/false);
 }
 
-void sequence_tracker::on_cut_off(replica_id stage, replica_id next) {
-  const std::array link{stage, next};
+void sequence_tracker::on_first_report(const pb::Replica& sender) {
+  const auto id = sender.id();
+  if (!is_worker(sender.role())) {
+    on_doubt(id);
+    return;
+  }
+  if (!departures_.died_since(id, 0))
+    return;
+  departures_.add(id, /*died=*/false);  // For assignments that are still on their way.
   for (auto each = sequences_.begin(); each != sequences_.end();)
-    if (auto& entry = each++->second;
-        entry.current.decode == 0 && !std::ranges::search(entry.current.path, link).empty())
+    if (auto& entry = each++->second; entry.current.decode == id && !entry.current.heard)
       retry(entry, {}, /*died=*/false);
+}
+
+void sequence_tracker::on_doubt(replica_id hop) {
+  for (auto each = sequences_.begin(); each != sequences_.end();) {
+    auto& entry = each++->second;
+    const auto& path = entry.current.path;
+    if (entry.current.decode == 0 && !path.empty() && std::find(path.begin() + 1, path.end(), hop) != path.end())
+      retry(entry, {}, /*died=*/false);
+  }
 }
 
 std::set<replica_id> sequence_tracker::needed(std::span<const pb::Replica* const> draining) const {

@@ -37,8 +37,12 @@ public:
   void on_update(replica_id from, pb::SequenceUpdate& update);
   void on_assigned(const pb::Assigned& assigned);
   void on_lost(const pb::Lost& lost);
-  /// A stage has lost its link to `next`.
-  void on_cut_off(replica_id stage, replica_id next);
+  /// Only now is the replica known to have its end of a new link. What reached it by other ways before may have been
+  /// answered on the old one.
+  void on_first_report(const pb::Replica& sender);
+  /// Sends again the unassigned sequences that went to `hop` by way of a stage, since it may not have had them or been
+  /// able to answer.
+  void on_doubt(replica_id hop);
   void on_topology(std::shared_ptr<const service_view> view);
 
   /// Of the replicas that drain, those without which some sequence would have to start again or wait.

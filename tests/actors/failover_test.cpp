@@ -240,6 +240,23 @@ TEST_CASE("a cancelled sequence whose offer was lost with a link leaves no booki
   }
 }
 
+TEST_CASE("a worker that has yet to notice that its link to the gateway is a new one loses no sequence") {
+  for (unsigned seed = 0; seed < 40; ++seed) {
+    virtual_graph graph{seed};
+    const auto worker = graph.add_worker(pb::DECODE, virtual_graph::pool_of(64));
+    graph.start();
+    graph.set_frozen(worker, true);
+    graph.set_linked(virtual_graph::gateway_id, worker, false);
+    graph.set_linked(virtual_graph::gateway_id, worker, true);
+    graph.run_for(0ms);
+    const auto& result = graph.submit(1, counting(3));
+    graph.run_for(0ms);
+    graph.set_frozen(worker, false);
+    graph.run_for(1s);
+    CHECK(result.tokens == counting(3));
+  }
+}
+
 TEST_CASE("through deaths, drains and broken links of any replica, every answer is exact and nothing is left held") {
   unsigned failovers = 0;
   unsigned moves = 0;
