@@ -100,6 +100,8 @@ std::map<std::string, std::string> ucx_defaults(const network_devices& devices,
       // Links and leases notice a peer that has gone. Keep-alives pile up in a partition, and UCX's TCP can crash on
       // reading several at once for a closed endpoint.
       {"KEEPALIVE_INTERVAL", "inf"},
+      // Otherwise UCX may let us sleep while it is still checking a transport that has no endpoint, and miss a message.
+      {"ADAPTIVE_PROGRESS", "n"},
   };
   if (!alone)
     settings["TLS"] += devices.rdma_ports.empty() ? ",tcp" : ",ib,tcp";

@@ -37,9 +37,9 @@ TEST_CASE("in a cluster UCX uses the address's interface and the RDMA ports") {
 TEST_CASE("the user's UCX variables win, and no setting is left for a transport that they rule out") {
   const network_devices devices{.interface = "eth1"};
   CHECK(defaults(devices, {{"UCX_TLS", "tcp"}, {"UCX_NET_DEVICES", "eth2"}, {"UCX_TCP_RX_SEG_SIZE", "64K"}}) ==
-        settings{{"KEEPALIVE_INTERVAL", "inf"}});
+        settings{{"ADAPTIVE_PROGRESS", "n"}, {"KEEPALIVE_INTERVAL", "inf"}});
   CHECK(defaults(devices, {{"UCX_TLS", "^tcp"}, {"UCX_KEEPALIVE_INTERVAL", "1s"}}) ==
-        settings{{"MM_ERROR_HANDLING", "y"}, {"MM_RX_BUFS_GROW", "72"}});
+        settings{{"ADAPTIVE_PROGRESS", "n"}, {"MM_ERROR_HANDLING", "y"}, {"MM_RX_BUFS_GROW", "72"}});
 }
 
 }  // namespace dynamo::test
