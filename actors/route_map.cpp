@@ -24,6 +24,18 @@ bool stands(const replica_group& group, standing least) {
   return group.has_ready || (least == standing::coming && (group.has_starting || group.is_expected));
 }
 
+absl::Status lacks_replica(const pb::Topology& members, const std::string& node) {
+  const bool crashes = std::ranges::any_of(
+      members.health(), [&](const pb::NodeHealth& each) { return each.node() == node && each.crash_loop(); });
+  const bool is_unlinked = std::ranges::count(members.replicas(), node, &pb::Replica::node) == 0 &&
+                           std::ranges::any_of(members.expected(), [&](const pb::Replica& each) {
+                             return each.node() == node && !each.host().empty();
+                           });
+  return make_error(absl::StatusCode::kUnavailable, "the node '{}' has no replica that is ready{}{}", node,
+                    crashes ? ", and is in a crash loop" : "",
+                    is_unlinked ? "; a host lists one, but it is loading or its link has failed" : "");
+}
+
 }  // namespace
 
 route_map::route_map(topology members) : members_{std::move(members)} {
@@ -132,21 +144,34 @@ bool route_map::awaits_node(const std::string& model) const {
 }
 
 absl::Status route_map::no_path(const std::string& model) const {
-  const auto& members = members_.proto();
-  for (const auto& edge : members.edges()) {
-    const auto is_not_at_fault = [&](const replica_group& group) {
-      return group.sample->node() == edge.to() &&
+  const auto is_at_fault = [&](const std::string& node) {
+    return std::ranges::none_of(groups_, [&](const replica_group& group) {
+      return group.sample->node() == node &&
              (group.has_ready || (is_worker(group.sample->role()) && group.sample->model() != model));
-    };
-    if (std::ranges::any_of(groups_, is_not_at_fault))
-      continue;
-    const bool crashes = std::any_of(members.health().begin(), members.health().end(), [&](const pb::NodeHealth& each) {
-      return each.node() == edge.to() && each.crash_loop();
     });
-    return make_error(absl::StatusCode::kUnavailable, "the node '{}' has no replica that is ready{}", edge.to(),
-                      crashes ? ", and is in a crash loop" : "");
+  };
+  const auto is_router = [&](const std::string& node) {
+    return std::ranges::any_of(members_.with_role(pb::ROUTER), [&](const auto* each) { return each->node() == node; });
+  };
+  const auto& edges = members_.proto().edges();
+  const auto has_edge = [&](const std::string& from, const std::string& to) {
+    return std::ranges::any_of(edges, [&](const pb::Edge& edge) { return edge.from() == from && edge.to() == to; });
+  };
+  const pb::Edge* to_prefill = nullptr;
+  for (const auto& edge : edges) {
+    if (!is_at_fault(edge.to()))
+      continue;
+    // A node with no replica shows no role, but only a prefill node both follows a router and leads on.
+    if (!is_router(edge.from()) || std::ranges::count(edges, edge.to(), &pb::Edge::from) == 0)
+      return lacks_replica(members_.proto(), edge.to());
+    const auto leads_around = [&](const pb::Edge& next) {
+      return next.from() == edge.to() && has_edge(edge.from(), next.to());
+    };
+    if (to_prefill == nullptr && std::ranges::none_of(edges, leads_around))
+      to_prefill = &edge;
   }
-  return absl::UnavailableError("no worker is ready to serve the request");
+  return to_prefill != nullptr ? lacks_replica(members_.proto(), to_prefill->to())
+                               : absl::UnavailableError("no worker is ready to serve the request");
 }
 
 }  // namespace dynamo

@@ -1,4 +1,5 @@
-# Two models behind one gateway. The `model` of a request picks the workers.
+# Two models behind one gateway. The `model` of a request picks the workers: `small` or `echo`.
+# A model is called by its `served_name`, or else by its source or engine, and not by its node's name.
 version: 1
 nodes:
   gateway: { kind: gateway, port: 8000 }

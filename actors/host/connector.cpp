@@ -26,6 +26,10 @@ constexpr std::chrono::milliseconds accept_pause{100};
 /// Further connections wait in the kernel, so that silent ones cannot use up our descriptors.
 constexpr std::size_t max_accepted = 256;
 
+/// Anyone can cause a refusal, so each address gets one warning in this time, and only so many addresses do.
+constexpr std::chrono::hours warning_memory{1};
+constexpr std::size_t max_warned = 32;
+
 using address_list = std::unique_ptr<addrinfo, decltype(&::freeaddrinfo)>;
 
 absl::StatusOr<address_list> resolve(const endpoint& address, int flags) {
@@ -50,6 +54,12 @@ absl::StatusOr<endpoint> local_address(int socket) {
                                                                   port.size(), NI_NUMERICHOST | NI_NUMERICSERV) != 0)
     return system_error("cannot read a socket's address", errno);
   return endpoint{host.data(), static_cast<std::uint16_t>(std::stoi(port.data()))};
+}
+
+std::string host_of(const sockaddr* address, socklen_t size) {
+  std::array<char, NI_MAXHOST> host{};
+  const bool is_known = ::getnameinfo(address, size, host.data(), host.size(), nullptr, 0, NI_NUMERICHOST) == 0;
+  return is_known ? host.data() : "an unknown address";
 }
 
 absl::StatusOr<unique_fd> start_connecting(const endpoint& to) {
@@ -167,7 +177,7 @@ void connector::run() {
       if (!done.ok() && pending->dialled != 0)
         owner_.dial_failed(pending->dialled, message_of(done.status()));
       else if (!done.ok())
-        spdlog::debug("a connection is refused: {}", message_of(done.status()));
+        log_refusal(pending->from, done.status());
       pending = done.value_or(true) ? attempts_.erase(pending) : std::next(pending);
     }
 
@@ -187,6 +197,16 @@ void connector::run() {
   }
 }
 
+void connector::log_refusal(const std::string& from, const absl::Status& cause) {
+  const auto now = steady_clock::now();
+  std::erase_if(warned_of_, [now](const auto& entry) { return now - entry.second >= warning_memory; });
+  // A reused port and a dialler that is slow say nothing about how the hosts are set up.
+  const bool warns = !absl::IsNotFound(cause) && !absl::IsDeadlineExceeded(cause) && warned_of_.size() < max_warned &&
+                     warned_of_.emplace(from, now).second;
+  spdlog::log(warns ? spdlog::level::warn : spdlog::level::debug, "a connection from {} is refused: {}", from,
+              message_of(cause));
+}
+
 void connector::start_dial(const dial_order& order, pb::Hello ours) {
   auto socket = start_connecting(order.address);
   if (!socket.ok()) {
@@ -203,12 +223,16 @@ void connector::start_dial(const dial_order& order, pb::Hello ours) {
 
 void connector::accept_all(int listener, const pb::Hello& ours) {
   for (std::size_t count = std::ranges::count(attempts_, 0, &attempt::dialled); count < max_accepted; ++count) {
-    unique_fd socket{::accept4(listener, nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC)};
+    sockaddr_storage address{};
+    socklen_t size = sizeof address;
+    auto* from = reinterpret_cast<sockaddr*>(&address);
+    unique_fd socket{::accept4(listener, from, &size, SOCK_NONBLOCK | SOCK_CLOEXEC)};
     if (!socket && errno == EAGAIN)
       return;
     if (!socket)
       break;
     attempts_.push_back({.socket = std::move(socket),
+                         .from = host_of(from, size),
                          .deadline = steady_clock::now() + greeting_timeout,
                          .hellos = {ours, /*dialled=*/false}});
   }

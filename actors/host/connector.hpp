@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <list>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -55,6 +56,7 @@ private:
   struct attempt {
     unique_fd socket;
     link_id dialled = 0;  // 0 if it was accepted.
+    std::string from;     // If it was accepted: the address, with no port.
     time_point deadline;
     greeting hellos;
     std::unique_ptr<wire> bytes;  // Once it is connected.
@@ -67,6 +69,7 @@ private:
   /// True once it has been handed to the owner.
   absl::StatusOr<bool> advance(attempt& pending);
 
+  void log_refusal(const std::string& from, const absl::Status& cause);
   void wake() const;
 
   const hooks owner_;
@@ -78,9 +81,10 @@ private:
   std::vector<dial_order> orders_;
   bool stopping_ = false;
 
-  // These two belong to the thread.
+  // These three belong to the thread.
   std::list<attempt> attempts_;
   time_point accept_again_;
+  std::map<std::string, time_point> warned_of_;
   std::thread thread_;
 };
 

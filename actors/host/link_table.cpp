@@ -33,6 +33,14 @@ std::string name_of(const Names& nodes, const std::string& address) {
   return absl::Utf8SafeCHexEscape(fmt::format("{} at {}", who, address));
 }
 
+/// A replica has a host only in a cluster. Hosts on loopback share their address, so any of them may be another.
+bool may_be_remote(const pb::Replica& theirs, const std::map<replica_id, pb::Replica>& ours) {
+  const auto& host = theirs.host();
+  if (host.empty())
+    return false;
+  return ours.empty() || ours.begin()->second.host() != host || host.starts_with("127.") || host == "::1";
+}
+
 pb::Replica successor_of(const pb::Replica& replica) {
   pb::Replica successor;
   successor.set_node(replica.node());
@@ -194,8 +202,15 @@ void link_table::drop_link(peer& other, const std::string& cause, time_point now
     other.failures = 0;
   ++other.failures;
   if (!other.roster.empty() && !ending_) {
-    other.missed = true;
-    spdlog::info("the link to {} is broken: {}", other.name, cause);
+    // The supervisor reports a death on this host, once rather than from every process.
+    other.missed = may_be_remote(other.roster.begin()->second, locals_);
+    std::vector<replica_id> ids;
+    for (const auto& [id, replica] : other.roster)
+      if (ids.size() < max_names)
+        ids.push_back(id);
+    spdlog::log(other.missed ? spdlog::level::warn : spdlog::level::debug,
+                "the link to {} is broken, and its replicas are out of reach ({}{}): {}", other.name,
+                fmt::join(ids, ", "), other.roster.size() > ids.size() ? " and more" : "", cause);
   } else if (other.failures == failures_to_warn && other.listed && other.ours_to_dial) {
     other.missed = true;
     spdlog::warn("cannot link to {}, and will keep trying: {}", other.name, cause);

@@ -59,7 +59,8 @@ void kv_importer::on_hello(replica_id from, const pb::KvHello& hello) {
   } else {
     verdict = make_error(verdict.code(), "{} cannot send its KV to {}: {}", peer->node(),
                          parts_.context.members().find(parts_.context.id())->node(), message_of(verdict));
-    spdlog::warn("{}", message_of(verdict));
+    // Expected while a reload rolls both nodes. A prefill worker that all refuse reports that itself.
+    spdlog::info("{}", message_of(verdict));
   }
   tell<pb::ToWorker>(parts_.context, from,
                      [&](auto& message) { *message.mutable_kv_hello_reply() = to_proto(verdict); });

@@ -7,6 +7,7 @@
 #include <csignal>
 #include <utility>
 
+#include "base/log.hpp"
 #include "graph/api/access.hpp"
 
 namespace dynamo::cli {
@@ -68,7 +69,7 @@ void reloader::reload(server& running) const {
     running.reload(api_access::make_graph(*std::move(written)));
     spdlog::info("the graph is reloaded");
   } catch (const std::exception& failure) {
-    spdlog::error("the reload failed, and the graph stays as it was: {}", failure.what());
+    log_event(spdlog::level::err, "the reload failed, and the graph stays as it was", {{"cause", failure.what()}});
   }
 }
 

@@ -1,12 +1,26 @@
 #include "graph/discovery/etcd_discovery.hpp"
 
+#include <absl/strings/match.h>
 #include <spdlog/spdlog.h>
 
 #include <algorithm>
 
 namespace dynamo {
+namespace {
 
 using std::chrono::steady_clock;
+
+/// An etcd that is spoken to in the wrong way hangs up or answers in its own, which libcurl reports in these words.
+std::string scheme_advice(bool uses_tls, const absl::Status& cause) {
+  const auto says = [&](const char* words) { return absl::StrContains(cause.message(), words); };
+  if (uses_tls && (says("SSL_ERROR_SYSCALL") || says("wrong version number") || says("unexpected eof")))
+    return "; if it has no TLS, use etcd://";
+  if (!uses_tls && (says("Empty reply") || says("reset by peer") || says("HTTP/0.9") || says("HTTPS server")))
+    return "; if it has TLS, use etcds://";
+  return "";
+}
+
+}  // namespace
 
 etcd_discovery::etcd_discovery(etcd_url url, std::string certificates, listener on_change,
                                const discovery_timing& timing)
@@ -46,6 +60,7 @@ std::string etcd_discovery::origin() const {
 
 void etcd_discovery::run() {
   bool is_away = false;
+  bool has_joined = false;
   std::size_t failures = 0;  // In a row, of sessions to begin.
   while (true) {
     const auto endpoint = url_.endpoints[endpoint_].text();
@@ -56,6 +71,12 @@ void etcd_discovery::run() {
       failures = status.ok() ? 0 : failures + 1;
       if (status.ok() && std::exchange(is_away, false))
         spdlog::info("etcd is back, at {}", endpoint);
+      if (status.ok() && !std::exchange(has_joined, true)) {
+        auto others = table_.take_news().value_or(std::vector<pb::Host>{});
+        spdlog::info("joined etcd at {} under the prefix {}; other hosts there: {}", endpoint, url_.prefix,
+                     others.size());
+        on_change_(std::move(others));
+      }
       if (status.ok())
         status = follow(etcd);
     }
@@ -63,8 +84,8 @@ void etcd_discovery::run() {
       return;
     spdlog::debug("the session with etcd at {} ended: {}", endpoint, message_of(status));
     if (failures == url_.endpoints.size() && !std::exchange(is_away, true))
-      spdlog::warn("etcd is away ({}: {}); serving goes on, but no new host or process is found until it is back",
-                   endpoint, message_of(status));
+      spdlog::warn("etcd is away ({}: {}{}); serving goes on, but no new host or process is found until it is back",
+                   endpoint, message_of(status), has_joined ? "" : scheme_advice(url_.uses_tls, status));
     if (failures % url_.endpoints.size() == 0)
       pause();
     if (connection_.interrupted())

@@ -31,6 +31,14 @@ void add_health(pb::Directory& directory, const pb::NodeHealth& other) {
   *directory.add_health() = other;
 }
 
+/// The lines of `found` that `known` lacks. `known` then holds `found`.
+std::vector<std::string> take_fresh(std::set<std::string> found, std::set<std::string>& known) {
+  std::vector<std::string> fresh;
+  std::ranges::set_difference(found, known, std::back_inserter(fresh));
+  known = std::move(found);
+  return fresh;
+}
+
 }  // namespace
 
 std::vector<pb::ScaleOrder> cluster_view::update(std::vector<pb::Host> others) {
@@ -71,10 +79,21 @@ std::vector<std::string> cluster_view::new_mismatches() {
       }
     }
   }
-  std::vector<std::string> fresh;
-  std::ranges::set_difference(found, mismatches_, std::back_inserter(fresh));
-  mismatches_ = std::move(found);
-  return fresh;
+  return take_fresh(std::move(found), mismatches_);
+}
+
+std::vector<std::string> cluster_view::new_strangers() {
+  if (nodes_.empty())
+    return {};
+  std::set<std::string> found;
+  for (const auto& host : others_)
+    for (const auto& entry : host.nodes())
+      if (!nodes_.contains(entry.first))
+        found.insert(
+            fmt::format("the host at '{}' runs the node '{}', which this host's graph does not have; check that both "
+                        "have the same graph file, and that other graphs have other prefixes in etcd",
+                        absl::Utf8SafeCHexEscape(host.address()), absl::Utf8SafeCHexEscape(entry.first)));
+  return take_fresh(std::move(found), strangers_);
 }
 
 bool cluster_view::runs(const std::string& node) const {
@@ -108,7 +127,8 @@ pb::Host cluster_view::record(const std::string& address, const pb::Directory& l
 pb::Directory cluster_view::merge(pb::Directory local) const {
   for (const auto& host : others_) {
     local.mutable_processes()->MergeFrom(host.directory().processes());
-    local.mutable_expected()->MergeFrom(host.directory().expected());
+    for (const auto& replica : host.directory().expected())
+      (*local.add_expected() = replica).set_host(host.address());
     for (const auto& health : host.directory().health())
       add_health(local, health);
   }

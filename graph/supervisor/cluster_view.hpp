@@ -24,6 +24,12 @@ public:
   /// Describes the ready workers of other hosts that serve something else, each case once for as long as it lasts.
   std::vector<std::string> new_mismatches();
 
+  /// The names of all the nodes of this host's graph.
+  void expect_nodes(std::set<std::string> names) { nodes_ = std::move(names); }
+
+  /// Describes the nodes that other hosts run and this graph lacks, each once for as long as it lasts.
+  std::vector<std::string> new_strangers();
+
   /// Whether another host runs the node.
   bool runs(const std::string& node) const;
 
@@ -44,6 +50,8 @@ private:
   std::map<std::string, pb::ScaleOrder> winners_;
   std::map<std::string, std::string> models_;
   std::set<std::string> mismatches_;
+  std::set<std::string> nodes_;
+  std::set<std::string> strangers_;
 };
 
 }  // namespace dynamo

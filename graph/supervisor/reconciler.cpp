@@ -6,9 +6,19 @@
 #include <algorithm>
 #include <utility>
 
+#include "base/log.hpp"
+
 namespace dynamo {
+namespace {
 
 using std::chrono::milliseconds;
+
+void log_life(spdlog::level::level_enum level, const pb::Replica& replica, std::string_view news) {
+  log_event(level, fmt::format("{} {} {}", replica.node(), replica.id(), news),
+            {{"node", replica.node()}, {"replica_id", replica.id()}});
+}
+
+}  // namespace
 
 reconciler::reconciler(host_cores cores, std::function<replica_id()> fresh_id)
     : cores_{std::move(cores)}, fresh_id_{std::move(fresh_id)} {}
@@ -57,13 +67,13 @@ void reconciler::on_ready(replica_id id, time_point now) {
     spot->stage = phase::ready;
     spot->due = now + backoff::settling_time;
     if (spot->rank == standing::current)
-      spdlog::info("{} {} is ready", spot->record.node(), id);
+      log_life(spdlog::level::info, spot->record, "is ready");
   }
 }
 
 void reconciler::on_drained(replica_id id) {
   if (auto* spot = find(id).spot; spot != nullptr && spot->rank == standing::draining) {
-    spdlog::info("{} {} has drained", spot->record.node(), id);
+    log_life(spdlog::level::info, spot->record, "has drained");
     end_life(*spot);
   }
 }
@@ -85,10 +95,12 @@ void reconciler::on_failed(replica_id id, const absl::Status& cause, time_point 
     fail_trial(make_error(cause.code(), "{} cannot start: {}", spec.name(), message_of(cause)));
     return;
   }
-  spdlog::error("{} {} is lost: {}", spec.name(), id, message_of(cause));
+  const auto why = message_of(cause);
+  const std::initializer_list<log_field> fields{{"node", spec.name()}, {"replica_id", id}, {"cause", why}};
+  log_event(spdlog::level::err, fmt::format("{} {} is lost", spec.name(), id), fields);
   // The gateway's actor fails only through a bug, and without it requests would hang rather than fail.
   DYNAMO_ASSERT(spec.role() != pb::GATEWAY);
-  owner->health.set_last_failure(message_of(cause));
+  owner->health.set_last_failure(why);
   if (stopping_ || spot->rank == standing::outgoing || spot->rank == standing::draining) {
     end_life(*spot);
     return;
@@ -97,8 +109,8 @@ void reconciler::on_failed(replica_id id, const absl::Status& cause, time_point 
   end_life(*spot, now + wait);
   owner->health.set_restarts(owner->health.restarts() + 1);
   if (spot->restarts.crash_loop())
-    spdlog::error("{} is in a crash loop, and is tried again in {}ms; the last cause: {}", spec.name(), wait.count(),
-                  message_of(cause));
+    log_event(spdlog::level::err,
+              fmt::format("{} is in a crash loop, and is tried again in {}ms", spec.name(), wait.count()), fields);
 }
 
 reconciler::actions reconciler::step(time_point now) {
@@ -204,7 +216,7 @@ void reconciler::end_life(slot& spot, time_point next_launch) {
 
 void reconciler::retire(slot& spot, time_point now) {
   if (spot.stage == phase::ready && spot.rank != standing::on_trial) {
-    spdlog::info("{} {} is draining", spot.record.node(), spot.record.id());
+    log_life(spdlog::level::info, spot.record, "is draining");
     spot.due = now + milliseconds{spot.recipe->node().drain_timeout_ms()};
   } else {
     end_life(spot);
@@ -236,8 +248,7 @@ void reconciler::serve_timers(node& owner, time_point now) {
     if (spot.stage != phase::ready || spot.due > now)
       continue;
     if (spot.rank == standing::draining) {
-      spdlog::warn("{} {} has not drained within its drain_timeout, and is ended", spot.record.node(),
-                   spot.record.id());
+      log_life(spdlog::level::warn, spot.record, "has not drained within its drain_timeout, and is ended");
       end_life(spot);
     } else {
       spot.restarts.settle();

@@ -47,6 +47,9 @@ absl::Status supervisor::begin_trial(host_plan plan) {
   const std::lock_guard lock{mutex_};
   mark_changed();
   tried_models_ = plan.models;
+  tried_nodes_.clear();
+  for (const auto& edge : plan.edges)
+    tried_nodes_.insert({edge.from(), edge.to()});
   return wanted_.begin_trial(std::move(plan));
 }
 
@@ -61,6 +64,7 @@ void supervisor::commit() {
   const std::lock_guard lock{mutex_};
   wanted_.commit();
   cluster_.expect_models(std::exchange(tried_models_, {}));
+  cluster_.expect_nodes(std::exchange(tried_nodes_, {}));
   log_mismatches();
   mark_changed();
 }
@@ -206,6 +210,8 @@ void supervisor::on_hosts(std::vector<pb::Host> others) {
 void supervisor::log_mismatches() {
   for (const auto& line : cluster_.new_mismatches())
     spdlog::error("{}", line);
+  for (const auto& line : cluster_.new_strangers())
+    spdlog::warn("{}", line);
 }
 
 void supervisor::mark_changed() {

@@ -4,6 +4,7 @@
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <set>
 #include <string>
 #include <thread>
 #include <vector>
@@ -62,6 +63,7 @@ private:
   reconciler wanted_;
   cluster_view cluster_;
   std::map<std::string, std::string> tried_models_;
+  std::set<std::string> tried_nodes_;
   bool changed_ = false;
   bool ordered_ = false;  // An order has yet to be announced.
   bool in_cluster_ = false;

@@ -253,8 +253,27 @@ def test_a_host_with_foreign_certificates_or_none_gets_no_link(cluster, tmp_path
     member = cluster.start("decode", "--certs", ours)
     for stranger in (cluster.start("decode", "--certs", theirs), cluster.start("decode")):
         stranger.await_log("cannot link to gateway")
+    assert gateway.log().count("warning a connection from 127.0.0.1 is refused") == 1
     gateway.await_ready(decode=1)
     assert gateway.ready("decode")[worker_of(ask(gateway))]["pid"] == member.process.pid
+
+
+def test_the_log_explains_a_wrong_scheme_a_strange_node_and_a_dead_host(cluster, tmp_path):
+    cluster.etcd.start()
+    url = f"etcds://{cluster.etcd.endpoint}"
+    lost = cluster.start("router", "--discovery", url, "--certs", make_certificates(tmp_path / "certs"))
+    lost.await_log("etcd is away .*use etcd://")
+    worker = cluster.start("decode").wait()
+    worker.await_log("joined etcd at .* under the prefix /dynamo; other hosts there: 0")
+    cluster.graph.write_text(GRAPH.replace("router:", "front:").replace("-> router", "-> front"))
+    gateway = cluster.start("gateway,front")
+    gateway.await_ready(decode=1)
+    worker.await_log("warning .* runs the node 'front', which this host's graph does not have")
+    (replica,) = gateway.ready("decode")
+    cluster.etcd.kill()  # So that the host stays listed.
+    worker.kill()
+    gateway.await_log(f"warning the link to decode .* is broken.*{replica}")
+    eventually(lambda: "its link has failed" in gateway.request("/health")[1], "the refusal says why")
 
 
 def test_a_host_with_another_protocol_is_refused_by_name(cluster):

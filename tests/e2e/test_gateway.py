@@ -140,6 +140,20 @@ def test_the_log_is_json_with_request_ids_and_no_prompt(two_models):
     assert "secret" not in two_models.log()
 
 
+def test_errors_metrics_and_the_log_name_what_an_operator_looks_for():
+    keys = settings("prefill.replicas=1", "decode.replicas=1")
+    with Server(SIM, *keys, env={"DYNAMO_LOG_FORMAT": "json"}) as server:
+        fields = {"node": "decode", "replica_id": ids_of(server, "decode")[0]}
+        assert "prefill, decode" in patch(server, "decoder", 0)[1]["error"]["message"]
+        zeros = {s.name for s in samples(server) if s.value == 0 and s.labels.get("model") == "sim"}
+        assert {f"dynamo_frontend_model_{what}_total" for what in ("cancellation", "rejection")} <= zeros
+        patch(server, "prefill", 0)
+        patch(server, "decode", 0)
+        eventually(lambda: not ids_of(server, "prefill") + ids_of(server, "decode"), "the workers have gone")
+        assert "the node 'decode' has no replica" in server.request("/health")[1]
+        assert fields in [json.loads(line)["fields"] for line in server.log().splitlines() if "has drained" in line]
+
+
 def test_requests_from_the_console_are_not_logged():
     result = subprocess.run([DYNAMO_RUN, "in=stdin", "out=echo"], input="a", capture_output=True, text=True, check=True)
     assert (result.stdout, "request ended" in result.stderr) == ("a\n", False)

@@ -38,18 +38,30 @@ void model_meters::expose_outcomes(exposition& out) const {
     return outcomes_;
   }();
   std::map<std::string_view, std::uint64_t> rejections;
+  std::map<request_outcome, std::uint64_t> cancellations;
+  // A rate misses the first event of a series that does not start at 0.
+  for (const std::string_view endpoint : {"chat_completions", "completions"}) {
+    rejections[endpoint] = 0;
+    for (const bool streams : {false, true})
+      cancellations[{endpoint, streams, cancelled_error}] = 0;
+  }
+  const auto kind_of = [this](const request_outcome& outcome) {
+    return labels{{"model", name_},
+                  {"endpoint", std::string{outcome.endpoint}},
+                  {"request_type", outcome.streams ? "stream" : "unary"}};
+  };
   for (const auto& [outcome, requests] : outcomes) {
-    const labels kind{{"model", name_},
-                      {"endpoint", std::string{outcome.endpoint}},
-                      {"request_type", outcome.streams ? "stream" : "unary"}};
     out.counter("dynamo_frontend_requests_total", "Requests that have ended",
-                with(kind, {{"status", outcome.error_type.empty() ? "success" : "error"},
-                            {"error_type", std::string{outcome.error_type}}}),
+                with(kind_of(outcome), {{"status", outcome.error_type.empty() ? "success" : "error"},
+                                        {"error_type", std::string{outcome.error_type}}}),
                 requests);
     if (outcome.error_type == cancelled_error)
-      out.counter("dynamo_frontend_model_cancellation_total", "Requests that their clients gave up", kind, requests);
+      cancellations[outcome] = requests;
     rejections[outcome.endpoint] += outcome.error_type == overload_error ? requests : 0;
   }
+  for (const auto& [outcome, requests] : cancellations)
+    out.counter("dynamo_frontend_model_cancellation_total", "Requests that their clients gave up", kind_of(outcome),
+                requests);
   for (const auto& [endpoint, requests] : rejections)
     out.counter("dynamo_frontend_model_rejection_total", "Requests refused for overload",
                 {{"model", name_}, {"endpoint", std::string{endpoint}}}, requests);

@@ -1,6 +1,7 @@
 #include "actors/gateway/openai/graph_routes.hpp"
 
 #include <absl/strings/match.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <cstdlib>
@@ -63,10 +64,14 @@ http::response graph_routes::scale(const visit& current) const {
   if (!replicas.ok())
     return error_response(replicas.status());
   const auto find_node = [&]() -> absl::StatusOr<node_view> {
-    for (auto& node : view_graph(catalog.spec, current.frontends->topology()))
+    std::vector<std::string> names;
+    for (auto& node : view_graph(catalog.spec, current.frontends->topology())) {
       if (node.name == current.argument)
         return std::move(node);
-    return absl::NotFoundError("the graph has no node " + excerpt(current.argument));
+      names.push_back(node.name);
+    }
+    return make_error(absl::StatusCode::kNotFound, "the graph has no node {}; it has {}", excerpt(current.argument),
+                      fmt::format("{}", fmt::join(names, ", ")));
   };
   const auto before = find_node();
   if (const auto status = before.ok() ? scale_(before->name, *replicas) : before.status(); !status.ok())

@@ -92,6 +92,23 @@ TEST_CASE_FIXTURE(table_rig, "a process dials those that are older and have a po
   CHECK(table.take_actions(now + 1h).dials.empty());
 }
 
+TEST_CASE_FIXTURE(table_rig, "a broken link is a warning only if it leads to another host") {
+  const auto on_host = [](const char* host, host::process_id id) {
+    auto result = process(id, 200, {id + 100});
+    result.mutable_replicas(0)->set_host(host);
+    return result;
+  };
+  table.set_directory(directory({on_host("192.0.2.1", self)}), now);
+  table.start_local(self + 100);
+  for (const auto& peer : {on_host("", 1), on_host("192.0.2.1", 2), on_host("192.0.2.2", 3)}) {
+    accept(peer, peer.id());
+    table.broken(peer.id(), "cut", now);
+  }
+  REQUIRE(log.lines().size() == 1);
+  CHECK(log.count("warning the link to") == 1);
+  CHECK(log.count("(103): cut") == 1);
+}
+
 TEST_CASE_FIXTURE(table_rig, "dials back off to a second, warn once, and end when the directory drops the peer") {
   table.set_directory(directory({process(1, 1)}), now);
   std::vector<std::int64_t> waits;

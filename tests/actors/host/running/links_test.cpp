@@ -296,7 +296,10 @@ TEST_CASE("peers with a foreign certificate or none are refused, and harm no oth
   with_foreign.list({pair.older.entry});
   with_none.list({pair.older.entry});
   with_ours.list({pair.older.entry, older_plain.entry});
-  REQUIRE(eventually([&] { return log.count("check that both hosts have certificates") == 3; }));
+  // Three that dial, and two that are dialled again and again from one address.
+  REQUIRE(eventually([&] { return log.count("will keep trying") == 3; }));
+  CHECK(log.count("a connection from 127.0.0.1 is refused") == 2);
+  CHECK(log.count("check that both hosts have certificates") == 5);
   CHECK(log.count("certificate verify failed") == 1);
   CHECK(pair.first->comes_to(6, "+"));
   CHECK(pair.first->story(4) + pair.first->story(5) + late->story(3) == "");
