@@ -31,10 +31,13 @@ gateway_service::gateway_service(pb::GraphSpec spec, pb::NodeSpec gateway)
     : first_spec_{std::move(spec)}, first_gateway_{std::move(gateway)} {}
 
 absl::StatusOr<std::unique_ptr<gateway_service>> gateway_service::listen(const pb::GraphSpec& spec,
-                                                                         const pb::NodeSpec& gateway, scaler scale) {
+                                                                         const pb::NodeSpec& gateway, scaler scale,
+                                                                         count_reader wanted) {
   std::unique_ptr<gateway_service> service{new gateway_service{spec, gateway}};
+  service->wanted_ = wanted;
   if (gateway.gateway().http()) {
-    DYNAMO_ASSIGN_OR_RETURN(service->http_, http_gateway::listen(gateway.gateway(), std::move(scale)));
+    DYNAMO_ASSIGN_OR_RETURN(service->http_,
+                            http_gateway::listen(gateway.gateway(), std::move(scale), std::move(wanted)));
   }
   return service;
 }
@@ -99,7 +102,7 @@ std::string gateway_service::status() const {
   const auto current = committed();
   const auto actor = node();
   return openai::describe_graph(current ? current->catalog().spec : first_spec_,
-                                actor ? actor->topology() : pb::Topology{});
+                                actor ? actor->topology() : pb::Topology{}, wanted_());
 }
 
 void gateway_service::stop() {

@@ -20,7 +20,7 @@ public:
 
   /// Binds at once, if the gateway has `http`. `scale` is not called once `stop` has returned.
   static absl::StatusOr<std::unique_ptr<gateway_service>> listen(const pb::GraphSpec& spec, const pb::NodeSpec& gateway,
-                                                                 scaler scale);
+                                                                 scaler scale, count_reader wanted);
 
   /// Call it once.
   any_node make_node(std::shared_ptr<node_context> context);
@@ -63,6 +63,7 @@ private:
   std::shared_ptr<gateway_node> node_;
   std::shared_ptr<const frontend_set> frontends_;
   std::weak_ptr<const frontend_set> replaced_;
+  count_reader wanted_;
   std::unique_ptr<http_gateway> http_;  // Last, so that it stops before the node goes.
 };
 

@@ -80,10 +80,11 @@ struct server::state {
     network = network_for(spec, where);
     // First, so that a port in use is reported before a long download.
     const scaler set_count = [this](const std::string& node, std::uint32_t count) { return scale(node, count); };
+    const count_reader wanted = [this] { return replicas->counts(); };
     for (const auto* node : local)
       if (node->role() == pb::GATEWAY)
         gateways.push_back(
-            {node->name(), require(gateway_service::listen(spec, *node, set_count), error_kind::failed)});
+            {node->name(), require(gateway_service::listen(spec, *node, set_count, wanted), error_kind::failed)});
     require(find_models(spec, local, stopping.get_token()), error_kind::failed);
 
     const auto make_gateway = [this](const std::string& name, std::shared_ptr<node_context> context) {

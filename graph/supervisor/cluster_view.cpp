@@ -96,6 +96,13 @@ std::vector<std::string> cluster_view::new_strangers() {
   return take_fresh(std::move(found), strangers_);
 }
 
+std::map<std::string, std::uint32_t> cluster_view::add_counts(std::map<std::string, std::uint32_t> local) const {
+  for (const auto& host : others_)
+    for (const auto& entry : host.nodes())
+      local[entry.first] += entry.second;
+  return local;
+}
+
 bool cluster_view::runs(const std::string& node) const {
   return std::ranges::any_of(others_, [&](const pb::Host& host) { return host.nodes().contains(node); });
 }

@@ -30,6 +30,9 @@ public:
   /// Describes the nodes that other hosts run and this graph lacks, each once for as long as it lasts.
   std::vector<std::string> new_strangers();
 
+  /// Adds the other hosts' replica counts.
+  std::map<std::string, std::uint32_t> add_counts(std::map<std::string, std::uint32_t> local) const;
+
   /// Whether another host runs the node.
   bool runs(const std::string& node) const;
 

@@ -87,6 +87,11 @@ absl::Status supervisor::scale(const std::string& node, std::uint32_t replicas) 
   return absl::OkStatus();
 }
 
+std::map<std::string, std::uint32_t> supervisor::counts() {
+  const std::lock_guard lock{mutex_};
+  return cluster_.add_counts(wanted_.counts());
+}
+
 void supervisor::begin_stop() {
   const std::lock_guard lock{mutex_};
   wanted_.stop();

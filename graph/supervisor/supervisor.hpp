@@ -40,6 +40,9 @@ public:
   /// On every host that runs the node.
   absl::Status scale(const std::string& node, std::uint32_t replicas);
 
+  /// How many replicas each node is to have, over all hosts.
+  std::map<std::string, std::uint32_t> counts();
+
   /// Fails a trial, and launches nothing more. The replicas go on serving.
   void begin_stop();
 

@@ -270,6 +270,7 @@ def test_the_log_explains_a_wrong_scheme_a_strange_node_and_a_dead_host(cluster,
     gateway.await_ready(decode=1)
     worker.await_log("warning .* runs the node 'front', which this host's graph does not have")
     (replica,) = gateway.ready("decode")
+    assert [node["wanted"] for node in json.loads(gateway.request("/v1/graph")[1])["nodes"]] == [1, 1, 1]
     cluster.etcd.kill()  # So that the host stays listed.
     worker.kill()
     gateway.await_log(f"warning the link to decode .* is broken.*{replica}")

@@ -178,7 +178,7 @@ def test_scaling_and_deaths_show_in_the_graph_and_the_metrics():
         with server.complete("a", **ENDLESS) as stream:
             next(stream)
             status, node = patch(server, "decode", 2)
-            assert (status, node["name"]) == (200, "decode")
+            assert (status, node["name"], node["wanted"]) == (200, "decode", 2)
             eventually(lambda: total(server, "graph_replicas", node="decode", state="ready") == 2, "a second replica")
             os.kill(first["pid"], signal.SIGKILL)
             ongoing = {"migration_type": "ongoing_request"}

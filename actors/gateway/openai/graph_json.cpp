@@ -20,7 +20,7 @@ std::string describe_replica(const pb::Replica& replica) {
 
 }  // namespace
 
-std::string describe_node(const node_view& node) {
+std::string describe_node(const node_view& node, const replica_counts& wanted) {
   std::vector<std::string> replicas;
   for (const auto* group : {&node.members, &node.expected})
     for (const auto& replica : *group)
@@ -29,15 +29,17 @@ std::string describe_node(const node_view& node) {
   const auto model =
       is_worker(node.role) ? fmt::format(R"("model":{},)", node.model ? quote(*node.model) : "null") : "";
   const auto& failure = node.health.last_failure();
-  return fmt::format(R"({{"name":{},"kind":{},{}"restarts":{},"crash_loop":{},"last_failure":{},"replicas":[{}]}})",
-                     quote(node.name), quote(node.kind), model, node.health.restarts(), node.health.crash_loop(),
-                     failure.empty() ? "null" : quote(failure), fmt::join(replicas, ","));
+  return fmt::format(R"({{"name":{},"kind":{},{}"wanted":{},)"
+                     R"("restarts":{},"crash_loop":{},"last_failure":{},"replicas":[{}]}})",
+                     quote(node.name), quote(node.kind), model, wanted.contains(node.name) ? wanted.at(node.name) : 0,
+                     node.health.restarts(), node.health.crash_loop(), failure.empty() ? "null" : quote(failure),
+                     fmt::join(replicas, ","));
 }
 
-std::string describe_graph(const pb::GraphSpec& spec, const pb::Topology& topology) {
+std::string describe_graph(const pb::GraphSpec& spec, const pb::Topology& topology, const replica_counts& wanted) {
   std::vector<std::string> nodes;
   for (const auto& node : view_graph(spec, topology))
-    nodes.push_back(describe_node(node));
+    nodes.push_back(describe_node(node, wanted));
   std::vector<std::string> edges;
   for (const auto& edge : spec.edges())
     edges.push_back(fmt::format(R"({{"from":{},"to":{}}})", quote(edge.from()), quote(edge.to())));

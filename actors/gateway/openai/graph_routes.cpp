@@ -48,7 +48,7 @@ http::response scaling_error(const absl::Status& error) {
 http::response graph_routes::show(const visit& current) const {
   if (auto refusal = refuse_non_admin(current))
     return *std::move(refusal);
-  return json_response(describe_graph(current.frontends->catalog().spec, current.frontends->topology()));
+  return json_response(describe_graph(current.frontends->catalog().spec, current.frontends->topology(), wanted_()));
 }
 
 http::response graph_routes::scale(const visit& current) const {
@@ -76,7 +76,7 @@ http::response graph_routes::scale(const visit& current) const {
   const auto before = find_node();
   if (const auto status = before.ok() ? scale_(before->name, *replicas) : before.status(); !status.ok())
     return scaling_error(status);
-  return json_response(describe_node(find_node().value_or(*before)));
+  return json_response(describe_node(find_node().value_or(*before), wanted_()));
 }
 
 std::optional<http::response> graph_routes::refuse_non_admin(const visit& current) const {

@@ -11,7 +11,8 @@ namespace dynamo::openai {
 class graph_routes {
 public:
   /// Unless the server listens on `loopback`, they need the admin key.
-  graph_routes(bool loopback, scaler scale) : loopback_{loopback}, scale_{std::move(scale)} {}
+  graph_routes(bool loopback, scaler scale, count_reader wanted)
+      : loopback_{loopback}, scale_{std::move(scale)}, wanted_{std::move(wanted)} {}
 
   http::response show(const visit& current) const;
   http::response scale(const visit& current) const;
@@ -21,6 +22,7 @@ private:
 
   const bool loopback_;
   const scaler scale_;
+  const count_reader wanted_;
 };
 
 }  // namespace dynamo::openai

@@ -7,16 +7,18 @@
 namespace dynamo {
 
 struct http_gateway::state {
-  state(const http::listener& bound, scaler scale) : url{bound.url}, api{bound.loopback, std::move(scale)} {}
+  state(const http::listener& bound, scaler scale, count_reader wanted)
+      : url{bound.url}, api{bound.loopback, std::move(scale), std::move(wanted)} {}
 
   std::string url;
   openai::routes api;
   std::unique_ptr<http::server> transport;  // Last, so that it stops before the routes go.
 };
 
-absl::StatusOr<std::unique_ptr<http_gateway>> http_gateway::listen(const pb::GatewaySettings& options, scaler scale) {
+absl::StatusOr<std::unique_ptr<http_gateway>> http_gateway::listen(const pb::GatewaySettings& options, scaler scale,
+                                                                   count_reader wanted) {
   DYNAMO_ASSIGN_OR_RETURN(auto bound, http::listen_on(options.host(), options.port()));
-  auto parts = std::make_unique<state>(bound, std::move(scale));
+  auto parts = std::make_unique<state>(bound, std::move(scale), std::move(wanted));
   const http::limits bounds{options.max_body_bytes(), std::chrono::milliseconds{options.idle_timeout_ms()}};
   DYNAMO_ASSIGN_OR_RETURN(parts->transport, http::server::start(std::move(bound.socket), bounds, parts->api));
   return std::unique_ptr<http_gateway>{new http_gateway{std::move(parts)}};

@@ -16,7 +16,8 @@ class frontend_set;
 class http_gateway {
 public:
   /// Binds at once. Until `attach`, /live answers and the other routes give 503.
-  static absl::StatusOr<std::unique_ptr<http_gateway>> listen(const pb::GatewaySettings& options, scaler scale);
+  static absl::StatusOr<std::unique_ptr<http_gateway>> listen(const pb::GatewaySettings& options, scaler scale,
+                                                              count_reader wanted);
 
   http_gateway(const http_gateway&) = delete;
   http_gateway& operator=(const http_gateway&) = delete;

@@ -20,8 +20,8 @@ reply_stamp stamp_for(const http::request& message, const frontend_set* frontend
 
 }  // namespace
 
-routes::routes(bool loopback, scaler scale)
-    : graph_{loopback, std::move(scale)}, created_seconds_{std::time(nullptr)} {}
+routes::routes(bool loopback, scaler scale, count_reader wanted)
+    : graph_{loopback, std::move(scale), std::move(wanted)}, created_seconds_{std::time(nullptr)} {}
 
 void routes::attach(std::shared_ptr<const frontend_set> frontends) {
   const std::scoped_lock lock{mutex_};

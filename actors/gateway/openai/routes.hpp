@@ -13,7 +13,7 @@ namespace dynamo::openai {
 class routes final : public http::service {
 public:
   /// The arguments are for the `graph_routes`.
-  routes(bool loopback, scaler scale);
+  routes(bool loopback, scaler scale, count_reader wanted);
 
   /// Until the first call, every route but /live gives 503.
   void attach(std::shared_ptr<const frontend_set> frontends);

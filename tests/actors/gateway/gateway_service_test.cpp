@@ -25,7 +25,7 @@ TEST_CASE("a catalog has the models that its gateway's edges lead to, and reads 
 
 TEST_CASE("a change of the listener is refused by name") {
   const auto spec = one_model_graph();
-  const auto service = must(gateway_service::listen(spec, spec.nodes(0), {}));
+  const auto service = must(gateway_service::listen(spec, spec.nodes(0), {}, [] { return replica_counts{}; }));
   const std::vector<std::pair<std::string, void (*)(pb::GatewaySettings&)>> changes{
       {"http", [](pb::GatewaySettings& s) { s.set_http(true); }},
       {"host", [](pb::GatewaySettings& s) { s.set_host("::1"); }},

@@ -39,17 +39,21 @@ TEST_CASE("the graph is described node by node") {
   add_health(topology, 4, true, "bad \"\xff\"");
   add_health(topology, 1, false, "once");
 
-  CHECK(json::parse(openai::describe_graph(one_model_graph(), topology)) == json::parse(R"({"nodes": [
-    {"name": "gateway", "kind": "gateway", "restarts": 0, "crash_loop": false, "last_failure": null, "replicas": []},
-    {"name": "router", "kind": "router", "restarts": 0, "crash_loop": false, "last_failure": null, "replicas": [
+  const replica_counts wanted{{"gateway", 1}, {"router", 1}, {"decode", 2}};
+  CHECK(json::parse(openai::describe_graph(one_model_graph(), topology, wanted)) == json::parse(R"({"nodes": [
+    {"name": "gateway", "kind": "gateway", "wanted": 1, "restarts": 0, "crash_loop": false, "last_failure": null,
+     "replicas": []},
+    {"name": "router", "kind": "router", "wanted": 1, "restarts": 0, "crash_loop": false, "last_failure": null,
+     "replicas": [
       {"id": 5, "pid": 0, "rank_pids": [], "state": "starting", "active_requests": 0,
        "kv": {"used_blocks": 0, "cached_blocks": 0, "total_blocks": 0}}]},
-    {"name": "decode", "kind": "decode", "model": "org/tiny", "restarts": 5, "crash_loop": true,
+    {"name": "decode", "kind": "decode", "model": "org/tiny", "wanted": 2, "restarts": 5, "crash_loop": true,
      "last_failure": "bad \"\ufffd\"", "replicas": [
       {"id": 4, "host": "10.0.0.2", "pid": 50, "rank_pids": [50], "state": "ready", "active_requests": 1,
        "kv": {"used_blocks": 2, "cached_blocks": 3, "total_blocks": 9}}]},
-    {"name": "old", "kind": "prefill", "model": null, "restarts": 0, "crash_loop": false, "last_failure": null,
-     "replicas": [{"id": 6, "pid": 0, "rank_pids": [], "state": "draining", "active_requests": 0,
+    {"name": "old", "kind": "prefill", "model": null, "wanted": 0, "restarts": 0, "crash_loop": false,
+     "last_failure": null, "replicas": [
+      {"id": 6, "pid": 0, "rank_pids": [], "state": "draining", "active_requests": 0,
        "kv": {"used_blocks": 0, "cached_blocks": 0, "total_blocks": 0}}]}],
     "edges": [{"from": "gateway", "to": "router"}, {"from": "router", "to": "decode"}]})"));
 }
@@ -91,10 +95,12 @@ TEST_CASE("PATCH hands a number of replicas to the scaler, and nothing else") {
 TEST_CASE("beyond loopback the graph routes need the admin key") {
   scripted_dispatcher graph;
   int scalings = 0;
-  openai::routes api{false, [&](const std::string&, std::uint32_t) {
+  openai::routes api{false,
+                     [&](const std::string&, std::uint32_t) {
                        ++scalings;
                        return absl::OkStatus();
-                     }};
+                     },
+                     [] { return replica_counts{}; }};
   api.attach(frontends_of(one_model_graph(), graph));
   const auto answer = [&](const std::string& method, const std::string& path, const std::string& authorization) {
     const auto client = std::make_shared<http::responder>([] {});

@@ -97,7 +97,7 @@ TEST_CASE("overload has the gateway's status and the graph's advice, also for a 
 
 TEST_CASE("the gateway is live at once, and healthy when the graph can serve") {
   scripted_dispatcher graph;
-  const auto gateway = must(http_gateway::listen(gateway_settings(), {}));
+  const auto gateway = must(http_gateway::listen(gateway_settings(), {}, [] { return replica_counts{}; }));
   socket_client client{gateway->url()};
   CHECK(client.ask(get_text("/live")).body == R"({"status":"live"})");
   for (const auto& request : {get_text("/health"), get_text("/v1/models"), request_text(chat_path)})

@@ -58,7 +58,7 @@ inline bool says(const json& error, std::string_view part) {
 /// The gateway over the model whose tokens are bytes.
 struct served {
   explicit served(const pb::GatewaySettings& options = gateway_settings(), scaler scale = {})
-      : gateway{must(http_gateway::listen(options, std::move(scale)))} {
+      : gateway{must(http_gateway::listen(options, std::move(scale), [] { return replica_counts{}; }))} {
     reload(one_model_graph(options));
   }
 
