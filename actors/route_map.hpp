@@ -38,8 +38,6 @@ struct worker_route {
 class route_map {
 public:
   explicit route_map(topology members = {});
-  route_map(route_map&&) = default;
-  route_map& operator=(route_map&&) = default;
 
   const topology& members() const { return members_; }
   const std::deque<replica_group>& groups() const { return groups_; }

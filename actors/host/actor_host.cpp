@@ -63,7 +63,7 @@ actor_host::~actor_host() {
   }
   // CAF would wait for ever for a handler that hangs. A static keeps it within reach of the leak checker.
   static std::mutex mutex;
-  static auto* abandoned = new std::vector<std::unique_ptr<state>>;
+  static auto* abandoned = std::make_unique<std::vector<std::unique_ptr<state>>>().release();
   const std::lock_guard lock{mutex};
   abandoned->push_back(std::move(state_));
 }

@@ -76,7 +76,7 @@ def test_a_model_comes_and_goes_under_load(tmp_path):
         assert first == second
         assert len(first) == 200
         eventually(lambda: "has drained" in server.log(), "the worker ends")
-        assert ids(server) == before
+        eventually(lambda: ids(server) == before, "the gateway sees it leave")
 
 
 def test_requests_that_are_being_tokenized_outlast_a_change_of_their_model(real_model, tmp_path):

@@ -340,6 +340,7 @@ TEST_CASE("the choices of a request go to one router, and are not refused once t
   graph.start();
   std::vector<outcome> results(3);
   std::vector<dispatcher::submission> choices;
+  choices.reserve(results.size());
   for (auto& result : results)
     choices.push_back(
         {make_sequence(choices.size() + 1, question(1, 4), 100), [&](const auto& update) { result.add(update); }});
