@@ -132,10 +132,10 @@ absl::Status run(std::span<const trace_request> trace, const std::string& policy
 
 absl::Status run_all(const char* file) {
   DYNAMO_ASSIGN_OR_RETURN(const auto trace, read_trace(file));
-  DYNAMO_RETURN_IF_ERROR(run(trace, "cost", 200));
+
   for (const auto* policy : {"cost", "dynamo", "product", "round-robin"})
     DYNAMO_RETURN_IF_ERROR(run(trace, policy, 0));
-  return absl::OkStatus();
+  return run(trace, "cost", 200);
 }
 
 }  // namespace
