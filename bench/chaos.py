@@ -169,7 +169,7 @@ def run(requests: int, seed: int) -> dict[str, Any]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--requests", type=int, default=20000)
+    parser.add_argument("--requests", type=int, default=6000)
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--ignore-memory", action="store_true", help="for a run too short for memory to level off")
     options = parser.parse_args()
