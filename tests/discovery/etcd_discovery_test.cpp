@@ -11,6 +11,9 @@
 namespace dynamo::test {
 namespace {
 
+/// Made before any thread starts, as in the program: ThreadSanitizer cannot see the guard in the packaged library.
+[[maybe_unused]] const auto* const first_logger = spdlog::default_logger_raw();
+
 namespace fs = std::filesystem;
 using namespace std::chrono_literals;
 using mode = tcp_proxy::mode;
