@@ -7,26 +7,33 @@ namespace dynamo {
 
 static_assert(std::endian::native == std::endian::little && sizeof(block_hash) == 16);
 
-pb::BlockEvent to_proto(const block_run& run) {
+std::string pack_hashes(std::span<const block_hash> hashes) {
+  return {reinterpret_cast<const char*>(hashes.data()), hashes.size_bytes()};
+}
+
+block_chain unpack_hashes(std::string_view bytes) {
+  block_chain hashes(bytes.size() / sizeof(block_hash));
+  std::copy_n(bytes.data(), hashes.size() * sizeof(block_hash), reinterpret_cast<char*>(hashes.data()));
+  return hashes;
+}
+
+pb::BlockEvent to_proto(const block_run& run, pb::Tier tier) {
   pb::BlockEvent event;
   event.set_stored(run.stored);
-  event.mutable_hashes()->assign(reinterpret_cast<const char*>(run.hashes.data()),
-                                 run.hashes.size() * sizeof(block_hash));
+  event.set_hashes(pack_hashes(run.hashes));
+  event.set_tier(tier);
   return event;
 }
 
 block_run from_proto(const pb::BlockEvent& event) {
-  block_run run{.stored = event.stored()};
-  run.hashes.resize(event.hashes().size() / sizeof(block_hash));
-  std::copy_n(event.hashes().data(), run.hashes.size() * sizeof(block_hash),
-              reinterpret_cast<char*>(run.hashes.data()));
-  return run;
+  return {.stored = event.stored(), .hashes = unpack_hashes(event.hashes())};
 }
 
 pb::Backlog to_proto(const backlog& on_hand) {
   pb::Backlog result;
   result.set_sequences(on_hand.sequences);
   result.set_blocks(on_hand.blocks);
+  result.set_leaving(on_hand.leaving);
   result.set_streams(static_cast<std::uint32_t>(on_hand.work.streams));
   result.set_stream_context(static_cast<std::uint64_t>(on_hand.work.stream_context));
   result.set_prompt_tokens(static_cast<std::uint64_t>(on_hand.work.prompt_tokens));
@@ -40,7 +47,8 @@ backlog from_proto(const pb::Backlog& on_hand) {
           .work = {.streams = static_cast<double>(on_hand.streams()),
                    .stream_context = static_cast<double>(on_hand.stream_context()),
                    .prompt_tokens = static_cast<double>(on_hand.prompt_tokens()),
-                   .prompt_context = static_cast<double>(on_hand.prompt_context())}};
+                   .prompt_context = static_cast<double>(on_hand.prompt_context())},
+          .leaving = on_hand.leaving()};
 }
 
 pb::StepCosts to_proto(const step_costs& costs) {

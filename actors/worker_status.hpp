@@ -1,13 +1,20 @@
 /// The parts of a worker's status, on the wire and off it.
 #pragma once
 
-#include "engine/kv/block_pool.hpp"
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "engine/kv/block_chain.hpp"
 #include "engine/timing/work.hpp"
 #include "transport/proto/messages.pb.h"
 
 namespace dynamo {
 
-pb::BlockEvent to_proto(const block_run& run);
+std::string pack_hashes(std::span<const block_hash> hashes);
+block_chain unpack_hashes(std::string_view bytes);
+
+pb::BlockEvent to_proto(const block_run& run, pb::Tier tier = pb::DEVICE);
 block_run from_proto(const pb::BlockEvent& event);
 
 pb::Backlog to_proto(const backlog& on_hand);

@@ -9,6 +9,7 @@
 
 #include "base/status.hpp"
 #include "engine/batch_plan.hpp"
+#include "engine/timing/work.hpp"
 #include "kernels/kv_layout.hpp"
 
 namespace dynamo {
@@ -40,6 +41,8 @@ struct executor_info {
   int default_output = 0;  ///< For an engine that never stops of itself: the length of an output with no limit.
   std::string device;      ///< For the log, such as "cpu (AVX2, 2 threads)".
   kv_layout kv;
+  std::vector<timed_step>
+      calibration;  ///< Steps that it has timed before serving, so that its costs are known at once.
 };
 
 /// The result of an engine that has no more to say, and no stop token to say so with.

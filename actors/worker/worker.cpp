@@ -20,7 +20,8 @@ scheduler_limits limits_for(const pb::WorkerSettings& settings, const executor_i
           .context_length = device.context_length,
           .vocab_size = device.vocab_size,
           .max_batch = static_cast<int>(settings.max_batch()),
-          .prefill_chunk = static_cast<int>(settings.prefill_chunk())};
+          .prefill_chunk = static_cast<int>(settings.prefill_chunk()),
+          .eviction = settings.eviction()};
 }
 
 pb::KvHello describe_pool(const executor_info& device) {

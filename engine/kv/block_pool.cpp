@@ -1,43 +1,44 @@
 #include "engine/kv/block_pool.hpp"
 
+#include <algorithm>
 #include <iterator>
+#include <tuple>
 #include <utility>
 
 namespace dynamo {
 
 block_id block_pool::allocate() {
   DYNAMO_ASSERT(available() > 0);
-  const auto id = take_unused();
+  if (free_.empty() && std::ssize(blocks_) < total_) {
+    free_.push_back(static_cast<block_id>(blocks_.size()));
+    blocks_.emplace_back();
+  } else if (free_.empty()) {
+    evict();
+  }
+  const auto id = free_.back();
+  free_.pop_back();
   blocks_[id] = {.holders = 1};
   ++used_;
   return id;
 }
 
-block_id block_pool::take_unused() {
-  if (!free_.empty()) {
-    const auto id = free_.back();
-    free_.pop_back();
-    return id;
-  }
-  if (std::ssize(blocks_) < total_) {
-    blocks_.emplace_back();
-    return static_cast<block_id>(blocks_.size() - 1);
-  }
-  const auto id = oldest_;
-  unlink(id);
-  const auto hash = blocks_[id].hash.value();
-  by_hash_.erase(hash);
-  record(/*stored=*/false, hash);
-  return id;
+block_hash block_pool::evict() {
+  DYNAMO_ASSERT(cached_ > 0);
+  const auto hash = blocks_[order_->victim()].hash.value();
+  forget(hash);
+  return hash;
+}
+
+std::optional<block_id> block_pool::find(const block_hash& hash) const {
+  const auto found = by_hash_.find(hash);
+  return found == by_hash_.end() ? std::nullopt : std::optional{found->second};
 }
 
 std::optional<block_id> block_pool::acquire(const block_hash& hash) {
-  const auto found = by_hash_.find(hash);
-  if (found == by_hash_.end())
-    return std::nullopt;
-  const auto id = found->second;
-  if (blocks_[id].holders++ == 0) {
-    unlink(id);
+  const auto id = find(hash);
+  if (id && blocks_[*id].holders++ == 0) {
+    order_->erase(*id, blocks_[*id].stamp);
+    --cached_;
     ++used_;
   }
   return id;
@@ -58,29 +59,67 @@ void block_pool::release(block_id id) {
     free_.push_back(id);
     return;
   }
-  released.older = newest_;
-  released.newer = none;
-  (newest_ == none ? oldest_ : blocks_[newest_].newer) = id;
-  newest_ = id;
+  order_->insert(id, released.stamp);
   ++cached_;
 }
 
-void block_pool::publish(block_id id, const block_hash& hash) {
-  DYNAMO_ASSERT(blocks_[id].holders > 0 && blocks_[id].hash.value_or(hash) == hash);
-  if (!by_hash_.try_emplace(hash, id).second)
+void block_pool::publish(block_id id, const block_hash& hash, const block_stamp& stamp) {
+  auto& full = blocks_[id];
+  DYNAMO_ASSERT(full.holders > 0 && full.hash.value_or(hash) == hash);
+  if (!by_hash_.try_emplace(hash, id).second) {
+    touch(hash, stamp);
     return;
-  blocks_[id].hash = hash;
+  }
+  full.hash = hash;
+  full.stamp = stamp;
+  full.published = ++serial_;
   record(/*stored=*/true, hash);
 }
 
+bool block_pool::touch(const block_hash& hash, const block_stamp& stamp) {
+  const auto id = find(hash);
+  if (!id)
+    return false;
+  auto& touched = blocks_[*id];
+  const auto before = std::exchange(touched.stamp, policy_.merge(touched.stamp, stamp));
+  if (touched.holders == 0) {
+    order_->erase(*id, before);
+    order_->insert(*id, touched.stamp);
+  }
+  return true;
+}
+
+void block_pool::forget(const block_hash& hash) {
+  const auto entry = by_hash_.extract(hash);
+  if (!entry)
+    return;
+  const auto id = entry.mapped();
+  record(/*stored=*/false, entry.key());
+  blocks_[id].hash.reset();
+  if (blocks_[id].holders > 0)
+    return;
+  order_->erase(id, blocks_[id].stamp);
+  --cached_;
+  free_.push_back(id);
+}
+
+bool block_pool::unchanged_since(block_id id, std::uint64_t serial) const {
+  return id >= 0 && id < std::ssize(blocks_) && blocks_[id].hash && blocks_[id].published <= serial;
+}
+
 std::vector<block_hash> block_pool::contents() const {
-  std::vector<block_hash> hashes;
-  hashes.reserve(by_hash_.size());
+  std::vector<const block*> stored;
+  stored.reserve(by_hash_.size());
   for (const auto& each : blocks_)
-    if (each.holders > 0 && each.hash)
-      hashes.push_back(*each.hash);
-  for (auto id = newest_; id != none; id = blocks_[id].older)
-    hashes.push_back(blocks_[id].hash.value());
+    if (each.hash)
+      stored.push_back(&each);
+  std::ranges::sort(stored, {}, [](const block* each) {
+    return std::tuple{~each->stamp.use.when, each->stamp.depth, each->published};
+  });
+  std::vector<block_hash> hashes;
+  hashes.reserve(stored.size());
+  for (const auto* each : stored)
+    hashes.push_back(each->hash.value());
   return hashes;
 }
 
@@ -92,13 +131,6 @@ void block_pool::record(bool stored, const block_hash& hash) {
   if (changes_.empty() || changes_.back().stored != stored)
     changes_.push_back({.stored = stored});
   changes_.back().hashes.push_back(hash);
-}
-
-void block_pool::unlink(block_id id) {
-  const auto& cached = blocks_[id];
-  (cached.older == none ? oldest_ : blocks_[cached.older].newer) = cached.newer;
-  (cached.newer == none ? newest_ : blocks_[cached.newer].older) = cached.older;
-  --cached_;
 }
 
 absl::Status check_fits_pool(std::int64_t prompt_tokens, std::int64_t pool_tokens) {

@@ -2,26 +2,23 @@
 
 #include <absl/container/flat_hash_map.h>
 
+#include <memory>
 #include <optional>
 #include <vector>
 
 #include "base/status.hpp"
 #include "base/types.hpp"
-#include "transport/block_hash.hpp"
+#include "engine/kv/block_chain.hpp"
+#include "engine/kv/eviction/eviction_policy.hpp"
 
 namespace dynamo {
 
-/// Blocks that have entered a pool's cache, or left it, one after another.
-struct block_run {
-  bool stored = false;
-  std::vector<block_hash> hashes;
-};
-
-/// Keeps account of one worker's KV blocks; the executor holds their bytes. A block is used (someone holds it), cached
-/// (nobody does, but it can be found by its hash) or free. Cached blocks are evicted least recently released first.
+/// Keeps account of the KV blocks of one tier, whose bytes are elsewhere. A block is used (someone holds it), cached
+/// (nobody does, but it can be found by its hash) or free. The policy chooses which cached block is evicted.
 class block_pool {
 public:
-  explicit block_pool(int total_blocks) : total_{total_blocks} {}
+  block_pool(int total_blocks, const eviction_policy& policy)
+      : total_{total_blocks}, policy_{policy}, order_{policy.make_order(total_blocks)} {}
 
   int total() const { return total_; }
   int used() const { return used_; }
@@ -29,8 +26,14 @@ public:
   int available() const { return total_ - used_; }
   int free() const { return available() - cached_; }
 
+  /// The blocks that can be found by their hash, used or not.
+  int stored() const { return static_cast<int>(by_hash_.size()); }
+
   /// A block with one holder and no content. `available()` must be positive.
   block_id allocate();
+
+  /// Frees the cached block that is to go next, and says what it held. `cached()` must be positive.
+  block_hash evict();
 
   /// Adds a holder to the block with this content, if there is one.
   std::optional<block_id> acquire(const block_hash& hash);
@@ -40,10 +43,22 @@ public:
 
   void release(block_id id);
 
-  /// Says that a used block is full and will not change. Does nothing if another block has that content.
-  void publish(block_id id, const block_hash& hash);
+  /// Says that a used block is full and will not change. If another block has that content, that one is touched.
+  void publish(block_id id, const block_hash& hash, const block_stamp& stamp);
+
+  /// Records a use of the block with this content. False if there is none.
+  bool touch(const block_hash& hash, const block_stamp& stamp);
+
+  /// The block with this content, if there is one, can be found no more.
+  void forget(const block_hash& hash);
 
   bool contains(const block_hash& hash) const { return by_hash_.contains(hash); }
+  std::optional<block_id> find(const block_hash& hash) const;
+  const block_stamp& stamp_of(block_id id) const { return blocks_[id].stamp; }
+
+  /// With these two, a reader that holds nothing can learn afterwards that a block kept its content all the while.
+  std::uint64_t serial() const { return serial_; }
+  bool unchanged_since(block_id id, std::uint64_t serial) const;
 
   /// All that `acquire` would find, mostly in the order of their sequences.
   std::vector<block_hash> contents() const;
@@ -52,26 +67,23 @@ public:
   std::vector<block_run> take_changes();
 
 private:
-  static constexpr block_id none = -1;
-
   struct block {
     int holders = 0;
     std::optional<block_hash> hash;
-    block_id older = none;  // These two link the cached blocks.
-    block_id newer = none;
+    block_stamp stamp;
+    std::uint64_t published = 0;
   };
 
-  block_id take_unused();
-  void unlink(block_id id);
   void record(bool stored, const block_hash& hash);
 
   int total_;
+  const eviction_policy& policy_;
+  std::unique_ptr<eviction_order> order_;
   int used_ = 0;
   int cached_ = 0;
+  std::uint64_t serial_ = 0;
   std::vector<block> blocks_;  // Grows on demand, and free blocks are reused first, so idle pages stay untouched.
   std::vector<block_id> free_;
-  block_id oldest_ = none;
-  block_id newest_ = none;
   absl::flat_hash_map<block_hash, block_id> by_hash_;
   std::vector<block_run> changes_;
 };

@@ -17,13 +17,21 @@ void block_table::append(token_id token) {
     hashes_.push_back(child_hash(hashes_.empty() ? root_ : hashes_.back(), tokens().last(size_)));
 }
 
+void block_table::set_use(const block_use& use) {
+  use_ = use;
+  for (int index = 0; index < computed_ / size_; ++index)
+    pool_.touch(hashes_[index], {use_, index});
+}
+
 int block_table::reuse_cached() {
   const int before = computed_;
   while (const auto* hash = next_reusable()) {
     const auto cached = pool_.acquire(*hash);
     if (!cached)
       break;
-    if (const int index = computed_ / size_; index < std::ssize(blocks_))
+    const int index = computed_ / size_;
+    pool_.touch(*hash, {use_, index});
+    if (index < std::ssize(blocks_))
       pool_.release(std::exchange(blocks_[index], *cached));
     else
       blocks_.push_back(*cached);
@@ -47,12 +55,12 @@ void block_table::allocate_missing() {
 void block_table::advance(int count) {
   DYNAMO_ASSERT(count >= 0 && computed_ + count <= length());
   for (int index = computed_ / size_; index < (computed_ + count) / size_; ++index)
-    pool_.publish(blocks_[index], hashes_[index]);
+    pool_.publish(blocks_[index], hashes_[index], {use_, index});
   computed_ += count;
 }
 
 void block_table::release() {
-  // Last block first, so that eviction eats a prefix from its end.
+  // Last block first, so that free blocks are handed out again in order, and can be copied in one piece.
   for (; !blocks_.empty(); blocks_.pop_back())
     pool_.release(blocks_.back());
   computed_ = 0;

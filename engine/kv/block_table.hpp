@@ -32,6 +32,10 @@ public:
 
   void append(token_id token);
 
+  /// Marks the blocks that it holds, and those that it will reuse or fill, as used in this way.
+  void set_use(const block_use& use);
+  const block_use& use() const { return use_; }
+
   /// Takes from the cache as many of the next blocks as it has. Returns the number of tokens gained.
   int reuse_cached();
 
@@ -55,6 +59,7 @@ private:
   std::vector<block_hash> hashes_;  // One for each full block of tokens.
   std::vector<block_id> blocks_;
   int computed_ = 0;
+  block_use use_;
 };
 
 }  // namespace dynamo

@@ -8,6 +8,7 @@
 
 #include "engine/executor.hpp"
 #include "engine/kv/block_chain.hpp"
+#include "engine/kv/eviction/policies.hpp"
 #include "engine/scheduler/token_rules.hpp"
 
 namespace dynamo {
@@ -66,7 +67,10 @@ struct scheduler::sequence {
   std::vector<sequence*> followers;
 };
 
-scheduler::scheduler(scheduler_limits limits) : limits_{std::move(limits)}, pool_{limits_.total_blocks} {}
+scheduler::scheduler(scheduler_limits limits)
+    : limits_{std::move(limits)},
+      eviction_{make_eviction_policy(limits_.eviction, limits_.block_size)},
+      pool_{limits_.total_blocks, *eviction_} {}
 
 scheduler::~scheduler() = default;
 
@@ -139,6 +143,7 @@ absl::Status scheduler::add(const pb::Sequence& request, duty what, int credit, 
   added.what = what;
   added.credit = credit;
   added.arrived = now;
+  added.kv.set_use(eviction_->on_arrival(added.kv.hashes(), request.hints(), now));
   added.expected_hit = added.kv.cached_tokens();
   waiting_.push_back(&added);
   return absl::OkStatus();
@@ -372,8 +377,10 @@ std::vector<pb::SequenceUpdate> scheduler::complete(std::span<const sample_resul
     if (who->removed)
       continue;
     updates.push_back(accept(*who, drawn, now));
-    if (updates.back().finish() != pb::UNFINISHED)
+    if (updates.back().finish() != pb::UNFINISHED) {
+      who->kv.set_use(eviction_->on_departure(who->kv.use(), who->kv.hashes(), who->prompt_tokens, now));
       remove(who->id);
+    }
   }
   return updates;
 }

@@ -15,6 +15,7 @@
 #include "engine/batch_plan.hpp"
 #include "engine/kv/block_pool.hpp"
 #include "engine/kv/block_table.hpp"
+#include "transport/proto/graph.pb.h"
 #include "transport/proto/sequence.pb.h"
 
 namespace dynamo {
@@ -27,6 +28,7 @@ struct scheduler_limits {
   int vocab_size = 0;
   int max_batch = 64;
   int prefill_chunk = 0;  ///< Most prompt tokens in a step. 0 is auto: small beside running streams, large otherwise.
+  pb::Eviction eviction = pb::REUSE;
 
   int max_step_tokens() const;
 };
@@ -110,6 +112,7 @@ private:
   pb::SequenceUpdate accept(sequence& who, const sample_result& result, time_point now);
 
   scheduler_limits limits_;
+  std::unique_ptr<eviction_policy> eviction_;
   block_pool pool_;
   absl::flat_hash_map<sequence_id, std::shared_ptr<sequence>> sequences_;
   std::deque<sequence*> waiting_;

@@ -21,6 +21,11 @@ struct step_work {
   }
 };
 
+struct timed_step {
+  step_work work;
+  double seconds = 0;
+};
+
 /// Seconds for a step as such, and for each unit of its work.
 struct step_costs {
   double step = 0;
@@ -41,12 +46,14 @@ struct step_costs {
 /// What a worker has on hand. Sequences that are paused do not count.
 struct backlog {
   int sequences = 0;
-  int blocks = 0;  ///< Held or waited for.
-  step_work work;  ///< Its streams include those that have yet to begin.
+  int blocks = 0;      ///< Held or waited for.
+  step_work work;      ///< Its streams include those that have yet to begin.
+  double leaving = 0;  ///< Over the streams with an expected output: the sum of the shares that they have reached.
 
   backlog& operator+=(const backlog& more) {
     sequences += more.sequences;
     blocks += more.blocks;
+    leaving += more.leaving;
     work.streams += more.work.streams;
     work.stream_context += more.work.stream_context;
     work.prompt_tokens += more.work.prompt_tokens;

@@ -1,17 +1,15 @@
 #include "graph/supervisor/node_factory.hpp"
 
-#include <spdlog/spdlog.h>
-
 #include <utility>
 
 #include "actors/router/router.hpp"
 #include "actors/stage/stage_node.hpp"
-#include "actors/worker/worker.hpp"
 #include "base/task_thread.hpp"
 #include "engine/echo_executor.hpp"
 #include "engine/model/native_executor.hpp"
 #include "engine/sim/sim_engine.hpp"
 #include "graph/api/kinds.hpp"
+#include "graph/supervisor/worker_assembly.hpp"
 
 namespace dynamo {
 namespace {
@@ -53,28 +51,19 @@ absl::StatusOr<any_node> make_router(const pb::Launch& launch, context_ptr conte
 absl::StatusOr<any_node> make_worker(const pb::Launch& launch, context_ptr context, pb::Replica& record) {
   const auto& keys = launch.node().worker();
   const auto folder = launch.models().empty() ? std::string{} : launch.models(0).folder();
-  auto options = worker::options_for(keys);
+  auto options = executor_options_for(keys);
   options.cpu = {.threads = static_cast<int>(launch.threads()),
                  .cores = {launch.cores().begin(), launch.cores().end()},
                  .may_spin = launch.may_spin()};
   std::unique_ptr<executor> device;
-  std::unique_ptr<bulk_transport> transport;
   if (keys.engine() == pb::SIM) {
     const sim_timer timer = std::bind_front(&node_context::post_after, context);
     DYNAMO_ASSIGN_OR_RETURN(device, make_sim_executor(folder, options, keys.sim(), timer));
-    transport = make_sim_transport(keys.sim(), timer);
   } else {
     auto made = keys.engine() == pb::ECHO ? make_echo_executor(options) : make_native_executor(folder, options);
     DYNAMO_ASSIGN_OR_RETURN(device, std::move(made));
-    DYNAMO_ASSIGN_OR_RETURN(transport, make_bulk_transport(device->kv_memory(), launch.network().host()));
   }
-  const auto& info = device->info();
-  spdlog::info("{} {}: {}, KV for {} tokens", launch.node().name(), launch.id(), info.device,
-               std::int64_t{info.kv.blocks} * info.kv.block_size);
-  auto result = std::make_shared<worker>(std::move(context), keys, std::move(device), std::move(transport));
-  result->describe(record);
-  record.set_model(launch.node().model());
-  return result;
+  return assemble_worker(launch, std::move(context), std::move(device), record);
 }
 
 }  // namespace

@@ -5,12 +5,12 @@
 #include <span>
 #include <string_view>
 
+#include "base/pages.hpp"
 #include "kernels/backend.hpp"
 
 namespace dynamo::host {
 
-/// Zeroed bytes on a cache line's boundary. They take no physical memory until they are written.
-using memory_block = std::shared_ptr<std::byte>;
+using dynamo::memory_block;
 
 /// Packs buffers side by side, so that small ones share huge pages too. A slab is freed with its last buffer.
 class arena {

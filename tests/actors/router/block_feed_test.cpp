@@ -5,6 +5,8 @@
 #include <random>
 
 #include "actors/worker_status.hpp"
+#include "engine/kv/block_pool.hpp"
+#include "engine/kv/eviction/policies.hpp"
 #include "support/environment.hpp"
 
 namespace dynamo::test {
@@ -16,7 +18,8 @@ TEST_CASE("lost, repeated and swapped block events never leave the index wrong")
   for (unsigned seed = 0; seed < 30; ++seed) {
     CAPTURE(seed);
     std::mt19937 random{seed};
-    block_pool pool{20};
+    const auto policy = make_eviction_policy(pb::LRU, 4);
+    block_pool pool{20, *policy};
     prefix_index index;
     block_feed feed;
     time_point now;
@@ -42,7 +45,7 @@ TEST_CASE("lost, repeated and swapped block events never leave the index wrong")
     for (int round = 0; round < 20; ++round) {
       for (int batches = 0; batches < 4; ++batches) {
         const auto block = pool.allocate();
-        pool.publish(block, {random() % 60, 1});
+        pool.publish(block, {random() % 60, 1}, {});
         pool.release(block);
         send();
       }

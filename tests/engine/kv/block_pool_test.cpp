@@ -5,13 +5,15 @@
 #include <random>
 
 #include "engine/kv/block_table.hpp"
+#include "engine/kv/eviction/policies.hpp"
 #include "support/environment.hpp"
 
 namespace dynamo::test {
 
 TEST_CASE("the pool agrees with a list of cached blocks in order of release") {
   constexpr int total = 12;
-  block_pool pool{total};
+  const auto policy = make_eviction_policy(pb::LRU, 4);
+  block_pool pool{total, *policy};
   std::vector<block_id> held;
   std::vector<block_id> cached;
   std::map<std::uint64_t, block_id> content;
@@ -34,7 +36,7 @@ TEST_CASE("the pool agrees with a list of cached blocks in order of release") {
       }
       REQUIRE((key_of(id) == content.end()));
       held.push_back(id);
-      pool.publish(id, hash);
+      pool.publish(id, hash, {});
       content.try_emplace(hash.low, id);
     } else if (action == 1) {
       const auto id = pool.acquire(hash);
@@ -48,8 +50,10 @@ TEST_CASE("the pool agrees with a list of cached blocks in order of release") {
       const auto id = held.back();
       held.pop_back();
       pool.release(id);
-      if (std::ranges::count(held, id) == 0 && key_of(id) != content.end())
+      if (std::ranges::count(held, id) == 0 && key_of(id) != content.end()) {
+        pool.touch({key_of(id)->first, 0}, {.use = policy->on_departure({}, {}, 0, {})});
         cached.push_back(id);
+      }
     }
     REQUIRE(pool.cached() == std::ssize(cached));
   }
@@ -57,7 +61,8 @@ TEST_CASE("the pool agrees with a list of cached blocks in order of release") {
 }
 
 TEST_CASE("a cached prefix never covers the last token, and is evicted from its end") {
-  block_pool pool{3};
+  const auto policy = make_eviction_policy(pb::LRU, 4);
+  block_pool pool{3, *policy};
   const auto reusable_tokens = [&](int length) {
     block_table table{pool, 4, {}};
     for (int token = 0; token < length; ++token)
