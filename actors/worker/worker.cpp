@@ -164,6 +164,13 @@ void worker::receive(pb::ToWorker& message) {
     case pb::ToWorker::kCleared:
       life_.on_cleared(from);
       break;
+    case pb::ToWorker::kKvAsk:
+    case pb::ToWorker::kKvLent:
+    case pb::ToWorker::kKvCheck:
+    case pb::ToWorker::kKvChecked:
+    case pb::ToWorker::kWeightsAsk:
+    case pb::ToWorker::kWeightsOffer:
+    case pb::ToWorker::kWeightsDone:
     case pb::ToWorker::BODY_NOT_SET:
       break;
   }
