@@ -31,6 +31,11 @@ fetch_etcd
 configure "$preset" -DDYNAMO_TESTS=ON
 build "$folder"
 
+# All tests of one run share their snapshots, and none outlives it.
+DYNAMO_SNAPSHOT_DIR=$(mktemp -d "$folder/snapshots.XXXXXX")
+export DYNAMO_SNAPSHOT_DIR
+trap 'rm -rf "$DYNAMO_SNAPSHOT_DIR"' EXIT
+
 # ThreadSanitizer cannot see how the packaged CAF hands messages over, so nothing that starts actors runs under it.
 if [[ $preset == tsan ]]; then
   # UCX's hook on madvise takes a lock after ThreadSanitizer has let go of an ending thread, which crashes it.

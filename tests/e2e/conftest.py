@@ -1,12 +1,17 @@
 import os
 import signal
+import tempfile
 from pathlib import Path
 
 import pytest
 from harness import AGGREGATED, DISAGGREGATED, MODEL, Server, skip
 
 
-def pytest_configure():
+def pytest_configure(config):
+    if not os.environ.get("DYNAMO_SNAPSHOT_DIR"):
+        snapshots = tempfile.TemporaryDirectory(prefix="dynamo-snapshots-")
+        config.add_cleanup(snapshots.cleanup)
+        os.environ["DYNAMO_SNAPSHOT_DIR"] = snapshots.name
     # Under nohup or in a background job these are ignored, which programs inherit. A handler is not inherited.
     for number in (signal.SIGHUP, signal.SIGINT):
         if signal.getsignal(number) == signal.SIG_IGN:
