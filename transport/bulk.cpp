@@ -26,7 +26,7 @@ public:
     return *regions;
   }
 
-  void add(std::uint64_t region, const std::byte* start) {
+  void add(std::uint64_t region, const memory_ranges* start) {
     const std::unique_lock lock{mutex_};
     starts_[region] = start;
   }
@@ -37,26 +37,26 @@ public:
   }
 
   /// False if the region is not in this process.
-  bool read(std::uint64_t region, std::span<const bulk_copy> copies, std::byte* target) {
+  bool read(std::uint64_t region, std::span<const bulk_copy> copies, const memory_ranges& target) {
     const std::shared_lock lock{mutex_};
     const auto found = starts_.find(region);
     if (found == starts_.end())
       return false;
     for (const auto& copy : copies)
-      std::memcpy(target + copy.to, found->second + copy.from, copy.bytes);
+      std::memcpy(target.at(copy.to, copy.bytes).data(), found->second->at(copy.from, copy.bytes).data(), copy.bytes);
     return true;
   }
 
 private:
   std::shared_mutex mutex_;
-  absl::flat_hash_map<std::uint64_t, const std::byte*> starts_;
+  absl::flat_hash_map<std::uint64_t, const memory_ranges*> starts_;
 };
 
 class threaded_transport final : public bulk_transport {
 public:
-  threaded_transport(std::span<std::byte> memory, std::unique_ptr<ucx_context> ucx, unique_fd bell)
-      : memory_{memory}, ucx_{std::move(ucx)}, bell_{std::move(bell)}, thread_{[this] { run(); }} {
-    local_regions::instance().add(region_, memory.data());
+  threaded_transport(memory_ranges memory, std::unique_ptr<ucx_context> ucx, unique_fd bell)
+      : memory_{std::move(memory)}, ucx_{std::move(ucx)}, bell_{std::move(bell)}, thread_{[this] { run(); }} {
+    local_regions::instance().add(region_, &memory_);
   }
 
   ~threaded_transport() override {
@@ -68,10 +68,15 @@ public:
   absl::StatusOr<pb::MemoryHandle> add_reader(replica_id reader) override {
     pb::MemoryHandle handle;
     handle.set_region(region_);
-    handle.set_address(reinterpret_cast<std::uintptr_t>(memory_.data()));
-    handle.set_bytes(memory_.size());
+    pb::SourceAddress ways;
+    for (const auto range : memory_.list()) {
+      auto& entry = *ways.add_ranges();
+      entry.set_address(reinterpret_cast<std::uintptr_t>(range.data()));
+      entry.set_bytes(range.size());
+    }
     DYNAMO_ASSIGN_OR_RETURN(std::shared_ptr<ucx_channel> channel, ucx_->open_channel());
-    DYNAMO_RETURN_IF_ERROR(channel->describe(handle));
+    DYNAMO_RETURN_IF_ERROR(channel->describe(handle, ways));
+    handle.set_ucx_worker(ways.SerializeAsString());
     enqueue([this, reader, channel = std::move(channel)] { readers_[reader] = {.ucx = channel}; });
     return handle;
   }
@@ -81,7 +86,15 @@ public:
   }
 
   void add_peer(replica_id peer, const pb::MemoryHandle& memory) override {
-    enqueue([this, peer, memory] { peers_[peer] = {.memory = memory}; });
+    enqueue([this, peer, memory] {
+      auto& known = peers_[peer] = {.memory = memory};
+      if (!known.ways.ParseFromString(memory.ucx_worker()))
+        known.ways.Clear();
+      std::vector<std::span<std::byte>> ranges;
+      for (const auto& range : known.ways.ranges())
+        ranges.emplace_back(reinterpret_cast<std::byte*>(range.address()), range.bytes());
+      known.ranges = memory_ranges{std::move(ranges)};
+    });
   }
 
   void remove_peer(replica_id peer) override {
@@ -115,6 +128,8 @@ private:
 
   struct known_peer {
     pb::MemoryHandle memory;
+    pb::SourceAddress ways;
+    memory_ranges ranges;
     watched_channel channel;  // Opened by the first read.
   };
 
@@ -175,22 +190,21 @@ private:
       return absl::UnavailableError("the peer has left");
     auto& peer = found->second;
     const auto fits = [&](const bulk_copy& copy) {
-      return lies_within(copy.from, copy.bytes, peer.memory.bytes()) &&
-             lies_within(copy.to, copy.bytes, memory_.size());
+      return peer.ranges.find(copy.from, copy.bytes) && memory_.find(copy.to, copy.bytes);
     };
     if (!std::ranges::all_of(copies, fits))
-      return absl::OutOfRangeError("a copy lies outside the registered memory");
-    if (local_regions::instance().read(peer.memory.region(), copies, memory_.data())) {
+      return absl::OutOfRangeError("a copy lies outside the registered memory, or across two ranges");
+    if (local_regions::instance().read(peer.memory.region(), copies, memory_)) {
       done(absl::OkStatus());
       return absl::OkStatus();
     }
     if (!peer.channel.ucx) {
       DYNAMO_ASSIGN_OR_RETURN(peer.channel.ucx, ucx_->open_channel());
     }
-    return peer.channel.use().read(peer.memory, copies, done);
+    return peer.channel.use().read(peer.memory, peer.ways, copies, done);
   }
 
-  std::span<std::byte> memory_;
+  memory_ranges memory_;
   std::uint64_t region_ = random_id();
   std::unique_ptr<ucx_context> ucx_;
   unique_fd bell_;
@@ -205,13 +219,15 @@ private:
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<bulk_transport>> make_bulk_transport(std::span<std::byte> memory,
+absl::StatusOr<std::unique_ptr<bulk_transport>> make_bulk_transport(std::vector<std::span<std::byte>> ranges,
                                                                     const std::string& host) {
+  DYNAMO_ASSERT(!ranges.empty());
+  memory_ranges memory{std::move(ranges)};
   DYNAMO_ASSIGN_OR_RETURN(auto ucx, ucx_context::create(memory, host));
   unique_fd bell{::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)};
   if (!bell)
     return system_error("cannot make an event descriptor", errno);
-  return std::make_unique<threaded_transport>(memory, std::move(ucx), std::move(bell));
+  return std::make_unique<threaded_transport>(std::move(memory), std::move(ucx), std::move(bell));
 }
 
 }  // namespace dynamo

@@ -13,7 +13,8 @@
 
 namespace dynamo {
 
-/// A run of bytes to copy, by offsets into the peer's registered range and our own.
+/// A run of bytes to copy, by offsets into the peer's registered ranges, laid end to end, and into our own. It lies
+/// within one range on each side.
 struct bulk_copy {
   std::size_t from = 0;
   std::size_t to = 0;
@@ -33,7 +34,7 @@ public:
 
   virtual ~bulk_transport() = default;
 
-  /// Lets one peer read our range, through a handle that is its alone. An earlier handle of that peer stops working.
+  /// Lets one peer read our ranges, through a handle that is its alone. An earlier handle of that peer stops working.
   virtual absl::StatusOr<pb::MemoryHandle> add_reader(replica_id reader) = 0;
 
   /// Frees all that is kept for a reader. Until then, one that died or froze in mid-read may keep a thread busy.
@@ -50,9 +51,17 @@ public:
   virtual void abort_reads(replica_id peer) = 0;
 };
 
-/// Registers `memory`, which must outlive the transport. A peer in this process is read with memcpy, any other over
-/// UCX. `host` is our address in a cluster; unless it is empty or loopback, peers on other hosts can read too.
-absl::StatusOr<std::unique_ptr<bulk_transport>> make_bulk_transport(std::span<std::byte> memory,
+/// Registers `ranges`, which must outlive the transport. A range may be empty, or read-only if no copy leads into it.
+/// Registering makes no page resident, except that an RDMA device pins the first range.
+///
+/// A peer in this process is read with memcpy, any other over UCX. `host` is our address in a cluster; unless it is
+/// empty or loopback, peers on other hosts can read too.
+absl::StatusOr<std::unique_ptr<bulk_transport>> make_bulk_transport(std::vector<std::span<std::byte>> ranges,
                                                                     const std::string& host = "");
+
+inline absl::StatusOr<std::unique_ptr<bulk_transport>> make_bulk_transport(std::span<std::byte> memory,
+                                                                           const std::string& host = "") {
+  return make_bulk_transport(std::vector<std::span<std::byte>>{memory}, host);
+}
 
 }  // namespace dynamo

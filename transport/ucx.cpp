@@ -46,10 +46,10 @@ absl::StatusOr<owned<ucp_config_t>> read_config(const network_devices& devices) 
 
 class real_context final : public ucx_context {
 public:
-  absl::Status open(std::span<std::byte> memory, const std::string& host) {
-    range_.memory = memory;
+  absl::Status open(const memory_ranges& memory, const std::string& host) {
+    memory_.ranges = memory;
     DYNAMO_ASSIGN_OR_RETURN(const auto devices, find_network_devices(host));
-    range_.networked = !devices.interface.empty();
+    memory_.networked = !devices.interface.empty();
     DYNAMO_ASSIGN_OR_RETURN(const auto config, read_config(devices));
     const ucp_params_t features{.field_mask = UCP_PARAM_FIELD_FEATURES | UCP_PARAM_FIELD_MT_WORKERS_SHARED,
                                 .features = UCP_FEATURE_RMA | UCP_FEATURE_AM | UCP_FEATURE_WAKEUP,
@@ -57,34 +57,44 @@ public:
     ucp_context_h context = nullptr;
     DYNAMO_RETURN_IF_ERROR(check_ucx(ucp_init(&features, config.get(), &context), "start"));
     context_ = {context, ucp_cleanup};
+    memory_.context = context;
+    // A key pins its range, and the later ones may be large and mostly unused. A device refuses read-only memory.
+    if (const auto status = give_key(memory.list().front()); !status.ok())
+      spdlog::info("peers will read this memory by messages: {}", message_of(status));
+    return open_channel().status();  // Settings that cannot work should fail the start.
+  }
 
-    const ucp_mem_map_params_t range{.field_mask = UCP_MEM_MAP_PARAM_FIELD_ADDRESS | UCP_MEM_MAP_PARAM_FIELD_LENGTH,
-                                     .address = memory.data(),
-                                     .length = memory.size()};
+  absl::StatusOr<std::unique_ptr<ucx_channel>> open_channel() const override { return open_ucx_channel(memory_); }
+
+private:
+  absl::Status give_key(std::span<std::byte> range) {
+    if (range.empty())
+      return absl::OkStatus();
+    auto* context = context_.get();
+    const ucp_mem_map_params_t params{.field_mask = UCP_MEM_MAP_PARAM_FIELD_ADDRESS | UCP_MEM_MAP_PARAM_FIELD_LENGTH,
+                                      .address = range.data(),
+                                      .length = range.size()};
     ucp_mem_h mapping = nullptr;
-    DYNAMO_RETURN_IF_ERROR(check_ucx(ucp_mem_map(context, &range, &mapping), "register the memory"));
+    DYNAMO_RETURN_IF_ERROR(check_ucx(ucp_mem_map(context, &params, &mapping), "register the memory"));
     mapping_ = {mapping, [context](ucp_mem_h mapped) { ucp_mem_unmap(context, mapped); }};
 
     std::size_t size = 0;
     void* key = nullptr;
     DYNAMO_RETURN_IF_ERROR(check_ucx(ucp_rkey_pack(context, mapping, &key, &size), "give a memory key"));
-    range_.key.assign(static_cast<const char*>(key), size);
+    memory_.key.assign(static_cast<const char*>(key), size);
+    memory_.keyed = range;
     ucp_rkey_buffer_release(key);
-    range_.context = context;
-    return open_channel().status();  // Settings that cannot work should fail the start.
+    return absl::OkStatus();
   }
 
-  absl::StatusOr<std::unique_ptr<ucx_channel>> open_channel() const override { return open_ucx_channel(range_); }
-
-private:
-  ucx_range range_;
+  ucx_memory memory_;
   owned<ucp_context> context_;
   owned<ucp_mem> mapping_;
 };
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<ucx_context>> ucx_context::create(std::span<std::byte> memory, const std::string& host) {
+absl::StatusOr<std::unique_ptr<ucx_context>> ucx_context::create(const memory_ranges& memory, const std::string& host) {
   static std::once_flag logging;
   std::call_once(logging, [] { ucs_log_push_handler(forward_log); });
   auto context = std::make_unique<real_context>();

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <cstddef>
 #include <memory>
 #include <span>
 #include <string>
@@ -8,6 +7,8 @@
 #include "base/status.hpp"
 #include "transport/bulk.hpp"
 #include "transport/proto/memory.pb.h"
+#include "transport/proto/ucx.pb.h"
+#include "transport/ranges.hpp"
 
 namespace dynamo {
 
@@ -22,11 +23,11 @@ public:
   virtual ~ucx_channel() = default;
 
   /// At the source. Fills in the UCX fields.
-  virtual absl::Status describe(pb::MemoryHandle& handle) const = 0;
+  virtual absl::Status describe(pb::MemoryHandle& handle, pb::SourceAddress& ways) const = 0;
 
   /// At the reader. Connects if need be. Calls `done`, now or later, unless it returns an error.
-  virtual absl::Status read(const pb::MemoryHandle& source, std::span<const bulk_copy> copies,
-                            const bulk_transport::completion& done) = 0;
+  virtual absl::Status read(const pb::MemoryHandle& source, const pb::SourceAddress& ways,
+                            std::span<const bulk_copy> copies, const bulk_transport::completion& done) = 0;
 
   /// Fails the reads in flight.
   virtual void disconnect() = 0;
@@ -37,10 +38,10 @@ public:
   virtual int events() const = 0;
 };
 
-/// UCX with one registered range. It must outlive its channels.
+/// UCX over some ranges of memory. It must outlive its channels.
 class ucx_context {
 public:
-  static absl::StatusOr<std::unique_ptr<ucx_context>> create(std::span<std::byte> memory, const std::string& host);
+  static absl::StatusOr<std::unique_ptr<ucx_context>> create(const memory_ranges& memory, const std::string& host);
 
   virtual ~ucx_context() = default;
 

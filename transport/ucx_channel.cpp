@@ -17,8 +17,6 @@
 #include <utility>
 #include <vector>
 
-#include "transport/proto/ucx.pb.h"
-
 namespace dynamo {
 namespace {
 
@@ -124,7 +122,7 @@ std::vector<bulk_copy> cut_into_pieces(std::span<const bulk_copy> copies, std::s
 
 class real_channel final : public ucx_channel {
 public:
-  explicit real_channel(ucx_range range) : range_{std::move(range)} {}
+  explicit real_channel(const ucx_memory& memory) : memory_{memory} {}
   real_channel(const real_channel&) = delete;
   real_channel& operator=(const real_channel&) = delete;
 
@@ -140,36 +138,37 @@ public:
   absl::Status open() {
     const ucp_worker_params_t threading{.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE,
                                         .thread_mode = UCS_THREAD_MODE_SERIALIZED};
-    DYNAMO_RETURN_IF_ERROR(check_ucx(ucp_worker_create(range_.context, &threading, &worker_), "create a worker"));
+    DYNAMO_RETURN_IF_ERROR(check_ucx(ucp_worker_create(memory_.context, &threading, &worker_), "create a worker"));
     DYNAMO_RETURN_IF_ERROR(listen<&real_channel::on_request>(request_message));
     DYNAMO_RETURN_IF_ERROR(listen<&real_channel::on_piece>(piece_message));
     return check_ucx(ucp_worker_get_efd(worker_, &events_), "wait for events");
   }
 
-  absl::Status describe(pb::MemoryHandle& handle) const override {
-    pb::UcxAddress ways;
+  absl::Status describe(pb::MemoryHandle& handle, pb::SourceAddress& ways) const override {
     ways.set_network_namespace(network_namespace());
     DYNAMO_ASSIGN_OR_RETURN(*ways.mutable_whole(), address(0));
-    if (range_.networked) {
+    if (memory_.networked) {
       DYNAMO_ASSIGN_OR_RETURN(*ways.mutable_by_network(), address(UCP_WORKER_ADDRESS_FLAG_NET_ONLY));
     }
-    handle.set_ucx_worker(ways.SerializeAsString());
-    handle.set_ucx_key(range_.key);
+    handle.set_address(reinterpret_cast<std::uintptr_t>(memory_.keyed.data()));
+    handle.set_bytes(memory_.keyed.size());
+    handle.set_ucx_key(memory_.key);
     return absl::OkStatus();
   }
 
-  absl::Status read(const pb::MemoryHandle& source, std::span<const bulk_copy> copies,
+  absl::Status read(const pb::MemoryHandle& source, const pb::SourceAddress& ways, std::span<const bulk_copy> copies,
                     const bulk_transport::completion& done) override {
     if (broken_)
       disconnect();
     if (endpoint_ == nullptr)
-      DYNAMO_RETURN_IF_ERROR(connect(source));
+      DYNAMO_RETURN_IF_ERROR(connect(source, ways));
     const auto id = ++last_read_;
     auto& read = reads_[id];
     read.done = done;
-    if (key_ != nullptr) {
+    const auto has_key = [&](const bulk_copy& copy) { return lies_within(copy.from, copy.bytes, source.bytes()); };
+    if (key_ != nullptr && std::ranges::all_of(copies, has_key)) {
       for (const auto& copy : copies)
-        read.work.get(endpoint_, key_, source.address() + copy.from, range_.memory.subspan(copy.to, copy.bytes));
+        read.work.get(endpoint_, key_, source.address() + copy.from, memory_.ranges.at(copy.to, copy.bytes));
     } else {
       read.header.read = id;
       read.pieces = cut_into_pieces(copies, largest_piece_);
@@ -240,11 +239,11 @@ private:
     for (std::size_t i = 0; i < answer.headers.size() && answer.work.status == UCS_OK; ++i) {
       bulk_copy copy;
       std::memcpy(&copy, static_cast<const std::byte*>(body) + i * sizeof copy, sizeof copy);
-      if (!lies_within(copy.from, copy.bytes, range_.memory.size()))
+      const auto piece = memory_.ranges.find(copy.from, copy.bytes);
+      if (!piece)
         return;
       answer.headers[i] = {.read = header.read, .piece = i};
-      answer.work.send(arrival.reply_ep, piece_message, answer.headers[i],
-                       range_.memory.subspan(copy.from, copy.bytes));
+      answer.work.send(arrival.reply_ep, piece_message, answer.headers[i], *piece);
     }
   }
 
@@ -258,7 +257,7 @@ private:
       return;
     }
     --read.unanswered;
-    std::memcpy(&range_.memory[read.pieces[header.piece].to], body, bytes);
+    std::memcpy(memory_.ranges.at(read.pieces[header.piece].to, bytes).data(), body, bytes);
   }
 
   static void on_broken(void* self, ucp_ep_h /*endpoint*/, ucs_status_t status) {
@@ -268,9 +267,8 @@ private:
       read.work.note(status);
   }
 
-  absl::Status connect(const pb::MemoryHandle& source) {
-    pb::UcxAddress ways;
-    if (!ways.ParseFromString(source.ucx_worker()) || ways.whole().empty())
+  absl::Status connect(const pb::MemoryHandle& source, const pb::SourceAddress& ways) {
+    if (ways.whole().empty())
       return invalid("the peer's UCX address is malformed");
     const bool apart = ways.network_namespace() != network_namespace() && !ways.by_network().empty();
     const auto& address = apart ? ways.by_network() : ways.whole();
@@ -285,7 +283,7 @@ private:
     const auto lane = message_lane(endpoint_);
     const auto uses = [&](std::string_view transport) { return lane.find(transport) != std::string::npos; };
     largest_piece_ = uses(":tcp/") ? tcp_piece : other_piece;
-    if (!uses(":rc_") && !uses(":dc_"))
+    if (source.ucx_key().empty() || (!uses(":rc_") && !uses(":dc_")))
       return absl::OkStatus();
     return check_ucx(ucp_ep_rkey_unpack(endpoint_, source.ucx_key().data(), &key_), "use the peer's memory key");
   }
@@ -299,7 +297,7 @@ private:
     return bytes;
   }
 
-  ucx_range range_;
+  const ucx_memory& memory_;
   ucp_worker_h worker_ = nullptr;
   int events_ = -1;
 
@@ -308,7 +306,7 @@ private:
 
   // At the reader.
   ucp_ep_h endpoint_ = nullptr;
-  ucp_rkey_h key_ = nullptr;  // Set if reads are made of gets.
+  ucp_rkey_h key_ = nullptr;  // Set if reads can be made of gets.
   std::size_t largest_piece_ = other_piece;
   bool broken_ = false;
   std::uint64_t last_read_ = 0;
@@ -323,8 +321,8 @@ absl::Status check_ucx(ucs_status_t status, std::string_view what) {
   return make_error(absl::StatusCode::kUnavailable, "UCX cannot {}: {}", what, ucs_status_string(status));
 }
 
-absl::StatusOr<std::unique_ptr<ucx_channel>> open_ucx_channel(const ucx_range& range) {
-  auto channel = std::make_unique<real_channel>(range);
+absl::StatusOr<std::unique_ptr<ucx_channel>> open_ucx_channel(const ucx_memory& memory) {
+  auto channel = std::make_unique<real_channel>(memory);
   DYNAMO_RETURN_IF_ERROR(channel->open());
   return channel;
 }

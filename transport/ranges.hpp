@@ -1,0 +1,44 @@
+#pragma once
+
+#include <cstddef>
+#include <optional>
+#include <span>
+#include <utility>
+#include <vector>
+
+#include "transport/bulk.hpp"
+
+namespace dynamo {
+
+/// Ranges of memory, addressed as if they lay end to end. It touches none of them, so they may be another process's.
+class memory_ranges {
+public:
+  memory_ranges() = default;
+  explicit memory_ranges(std::vector<std::span<std::byte>> ranges) : ranges_{std::move(ranges)} {}
+
+  std::span<const std::span<std::byte>> list() const { return ranges_; }
+
+  /// Nothing unless all the bytes lie in one range.
+  std::optional<std::span<std::byte>> find(std::size_t offset, std::size_t bytes) const {
+    for (const auto range : ranges_) {
+      if (lies_within(offset, bytes, range.size()))
+        return range.subspan(offset, bytes);
+      if (offset < range.size())
+        break;
+      offset -= range.size();
+    }
+    return std::nullopt;
+  }
+
+  /// For bytes that `find` has found.
+  std::span<std::byte> at(std::size_t offset, std::size_t bytes) const {
+    const auto found = find(offset, bytes);
+    DYNAMO_ASSERT(found.has_value());
+    return *found;
+  }
+
+private:
+  std::vector<std::span<std::byte>> ranges_;
+};
+
+}  // namespace dynamo
