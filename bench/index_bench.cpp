@@ -13,7 +13,8 @@
 namespace dynamo::bench {
 namespace {
 
-using overlap_list = std::vector<std::uint32_t>;
+using holding_list = std::vector<holding>;
+using length_list = std::vector<std::uint32_t>;
 
 constexpr int rounds = 3;
 constexpr std::uint32_t many_workers = 1000;
@@ -29,8 +30,8 @@ struct tally {
 absl::StatusOr<tally> check(std::span<const served_request> requests, std::uint32_t workers) {
   prefix_index index;
   test::naive_prefix_index twin;
-  overlap_list overlaps(workers);
-  overlap_list expected(workers);
+  holding_list overlaps(workers);
+  holding_list expected(workers);
   tally blocks;
   for (const auto& request : requests) {
     index.match(request.prompt(), overlaps);
@@ -40,7 +41,8 @@ absl::StatusOr<tally> check(std::span<const served_request> requests, std::uint3
     request.report(index);
     request.report(twin);
     blocks.asked += request.prompt_blocks;
-    blocks.examined += std::min<std::size_t>(std::ranges::max(overlaps) + 1, request.prompt_blocks);
+    blocks.examined +=
+        std::min<std::size_t>(std::ranges::max(overlaps, {}, &holding::device).device + 1, request.prompt_blocks);
     blocks.stored += request.blocks.size() - request.cache.hits;
     blocks.removed += request.cache.evicted.size();
   }
@@ -72,7 +74,7 @@ absl::Status replay(std::span<const trace_request> trace, std::uint32_t workers,
   fmt::print("{} workers with caches of {} blocks\n", workers, cache_blocks);
   const auto requests = serve(trace, workers, cache_blocks);
   DYNAMO_ASSIGN_OR_RETURN(const auto blocks, check(requests, workers));
-  overlap_list overlaps(workers);
+  holding_list overlaps(workers);
   std::vector<block_hash> chain;
   latencies matches;
   const auto whole = replay_seconds(requests, [&](const prefix_index& index, const served_request& request) {
@@ -93,7 +95,7 @@ absl::Status replay(std::span<const trace_request> trace, std::uint32_t workers,
 }
 
 /// Times the match of one chain, of which each worker holds its element of `lengths`, stored in or out of order.
-absl::Status match_shared(std::string_view title, const overlap_list& lengths, bool shuffled) {
+absl::Status match_shared(std::string_view title, const length_list& lengths, bool shuffled) {
   const auto chain = chain_of({}, std::vector<token_id>(std::ranges::max(lengths) * block_tokens));
   std::mt19937 random{1};
   prefix_index index;
@@ -103,11 +105,11 @@ absl::Status match_shared(std::string_view title, const overlap_list& lengths, b
       std::ranges::shuffle(held, random);
     index.store(worker, held);
   }
-  overlap_list overlaps(lengths.size());
+  holding_list overlaps(lengths.size());
   latencies matches;
   for (int round = 0; round < 5000; ++round)
     matches.time([&] { index.match(chain, overlaps); });
-  if (overlaps != lengths)
+  if (!std::ranges::equal(overlaps, lengths, {}, &holding::device))
     return invalid("wrong overlaps for the prefix that {}", title);
   fmt::print("  {}: {}\n", title, matches.summary());
   return absl::OkStatus();
@@ -116,7 +118,7 @@ absl::Status match_shared(std::string_view title, const overlap_list& lengths, b
 absl::Status match_shared_prefixes() {
   constexpr std::uint32_t length = 2048;
   fmt::print("Match of a prefix of {} blocks over {} workers, with warm CPU caches\n", length, many_workers);
-  overlap_list lengths(many_workers, length);
+  length_list lengths(many_workers, length);
   DYNAMO_RETURN_IF_ERROR(match_shared("all hold", lengths, false));
   DYNAMO_RETURN_IF_ERROR(match_shared("all hold, stored in random order", lengths, true));
   std::iota(lengths.rbegin(), lengths.rend(), length - many_workers + 1);

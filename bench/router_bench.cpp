@@ -16,6 +16,12 @@ constexpr replica_id router_id = worker_count + 1;
 constexpr std::size_t cache_blocks = 8192;
 constexpr std::size_t requests_in_flight = 4000;
 
+struct setup {
+  std::string policy = "cost";
+  replica_id prefill_workers = 0;
+  std::vector<std::size_t> tier_blocks{cache_blocks};  ///< The device's, then the host's and the disk's.
+};
+
 topology make_cluster(replica_id prefill_workers) {
   pb::Topology members;
   for (replica_id id = 1; id <= router_id; ++id) {
@@ -27,6 +33,7 @@ topology make_cluster(replica_id prefill_workers) {
     replica.set_node(pb::Role_Name(replica.role()));
     replica.set_state(pb::Replica::READY);
     replica.set_max_batch(64);
+    replica.set_peer_pull(true);
     replica.mutable_kv_format()->set_block_size(block_tokens);
     replica.mutable_load()->set_total_blocks(8 * cache_blocks);
   }
@@ -40,7 +47,7 @@ topology make_cluster(replica_id prefill_workers) {
 
 /// Stands for a worker: it computes a prompt at once, and holds the sequence while later ones come.
 struct worker {
-  lru_cache cache{cache_blocks};
+  std::vector<std::pair<std::size_t, lru_cache>> tiers;  // With their sizes.
   backlog load;
   std::uint64_t batches = 0;
 
@@ -52,13 +59,18 @@ struct worker {
   }
 
   pb::WorkerStatus compute(sequence_id id, std::span<const block_hash> chain) {
-    auto change = cache.use(chain);
     ++batches;
     auto result = status();
     result.add_arrived(id);
-    *result.mutable_blocks()->add_events() = to_proto(block_run{false, std::move(change.evicted)});
-    const auto stored = chain.subspan(change.hits);
-    *result.mutable_blocks()->add_events() = to_proto(block_run{true, {stored.begin(), stored.end()}});
+    for (std::size_t level = 0; level < tiers.size(); ++level) {
+      auto& [size, cache] = tiers[level];
+      const auto tier = static_cast<pb::Tier>(level);
+      const auto kept = chain.first(std::min(chain.size(), size));
+      auto change = cache.use(kept);
+      *result.mutable_blocks()->add_events() = to_proto(block_run{false, std::move(change.evicted)}, tier);
+      const auto stored = kept.subspan(change.hits);
+      *result.mutable_blocks()->add_events() = to_proto(block_run{true, {stored.begin(), stored.end()}}, tier);
+    }
     return result;
   }
 
@@ -69,7 +81,8 @@ struct worker {
   }
 };
 
-absl::Status run(std::span<const trace_request> trace, const std::string& policy_name, replica_id prefill_workers) {
+absl::Status run(std::span<const trace_request> trace, const setup& chosen) {
+  const auto& [policy_name, prefill_workers, tier_blocks] = chosen;
   pb::RouterSettings settings;
   settings.set_policy(policy_name);
   settings.set_overlap_weight(1);
@@ -79,8 +92,11 @@ absl::Status run(std::span<const trace_request> trace, const std::string& policy
   router.on_topology(make_cluster(prefill_workers), router_id);
   auto& table = router.workers();
   std::vector<worker> workers(worker_count + 1);
-  for (replica_id id = 1; id <= worker_count; ++id)
+  for (replica_id id = 1; id <= worker_count; ++id) {
+    for (const auto size : tier_blocks)
+      workers[id].tiers.emplace_back(size, lru_cache{size});
     table.on_status(id, workers[id].status(), now());
+  }
 
   latencies decisions;
   latencies hashing;
@@ -88,6 +104,7 @@ absl::Status run(std::span<const trace_request> trace, const std::string& policy
   std::deque<std::tuple<sequence_id, replica_id, int>> running;
   std::size_t blocks = 0;
   std::size_t hits = 0;
+  std::size_t pulls = 0;
   sequence_id id = 0;
   for (const auto& request : trace) {
     const auto prompt = prompt_of(request);
@@ -103,9 +120,9 @@ absl::Status run(std::span<const trace_request> trace, const std::string& policy
     decisions.add(1000 * (taken_ms - placed.routing.hashing_ms()));
     blocks += placed.routing.prompt_blocks();
     hits += placed.routing.overlap_blocks();
+    pulls += placed.peer != 0 ? 1 : 0;
 
-    auto chain = chain_of(root_hash("", ""), prompt);
-    chain.resize(std::min(chain.size(), cache_blocks));
+    const auto chain = chain_of(root_hash("", ""), prompt);
     workers[placed.decode].hold(static_cast<int>(prompt.size()), +1);
     for (const auto each : {placed.prefill, placed.decode}) {
       if (each != 0)
@@ -122,9 +139,10 @@ absl::Status run(std::span<const trace_request> trace, const std::string& policy
       table.release(where, ended);
     }
   }
-  fmt::print("{}, {} decode and {} prefill workers: {:.1f}% of blocks hit, {} blocks indexed\n", policy_name,
-             worker_count - prefill_workers, prefill_workers,
-             100.0 * static_cast<double>(hits) / static_cast<double>(blocks), table.index().size());
+  fmt::print("{}, {} decode and {} prefill workers{}: {:.1f}% of blocks on the device, {} pulls, {} blocks indexed\n",
+             policy_name, worker_count - prefill_workers, prefill_workers,
+             tier_blocks.size() > 1 ? " with host and disk tiers" : "",
+             100.0 * static_cast<double>(hits) / static_cast<double>(blocks), pulls, table.index().size());
   fmt::print("  decision  {}\n  hashing   {}\n  together  {}\n", decisions.summary(), hashing.summary(),
              both.summary());
   return absl::OkStatus();
@@ -134,8 +152,9 @@ absl::Status run_all(const char* file) {
   DYNAMO_ASSIGN_OR_RETURN(const auto trace, read_trace(file));
 
   for (const auto* policy : {"cost", "dynamo", "product", "round-robin"})
-    DYNAMO_RETURN_IF_ERROR(run(trace, policy, 0));
-  return run(trace, "cost", 200);
+    DYNAMO_RETURN_IF_ERROR(run(trace, {.policy = policy}));
+  DYNAMO_RETURN_IF_ERROR(run(trace, {.prefill_workers = 200}));
+  return run(trace, {.tier_blocks = {cache_blocks / 8, cache_blocks / 2, cache_blocks}});
 }
 
 }  // namespace

@@ -7,6 +7,19 @@ namespace {
 
 constexpr std::chrono::seconds snapshot_patience{1};
 
+std::optional<prefix_index::tier> indexed(pb::Tier tier) {
+  switch (tier) {
+    case pb::DEVICE:
+      return prefix_index::tier::device;
+    case pb::HOST:
+      return prefix_index::tier::host;
+    case pb::DISK:
+      return prefix_index::tier::disk;
+    default:
+      return std::nullopt;
+  }
+}
+
 }  // namespace
 
 block_feed::outcome block_feed::apply(const pb::BlockEvents& batch, prefix_index& index, prefix_index::slot worker,
@@ -33,12 +46,17 @@ block_feed::outcome block_feed::apply(const pb::BlockEvents& batch, prefix_index
 
   applied_ = batch.number();
   for (const auto& event : batch.events()) {
+    const auto tier = indexed(event.tier());
+    if (!tier)
+      continue;
     const auto run = from_proto(event);
     if (run.stored)
-      index.store(worker, run.hashes);
+      index.store(worker, run.hashes, *tier);
     else
-      index.remove(worker, run.hashes);
-    (run.stored ? result.stored : result.removed) += batch.snapshot() ? 0 : run.hashes.size();
+      index.remove(worker, run.hashes, *tier);
+    const auto count = batch.snapshot() ? 0 : run.hashes.size();
+    (run.stored ? result.stored : result.removed) += count;
+    result.stored_on_device += run.stored && event.tier() == pb::DEVICE ? count : 0;
   }
   return result;
 }

@@ -14,8 +14,9 @@ namespace dynamo {
 class block_feed {
 public:
   struct outcome {
-    std::size_t stored = 0;  ///< Blocks, as is the next. A snapshot counts as neither.
+    std::size_t stored = 0;  ///< Blocks, as are the next two. A snapshot counts as none.
     std::size_t removed = 0;
+    std::size_t stored_on_device = 0;
     bool found_gap = false;
     bool needs_snapshot = false;  ///< Set again now and then, in case the snapshot is lost too.
   };

@@ -4,6 +4,7 @@
 #include <array>
 #include <map>
 #include <string_view>
+#include <utility>
 
 #include "engine/timing/step_fit.hpp"
 
@@ -21,6 +22,13 @@ struct cost_part {
   bool may_stand_out;
 };
 
+template <double (pb::StepCosts::*Reported)() const, double worker_costs::* Used>
+constexpr cost_part rate(bool may_stand_out) {
+  return {[](const pb::StepCosts& from) { return (from.*Reported)() > 0; },
+          [](const pb::StepCosts& from, worker_costs& to) { to.*Used = (from.*Reported)(); },
+          [](const worker_costs& costs) { return costs.*Used; }, may_stand_out};
+}
+
 constexpr std::array parts{
     cost_part{[](const pb::StepCosts& from) { return from.has_steps(); },
               [](const pb::StepCosts& from, worker_costs& to) {
@@ -36,11 +44,16 @@ constexpr std::array parts{
               },
               [](const worker_costs& costs) { return costs.of_prompts({.prompt_tokens = 1, .prompt_context = 256}); },
               true},
-    // It depends on the sender as much as on this worker.
-    cost_part{[](const pb::StepCosts& from) { return from.transfer_token() > 0; },
-              [](const pb::StepCosts& from, worker_costs& to) { to.transfer_token = from.transfer_token(); },
-              [](const worker_costs& costs) { return costs.transfer_token; }, false},
+    rate<&pb::StepCosts::host_token, &worker_costs::host_token>(true),
+    rate<&pb::StepCosts::disk_token, &worker_costs::disk_token>(true),
+    // These depend on the sender as much as on this worker.
+    rate<&pb::StepCosts::transfer_token, &worker_costs::transfer_token>(false),
+    rate<&pb::StepCosts::peer_token, &worker_costs::peer_token>(false),
 };
+
+/// Restores that have not been measured, as shares of the time to compute a token.
+constexpr std::array guesses{std::pair{&worker_costs::host_token, 0.01}, std::pair{&worker_costs::peer_token, 0.02},
+                             std::pair{&worker_costs::disk_token, 0.04}};
 
 struct sample {
   double seconds = 0;
@@ -76,6 +89,8 @@ std::vector<worker_costs> calibrate(std::span<const measurement> workers, time_p
   for (const auto& part : parts) {
     auto by_node = medians(part, workers, &measurement::node);
     auto by_model = medians(part, workers, &measurement::model);
+    if (by_model.empty())
+      continue;
     for (std::size_t index = 0; index < workers.size(); ++index) {
       const auto& worker = workers[index];
       auto used = by_node[worker.node].costs != nullptr ? by_node[worker.node] : by_model[worker.model];
@@ -88,6 +103,10 @@ std::vector<worker_costs> calibrate(std::span<const measurement> workers, time_p
         part.copy(*used.costs, result[index]);
     }
   }
+  for (auto& costs : result)
+    for (const auto& [term, share] : guesses)
+      if (costs.*term == 0)
+        costs.*term = share * costs.prompt_token;
   return result;
 }
 

@@ -1,71 +1,114 @@
 #include "actors/router/job_queue.hpp"
 
 #include <algorithm>
+#include <limits>
 #include <queue>
 #include <utility>
+#include <vector>
 
 namespace dynamo {
+namespace {
 
-void job_queue::push(pb::Job job, time_point now) {
+constexpr urgency utmost{true, std::numeric_limits<std::uint32_t>::max(), std::numeric_limits<double>::infinity()};
+
+}  // namespace
+
+struct job_queue::turn {
+  lane_map::iterator home;
+  rank job;
+  rank among_lanes;
+};
+
+bool job_queue::push(pb::Job job, time_point now) {
   const auto& sequence = job.sequence();
   const auto id = sequence.id();
   if (places_.contains(id))
-    return;
+    return false;
   const auto home =
       lanes_.try_emplace({sequence.model(), sequence.pinned_prefill_worker(), sequence.pinned_decode_worker()}).first;
-  auto& jobs = home->second;
-  const auto before =
-      job.resumed() ? std::ranges::find_if(jobs, [](const entry& each) { return !each.job.resumed(); }) : jobs.end();
-  const auto added = jobs.insert(before, {std::move(job), now, size()});
-  places_[id] = {home, added};
+  const rank place{job.resumed(), urgency::of(sequence.hints()), ++arrivals_};
+  const auto& added = home->second.jobs[place] = {std::move(job), now, size(), place.number};
+  home->second.by_age[place.number] = place;
+  if (!added.job.admitted())
+    refusable_[place] = &added;
+  places_[id] = {home, place};
+  return true;
 }
 
 bool job_queue::erase(sequence_id id) {
-  const auto place = places_.extract(id);
-  if (!place)
+  const auto found = places_.extract(id);
+  if (!found)
     return false;
-  const auto [home, job] = place.mapped();
-  home->second.erase(job);
-  if (home->second.empty())
+  const auto& [home, place] = found.mapped();
+  refusable_.erase(place);
+  home->second.by_age.erase(place.number);
+  home->second.jobs.erase(place);
+  if (home->second.jobs.empty())
     lanes_.erase(home);
   return true;
 }
 
 void job_queue::erase_if(const std::function<bool(const entry&)>& unwanted) {
   std::vector<sequence_id> ids;
-  for (const auto& [key, jobs] : lanes_)
-    for (const auto& each : jobs)
+  for (const auto& [key, waiting] : lanes_)
+    for (const auto& [place, each] : waiting.jobs)
       if (unwanted(each))
         ids.push_back(each.job.sequence().id());
   for (const auto id : ids)
     erase(id);
 }
 
-void job_queue::serve(const std::function<bool(entry&)>& take) {
-  const auto goes_later = [](const lane* a, const lane* b) {
-    return std::pair{!a->front().job.resumed(), a->front().arrived} >
-           std::pair{!b->front().job.resumed(), b->front().arrived};
-  };
-  std::priority_queue<lane*, std::vector<lane*>, decltype(goes_later)> open;
-  for (auto& each : lanes_)
-    open.push(&each.second);
+job_queue::turn job_queue::turn_in(lane_map::iterator home, time_point now) {
+  const auto& waiting = home->second;
+  const auto& first = waiting.jobs.begin()->first;
+  const auto& oldest = waiting.by_age.begin()->second;
+  if (first.resumed == oldest.resumed && waiting.turns.favours_oldest(now - waiting.oldest().arrived))
+    return {home, oldest, {oldest.resumed, utmost, oldest.number}};
+  return {home, first, first};
+}
+
+/// The lanes of a model compete for its workers, so a job passes the older ones of them all.
+void job_queue::note_taken(lane_map::iterator home, std::uint64_t number) {
+  const auto& model = std::get<0>(home->first);
+  for (auto each = lanes_.lower_bound({model, 0, 0}); each != lanes_.end() && std::get<0>(each->first) == model; ++each)
+    if (const bool passed = each->second.by_age.begin()->first < number; passed || each == home)
+      each->second.turns.note_turn(passed);
+}
+
+void job_queue::serve(time_point now, const taker& take) {
+  const auto goes_later = [](const turn& a, const turn& b) { return b.among_lanes < a.among_lanes; };
+  std::priority_queue<turn, std::vector<turn>, decltype(goes_later)> open;
+  for (auto each = lanes_.begin(); each != lanes_.end(); ++each)
+    open.push(turn_in(each, now));
   while (!open.empty()) {
-    auto* jobs = open.top();
+    const auto next = open.top();
     open.pop();
-    const auto id = jobs->front().job.sequence().id();
-    if (!take(jobs->front()))
+    auto& jobs = next.home->second.jobs;
+    const auto offer = [&](entry& job, std::uint64_t passed) {
+      const auto id = job.job.sequence().id();
+      if (!take(job, passed))
+        return false;
+      note_taken(next.home, job.number);
+      const bool has_more = jobs.size() > 1;
+      erase(id);
+      if (has_more)
+        open.push(turn_in(next.home, now));
+      return true;
+    };
+    if (offer(jobs.at(next.job), 0))
       continue;
-    const bool has_more = jobs->size() > 1;
-    erase(id);
-    if (has_more)
-      open.push(jobs);
+    auto urgent = jobs.lower_bound({false, utmost, 0});
+    if (urgent == jobs.end() || urgent->first.worth <= jobs.begin()->first.worth)
+      urgent = jobs.begin();
+    if (urgent->first.worth > next.job.worth)
+      offer(urgent->second, next.job.number);
   }
 }
 
 time_point::duration job_queue::longest_wait(time_point now) const {
   time_point::duration longest{};
-  for (const auto& [key, jobs] : lanes_)
-    longest = std::max(longest, now - jobs.front().arrived);
+  for (const auto& [key, waiting] : lanes_)
+    longest = std::max(longest, now - waiting.oldest().arrived);
   return longest;
 }
 

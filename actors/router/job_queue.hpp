@@ -2,49 +2,84 @@
 
 #include <absl/container/flat_hash_map.h>
 
+#include <cstdint>
 #include <functional>
-#include <list>
 #include <map>
 #include <string>
 #include <tuple>
-#include <vector>
 
 #include "base/types.hpp"
+#include "engine/scheduler/urgency.hpp"
 #include "transport/proto/messages.pb.h"
 
 namespace dynamo {
 
-/// Jobs that wait for a worker with room, first come first served but for resumed ones. Jobs that need different
-/// workers (other models, other pins) stand in different lanes and do not hold one another up.
+/// Jobs that wait for a worker with room: resumed ones first, then by urgency, then by age, with a turn now and then
+/// for the oldest. Jobs that need different workers (other models, other pins) stand in different lanes and do not hold
+/// one another up.
 class job_queue {
 public:
   struct entry {
     pb::Job job;
     time_point arrived;
-    std::size_t depth = 0;  ///< Of the queue, when it came.
+    std::size_t depth = 0;     ///< Of the queue, when it came.
+    std::uint64_t number = 0;  ///< Counts up from 1 in order of arrival.
   };
+
+  /// Says whether it has taken the job. `passed` is 0 in the job's turn, and else the number of the job whose turn it
+  /// is.
+  using taker = std::function<bool(entry&, std::uint64_t passed)>;
 
   std::size_t size() const { return places_.size(); }
 
-  void push(pb::Job job, time_point now);
+  /// False if the job is here already.
+  bool push(pb::Job job, time_point now);
 
   /// False if the job is not here.
   bool erase(sequence_id id);
 
   void erase_if(const std::function<bool(const entry&)>& unwanted);
 
-  /// Offers the lanes' first jobs to `take`, in order, until it has turned down one from each.
-  void serve(const std::function<bool(entry&)>& take);
+  /// Offers the job whose turn it is in each lane, in order, until `take` has turned down one from each. If it turns
+  /// down one that is not the most urgent of its lane, that one is offered out of turn.
+  void serve(time_point now, const taker& take);
+
+  /// The newest of the least urgent jobs that have not been admitted, or null.
+  const entry* first_to_refuse() const { return refusable_.empty() ? nullptr : refusable_.rbegin()->second; }
 
   time_point::duration longest_wait(time_point now) const;
 
 private:
+  /// The lesser goes first.
+  struct rank {
+    bool resumed = false;
+    urgency worth;
+    std::uint64_t number = 0;
+
+    bool operator<(const rank& other) const {
+      return std::tie(other.resumed, other.worth, number) < std::tie(resumed, worth, other.number);
+    }
+  };
+
+  struct lane {
+    std::map<rank, entry> jobs;
+    std::map<std::uint64_t, rank> by_age;
+    turn_keeper turns;
+
+    const entry& oldest() const { return jobs.at(by_age.begin()->second); }
+  };
+
   using lane_key = std::tuple<std::string, replica_id, replica_id>;
-  using lane = std::list<entry>;
   using lane_map = std::map<lane_key, lane>;
 
+  struct turn;
+  static turn turn_in(lane_map::iterator home, time_point now);
+  void note_taken(lane_map::iterator home, std::uint64_t number);
+
   lane_map lanes_;  // None is empty.
-  absl::flat_hash_map<sequence_id, std::pair<lane_map::iterator, lane::iterator>> places_;
+  absl::flat_hash_map<sequence_id, std::pair<lane_map::iterator, rank>> places_;
+  std::map<rank, const entry*> refusable_;
+  std::uint64_t arrivals_ = 0;
 };
 
 }  // namespace dynamo

@@ -32,21 +32,12 @@ block_chain hash_blocks(const pb::Sequence& sequence, const pb::KvFormat& format
   return chain;
 }
 
-share share_of(worker_task part, const candidate& chosen) {
-  const auto& wanted = *chosen.wanted;
-  share result{.load = {.sequences = 1, .blocks = chosen.new_blocks()}, .chain = wanted.chain};
-  if (part != pb::Candidate::PREFILL)
-    result.load.work.add_stream(wanted.tokens);
-  if (part != pb::Candidate::DECODE)
-    result.load.work.add_prompt(chosen.cached_tokens(), wanted.tokens);
-  return result;
-}
-
 }  // namespace
 
 void placer::on_topology(const topology& members, replica_id router) {
   workers_.on_topology(members);
   filter_ = route_filter{members, router};
+  lenders_.on_topology(filter_.map(), workers_);
   const auto models = filter_.map().models();
   std::erase_if(mean_outputs_, [&](const auto& entry) { return !models.contains(entry.first); });
   for (const auto& model : models)
@@ -80,19 +71,23 @@ bool placer::is_avoided(replica_id worker) const {
 
 placer::prospect placer::survey(worker_task part, const group_list& groups) const {
   if (const auto only = only_for(part); only != 0 && !groups.empty())
-    return prospect_of(workers_.views()[workers_.slot_of(only)], part);
+    return prospect_of(views_[workers_.slot_of(only)], part);
   constexpr prospect perfect{prospect::rank::ready};
   prospect best;
   for (const auto* group : groups)
     for (const auto slot : slots_.at(group))
-      if (best = std::min(best, prospect_of(workers_.views()[slot], part)); best == perfect)
+      if (best = std::min(best, prospect_of(views_[slot], part)); best == perfect)
         return best;
   return best;
 }
 
-absl::StatusOr<placement> placer::place(const pb::Job& job) {
+absl::StatusOr<placement> placer::place(const pb::Job& job, std::uint64_t number, std::uint64_t passes) {
   const auto started = now_();
   job_ = &job;
+  standing_ = {urgency::of(job.sequence().hints()), number, passes};
+  if (passes != 0 && !workers_.outranks_some(standing_.worth))
+    return absl::ResourceExhaustedError("");
+  views_ = workers_.views_for(standing_, own_views_);
   outlooks_.clear();
   routing_.Clear();
   DYNAMO_ASSIGN_OR_RETURN(open_, filter_.routes_for(job));
@@ -103,7 +98,9 @@ absl::StatusOr<placement> placer::place(const pb::Job& job) {
     chosen = decide();
   }
   DYNAMO_RETURN_IF_ERROR(chosen.status());
-  auto result = book(*chosen);
+  if (!standing_.worth.awaited && !suits_idle_job(*chosen))
+    return absl::ResourceExhaustedError("");
+  auto result = conclude(*chosen);
   auto& routing = result.routing;
   routing.set_choosing_ms(
       std::max(to_milliseconds(now_() - started) - routing.hashing_ms() - routing.matching_ms(), 0.0));
@@ -175,19 +172,21 @@ std::optional<std::pair<candidate, const replica_group*>> placer::choose(worker_
   const auto source = job_->kv_source();
   std::vector<candidate> full;
   std::vector<std::size_t> ends;
-  options_.resize(workers_.views().size());
+  options_.resize(views_.size());
   std::size_t count = 0;
   for (const auto* group : groups) {
-    const auto& seen = outlook_for(group->sample->kv_format());
+    const auto& seen = outlook_for(*group->sample);
+    const bool restores = part != pb::Candidate::DECODE;
     const int blocks = seen.wanted.blocks();
     for (const auto slot : slots_.at(group)) {
-      const auto& worker = workers_.views()[slot];
-      const auto overlap = seen.overlaps[slot];
+      const auto& worker = views_[slot];
+      const auto held = restores ? seen.holdings[slot] : holding{seen.holdings[slot].device};
+      const auto pulled = restores && worker.pulls ? seen.peer.adds_to(held) : 0;
       const auto own = prospect_of(worker, part);
-      if (own == best && (worker.has_room_for(blocks - static_cast<int>(overlap)) || worker.id == source))
-        options_[count++] = {&worker, &seen.wanted, overlap};
+      if (own == best && (worker.has_room_for(blocks - static_cast<int>(held.device)) || worker.id == source))
+        options_[count++] = {&worker, &seen.wanted, held.device, held.host, held.disk, pulled};
       else if (explains && own.best == best.best)
-        full.push_back({&worker, &seen.wanted, overlap});
+        full.push_back({&worker, &seen.wanted, held.device, held.host, held.disk, pulled});
     }
     ends.push_back(count);
   }
@@ -205,25 +204,40 @@ std::optional<std::pair<candidate, const replica_group*>> placer::choose(worker_
   return std::pair{picked, groups[std::ranges::upper_bound(ends, place) - ends.begin()]};
 }
 
-const placer::outlook& placer::outlook_for(const pb::KvFormat& format) {
+const placer::outlook& placer::outlook_for(const pb::Replica& worker) {
+  const auto& format = worker.kv_format();
   for (const auto& known : outlooks_)
-    if (known.format->weights() == format.weights() && known.format->block_size() == format.block_size())
+    if (check_same_format(*known.format, format).ok())
       return known;
   const auto& sequence = job_->sequence();
   const auto started = now_();
   auto chain = std::make_shared<const block_chain>(hash_blocks(sequence, format));
   const auto hashed = now_();
   auto& added = outlooks_.emplace_back(outlook{.format = &format});
-  workers_.match(*chain, added.overlaps);
+  workers_.match(*chain, added.holdings);
+  // A peer can lend only what it has now.
+  added.peer = lenders_.find(worker, *job_, added.holdings);
+  workers_.add_promised(*chain, added.holdings);
   routing_.set_hashing_ms(routing_.hashing_ms() + to_milliseconds(hashed - started));
   routing_.set_matching_ms(routing_.matching_ms() + to_milliseconds(now_() - hashed));
-  const double allowed = static_cast<double>(sequence.stop().max_tokens()) - sequence.output_size();
+  const auto& lent = added.peer.held;
   added.wanted = {.tokens = sequence.prompt_size() + sequence.output_size(),
                   .block_size = static_cast<int>(format.block_size()),
-                  .expected_output = std::min(allowed, mean_outputs_.at(sequence.model())),
+                  .expected_output = expected_output(),
+                  .peer_disk_share = static_cast<double>(lent.disk) / std::max(lent.blocks(), 1U),
                   .explained = sequence.explain_routing(),
                   .chain = std::move(chain)};
   return added;
+}
+
+double placer::expected_output() const {
+  const auto& sequence = job_->sequence();
+  const double usual = mean_outputs_.at(sequence.model());
+  if (!standing_.worth.awaited)
+    return usual;  // It stands in for its conversation's next turn.
+  const double done = sequence.output_size();
+  const double hinted = sequence.hints().expected_output() - done;
+  return std::min(sequence.stop().max_tokens() - done, hinted > 0 ? hinted : usual);
 }
 
 void placer::explain(worker_task part, std::span<const candidate> options, bool full) {
@@ -232,25 +246,58 @@ void placer::explain(worker_task part, std::span<const candidate> options, bool 
     entry.set_worker(option.worker->id);
     entry.set_task(part);
     entry.set_overlap_blocks(option.overlap);
+    entry.set_host_blocks(option.host);
+    entry.set_disk_blocks(option.disk);
+    entry.set_peer_blocks(option.peer);
     entry.set_cost(option.cost);
     entry.set_full(full);
   }
 }
 
-placement placer::book(const choice& chosen) {
-  const auto id = job_->sequence().id();
+bool placer::suits_idle_job(const choice& chosen) const {
+  const auto suits = [this](const candidate& option) {
+    const auto& worker = workers_.views()[option.worker->slot];
+    return !worker.draining && !worker.is_full() && worker.has_room_for(option.new_blocks());
+  };
+  return suits(chosen.decode) && (!chosen.prefill || suits(*chosen.prefill));
+}
+
+void placer::book(worker_task part, const candidate& chosen) {
+  if (!standing_.worth.awaited)
+    return;
+  const auto& sequence = job_->sequence();
+  const auto& wanted = *chosen.wanted;
+  share what{.load = {.sequences = 1, .blocks = chosen.new_blocks()}, .chain = wanted.chain, .standing = standing_};
+  if (part != pb::Candidate::PREFILL) {
+    what.load.work.add_stream(wanted.tokens);
+    if (sequence.hints().expected_output() > 0)
+      what.brevity = std::max(1 - wanted.expected_output / mean_outputs_.at(sequence.model()), 0.0);
+  }
+  if (part != pb::Candidate::DECODE)
+    what.load.work.add_prompt(chosen.cached_tokens() + predict_restore(chosen).tokens, wanted.tokens);
+  workers_.book(chosen.worker->id, sequence.id(), std::move(what));
+}
+
+placement placer::conclude(const choice& chosen) {
   const auto decode_task = chosen.prefill ? pb::Candidate::DECODE : pb::Candidate::AGGREGATED;
   placement result{.decode = chosen.decode.worker->id, .last_resort = chosen.decode.worker->draining};
-  workers_.book(result.decode, id, share_of(decode_task, chosen.decode));
+  book(decode_task, chosen.decode);
   if (chosen.prefill) {
     result.prefill = chosen.prefill->worker->id;
-    workers_.book(result.prefill, id, share_of(pb::Candidate::PREFILL, *chosen.prefill));
+    book(pb::Candidate::PREFILL, *chosen.prefill);
   }
   for (auto& entry : *routing_.mutable_candidates())
     entry.set_chosen(entry.task() == pb::Candidate::PREFILL
                          ? entry.worker() == result.prefill
                          : entry.task() == decode_task && entry.worker() == result.decode);
   const auto& computing = chosen.prefill.value_or(chosen.decode);
+  for (const auto& seen : outlooks_) {
+    if (computing.peer == 0 || &seen.wanted != computing.wanted)
+      continue;
+    result.peer = seen.peer.id;
+    result.peer_blocks = seen.peer.held.blocks();
+    lenders_.note_loan(workers_.slot_of(result.peer));
+  }
   routing_.set_prompt_blocks(computing.wanted->blocks());
   routing_.set_overlap_blocks(computing.overlap);
   result.routing = std::move(routing_);

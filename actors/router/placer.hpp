@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "actors/router/lenders.hpp"
 #include "actors/router/policy.hpp"
 #include "actors/router/route_filter.hpp"
 #include "actors/router/worker_table.hpp"
@@ -19,6 +20,8 @@ struct placement {
   replica_id prefill = 0;  ///< 0 if the decode worker computes the prompt itself.
   replica_id decode = 0;
   bool last_resort = false;  ///< The decode worker drains.
+  replica_id peer = 0;       ///< Holds more of the prompt than the worker that computes it, or 0.
+  std::uint32_t peer_blocks = 0;
   pb::Routing routing;
 };
 
@@ -37,7 +40,8 @@ public:
 
   /// Chooses and books the workers. Errors: kResourceExhausted if those that could serve the job are full, kUnavailable
   /// if there are none, kInvalidArgument if no edges join those that it is pinned to.
-  absl::StatusOr<placement> place(const pb::Job& job);
+  /// An idle job is not booked. `number` and `passes` are those of `precedence`.
+  absl::StatusOr<placement> place(const pb::Job& job, std::uint64_t number = 0, std::uint64_t passes = 0);
 
 private:
   using group_list = std::vector<const replica_group*>;
@@ -46,7 +50,8 @@ private:
   struct outlook {
     const pb::KvFormat* format = nullptr;
     demand wanted;
-    std::vector<std::uint32_t> overlaps;
+    std::vector<holding> holdings;
+    lender peer;
   };
 
   /// How good the best workers for a task are, apart from their cost. Lower is better.
@@ -75,19 +80,26 @@ private:
   /// Nothing if none has the blocks for the job.
   std::optional<std::pair<candidate, const replica_group*>> choose(worker_task part, const group_list& groups);
   std::optional<choice> choose_disaggregated(prospect best);
-  const outlook& outlook_for(const pb::KvFormat& format);
+  const outlook& outlook_for(const pb::Replica& worker);
+  double expected_output() const;
   void explain(worker_task part, std::span<const candidate> options, bool full);
-  placement book(const choice& chosen);
+  bool suits_idle_job(const choice& chosen) const;
+  void book(worker_task part, const candidate& chosen);
+  placement conclude(const choice& chosen);
 
   std::unique_ptr<routing_policy> policy_;
   clock now_;
   worker_table workers_;
   route_filter filter_;
+  lenders lenders_;
   std::map<std::string, double> mean_outputs_;  // By model.
   std::map<const replica_group*, std::vector<worker_slot>> slots_;
 
   // Of the decision that is being made.
   const pb::Job* job_ = nullptr;
+  precedence standing_;
+  std::span<const worker_view> views_;
+  std::vector<worker_view> own_views_;
   open_routes open_;
   std::deque<outlook> outlooks_;
   std::vector<candidate> options_;

@@ -9,6 +9,17 @@
 namespace dynamo {
 namespace {
 
+/// NVIDIA Dynamo's default credits for a block in these tiers, where one on the device has 1.
+constexpr double host_credit = 0.75;
+constexpr double disk_credit = 0.25;
+
+/// The tokens to compute, less the credits. A peer earns none, or all workers would look alike.
+double weighted_tokens(const candidate& option) {
+  if (option.host + option.disk == 0)
+    return option.new_tokens();
+  return option.new_tokens() - (host_credit * option.host + disk_credit * option.disk) * option.wanted->block_size;
+}
+
 /// A policy that is a function of one candidate.
 template <class Cost>
 class cheapest final : public routing_policy {
@@ -40,7 +51,7 @@ double load_of(const candidate& option) {
 /// LMetric: the prompt tokens that the worker would have to compute, times the size that its batch would have.
 double product_of(worker_task part, const candidate& option) {
   const auto& load = option.worker->load;
-  const double tokens = part == pb::Candidate::DECODE ? 1 : load.work.prompt_tokens + option.new_tokens();
+  const double tokens = part == pb::Candidate::DECODE ? 1 : load.work.prompt_tokens + weighted_tokens(option);
   return tokens * (load.sequences + 1);
 }
 
@@ -58,10 +69,10 @@ public:
       const auto& wanted = *option.wanted;
       option.cost = 0;
       if (part != pb::Candidate::DECODE)
-        option.cost += weight_ * (load.work.prompt_tokens + option.new_tokens()) / wanted.block_size;
+        option.cost += weight_ * (load.work.prompt_tokens + weighted_tokens(option)) / wanted.block_size;
       if (part == pb::Candidate::PREFILL)
         continue;
-      option.cost += load.blocks + wanted.blocks();
+      option.cost += load.blocks * option.worker->staying + wanted.blocks();
       // Looking through a worker's sequences is slow, and is spared where no answer could make it the cheapest.
       if (wanted.explained || temperature_ > 0 || option.cost - option.overlap <= least)
         option.cost -= workers.shared_with_running(*option.worker, *wanted.chain, option.overlap);
@@ -91,6 +102,28 @@ private:
 
 }  // namespace
 
+restoration predict_restore(const candidate& option) {
+  const auto& costs = option.worker->costs;
+  const auto& wanted = *option.wanted;
+  restoration result;
+  int position = option.cached_tokens();
+  const auto restore = [&](std::uint32_t blocks, double token_seconds) {
+    if (blocks == 0)
+      return 0;
+    const int tokens = static_cast<int>(blocks) * wanted.block_size;
+    position += tokens;
+    if (token_seconds >= costs.prompt_token + costs.prompt_context * (position - 0.5 * tokens))
+      return 0;
+    result.tokens += tokens;
+    result.seconds += token_seconds * tokens;
+    return tokens;
+  };
+  restore(option.host, costs.host_token);
+  restore(option.disk, costs.disk_token);
+  result.pulled_tokens = restore(option.peer, costs.peer_token + wanted.peer_disk_share * costs.disk_token);
+  return result;
+}
+
 double predict_seconds(worker_task part, const candidate& option) {
   const auto& worker = *option.worker;
   const auto& wanted = *option.wanted;
@@ -100,22 +133,31 @@ double predict_seconds(worker_task part, const candidate& option) {
 
   // The step that gives the first token, or the last chunk.
   double seconds = costs.step + streaming;
-  const int evicted_tokens = std::max(option.new_tokens() - worker.free_blocks * wanted.block_size, 0);
-  seconds += worker.eviction_risk * costs.prompt_token * evicted_tokens;
+  double evicted_tokens = std::max(option.new_tokens() - worker.free_blocks * wanted.block_size, 0);
 
   if (part == pb::Candidate::DECODE) {
     seconds += costs.transfer_token * option.new_tokens();
   } else {
+    int first = option.cached_tokens();
+    if ((option.host | option.disk | option.peer) != 0) {
+      const auto restored = predict_restore(option);
+      first += restored.tokens;
+      seconds += restored.seconds;
+      // What its own tiers hold takes no new room. A second copy of a prefix uses up room even while some is free.
+      const double own_tokens = (option.host + option.disk) * static_cast<double>(wanted.block_size);
+      evicted_tokens = std::max(evicted_tokens - own_tokens, double{worker.filled} * restored.pulled_tokens);
+    }
     step_work prompt;
-    prompt.add_prompt(option.cached_tokens(), wanted.tokens);
+    prompt.add_prompt(first, wanted.tokens);
     // It waits for the prompts before it, and every stream waits for it.
     seconds += costs.of_prompts(running) + costs.of_prompts(prompt) * (1 + running.streams);
   }
+  seconds += worker.eviction_risk * costs.prompt_token * evicted_tokens;
   if (part != pb::Candidate::PREFILL) {
     step_work stream;
     stream.add_stream(wanted.tokens);
     // Each of its steps is longer for the other streams, and each of theirs for it.
-    seconds += wanted.expected_output * (streaming + costs.of_streams(stream) * running.streams);
+    seconds += wanted.expected_output * worker.staying * (streaming + costs.of_streams(stream) * running.streams);
   }
   return seconds;
 }

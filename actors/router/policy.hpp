@@ -18,7 +18,8 @@ struct demand {
   int tokens = 0;  ///< The prompt, and what earlier attempts have generated.
   int block_size = 0;
   double expected_output = 0;
-  bool explained = false;                    ///< The costs of the losers will be shown.
+  double peer_disk_share = 0;  ///< Of the prefix that a peer would lend, what the peer must read from its disk.
+  bool explained = false;      ///< The costs of the losers will be shown.
   std::shared_ptr<const block_chain> chain;  ///< The blocks that a cache could supply.
 
   int blocks() const { return (tokens + block_size - 1) / block_size; }
@@ -27,13 +28,25 @@ struct demand {
 struct candidate {
   const worker_view* worker = nullptr;
   const demand* wanted = nullptr;
-  std::uint32_t overlap = 0;  ///< Leading blocks that it has.
+  std::uint32_t overlap = 0;  ///< Leading blocks that its device has.
+  std::uint32_t host = 0;     ///< These three are the blocks after those that it could restore.
+  std::uint32_t disk = 0;
+  std::uint32_t peer = 0;
   double cost = 0;
 
   int cached_tokens() const { return static_cast<int>(overlap) * wanted->block_size; }
   int new_blocks() const { return wanted->blocks() - static_cast<int>(overlap); }
   int new_tokens() const { return wanted->tokens - cached_tokens(); }
 };
+
+/// What a worker that computes the prompt is expected to restore: the blocks of each source that beats computing them.
+struct restoration {
+  int tokens = 0;
+  int pulled_tokens = 0;  ///< Of those, from a peer.
+  double seconds = 0;
+};
+
+restoration predict_restore(const candidate& option);
 
 /// The time that giving `part` of a sequence to the worker would cost, to that sequence and to all others.
 double predict_seconds(worker_task part, const candidate& option);

@@ -11,6 +11,7 @@
 
 #include "actors/router/index/address_table.hpp"
 #include "actors/router/index/block_page.hpp"
+#include "actors/router/index/prefix_walk.hpp"
 #include "base/status.hpp"
 
 namespace dynamo {
@@ -24,6 +25,10 @@ constexpr page_id no_page = address_table::nowhere / block_page::capacity;
 
 address address_of(page_id page, std::uint32_t offset) {
   return page * block_page::capacity + offset;
+}
+
+std::uint32_t holder_of(prefix_index::slot worker, prefix_index::tier level) {
+  return static_cast<std::uint32_t>(level) * tier_stride + worker;
 }
 
 /// Leading blocks of a list that lie side by side in one run, forwards or backwards.
@@ -89,6 +94,7 @@ struct prefix_index::state {
   std::vector<page_id> free_pages;
   std::vector<page_id> open_pages;  // By writer.
   std::vector<page_id> thinned;     // Pages that may have become sparse since the last `tidy`.
+  tier deepest = tier::device;      // That has ever had a block.
 
   const block_hash& block_at(address where) const {
     return pages[where / block_page::capacity].blocks()[where % block_page::capacity];
@@ -149,11 +155,11 @@ struct prefix_index::state {
   }
 
   /// Adds the block at `next`, which is new, and the new ones after it that fit in the page. Returns where it stopped.
-  std::size_t append(slot worker, block_list blocks, std::size_t next, lookahead& ahead) {
-    const auto id = open_page(writer{worker} + 1);
+  std::size_t append(std::uint32_t holder, block_list blocks, std::size_t next, lookahead& ahead) {
+    const auto id = open_page(writer{holder % tier_stride} + 1);
     auto& page = pages[id];
     const auto end = std::min(blocks.size(), next + (block_page::capacity - page.size()));
-    page.open_run(worker_set{worker}, end - next);
+    page.open_run(worker_set{holder}, end - next);
     do {
       table.insert(blocks[next], address_of(id, page.size()));
       page.push(blocks[next]);
@@ -172,16 +178,29 @@ struct prefix_index::state {
     }
   }
 
-  /// For a worker that holds the blocks.
-  void drop(slot worker, const stretch& found) {
+  /// For one that holds the blocks.
+  void drop(std::uint32_t holder, const stretch& found) {
     auto& page = pages[found.page];
-    if (!page.flip(found.run, found.begin, found.end, worker))
+    if (!page.flip(found.run, found.begin, found.end, holder))
       return;
     visit_entries(page, found.begin, found.end, [&](const block_hash& block, std::uint32_t offset) {
       table.erase(block, address_of(found.page, offset));
     });
     if (is_sparse(page) && (thinned.empty() || thinned.back() != found.page))
       thinned.push_back(found.page);
+  }
+
+  void drop_all(std::uint32_t holder) {
+    for (page_id id = 0; id < pages.size(); ++id) {
+      const auto& page = pages[id];
+      for (std::uint32_t offset = 0; offset < page.size();) {
+        const auto index = page.run_at(offset);
+        const auto& run = page.runs()[index];
+        offset = run.end;
+        if (run.holders.contains(holder))
+          drop(holder, {id, index, run.begin, run.end});
+      }
+    }
   }
 
   static bool is_sparse(const block_page& page) { return page.live() * 4 < page.size(); }
@@ -247,23 +266,26 @@ prefix_index::prefix_index(prefix_index&&) noexcept = default;
 prefix_index& prefix_index::operator=(prefix_index&&) noexcept = default;
 prefix_index::~prefix_index() = default;
 
-void prefix_index::store(slot worker, block_list blocks) {
+void prefix_index::store(slot worker, block_list blocks, tier level) {
+  const auto holder = holder_of(worker, level);
+  state_->deepest = std::max(state_->deepest, level);
   lookahead ahead{state_->table, blocks};
   for (std::size_t next = 0; next < blocks.size();) {
     ahead.reach(next);
     const auto where = state_->find(blocks[next]);
     if (where == address_table::nowhere) {
-      next = state_->append(worker, blocks, next, ahead);
+      next = state_->append(holder, blocks, next, ahead);
       continue;
     }
     const auto found = state_->extend(where, blocks.subspan(next));
-    if (!state_->holders_of(found).contains(worker))
-      state_->pages[found.page].flip(found.run, found.begin, found.end, worker);
+    if (!state_->holders_of(found).contains(holder))
+      state_->pages[found.page].flip(found.run, found.begin, found.end, holder);
     next += found.size();
   }
 }
 
-void prefix_index::remove(slot worker, block_list blocks) {
+void prefix_index::remove(slot worker, block_list blocks, tier level) {
+  const auto holder = holder_of(worker, level);
   lookahead ahead{state_->table, blocks};
   for (std::size_t next = 0; next < blocks.size();) {
     ahead.reach(next);
@@ -273,49 +295,44 @@ void prefix_index::remove(slot worker, block_list blocks) {
       continue;
     }
     const auto found = state_->extend(where, blocks.subspan(next));
-    if (state_->holders_of(found).contains(worker))
-      state_->drop(worker, found);
+    if (state_->holders_of(found).contains(holder))
+      state_->drop(holder, found);
     next += found.size();
   }
   state_->tidy();
 }
 
 void prefix_index::clear(slot worker) {
-  for (page_id id = 0; id < state_->pages.size(); ++id) {
-    const auto& page = state_->pages[id];
-    for (std::uint32_t offset = 0; offset < page.size();) {
-      const auto index = page.run_at(offset);
-      const auto& run = page.runs()[index];
-      offset = run.end;
-      if (run.holders.contains(worker))
-        state_->drop(worker, {id, index, run.begin, run.end});
-    }
-  }
+  for (const auto level : {tier::device, tier::host, tier::disk})
+    if (level <= state_->deepest)
+      state_->drop_all(holder_of(worker, level));
   state_->tidy();
 }
 
-void prefix_index::match(block_list chain, std::span<std::uint32_t> overlaps) const {
-  std::ranges::fill(overlaps, 0);
-  lookahead ahead{state_->table, chain};
-  worker_set unbroken;
-  std::uint32_t depth = 0;
-  const auto settle = [&](slot worker) { overlaps[worker] = depth; };
+void prefix_index::match(block_list chain, std::span<holding> holdings) const {
+  if (!holdings.empty())
+    std::memset(static_cast<void*>(holdings.data()), 0, holdings.size_bytes());
   auto where = chain.empty() ? address_table::nowhere : state_->find(chain.front());
-  while (where != address_table::nowhere) {
-    const auto found = state_->extend(where, chain.subspan(depth));
-    if (depth == 0)
-      unbroken = state_->holders_of(found);
-    else
-      unbroken.intersect(state_->holders_of(found), settle);
+  if (where == address_table::nowhere)
+    return;
+  lookahead ahead{state_->table, chain};
+  auto found = state_->extend(where, chain);
+  prefix_walk walk{state_->holders_of(found), holdings};
+  std::uint32_t depth = 0;
+  while (true) {
+    walk.step(state_->holders_of(found), depth);
     depth += found.size();
-    if (depth == chain.size() || unbroken.empty())
+    if (depth == chain.size() || walk.has_ended())
       break;
     // Blocks that were stored one by one lie apart, and the next ones are likely to as well.
     if (found.size() == 1)
       ahead.reach(depth);
     where = state_->find_after(found, chain[depth]);
+    if (where == address_table::nowhere)
+      break;
+    found = state_->extend(where, chain.subspan(depth));
   }
-  unbroken.intersect({}, settle);
+  walk.step({}, depth);
 }
 
 std::size_t prefix_index::size() const {

@@ -3,6 +3,7 @@
 #include <spdlog/spdlog.h>
 
 #include <algorithm>
+#include <cmath>
 #include <utility>
 
 #include "transport/error.hpp"
@@ -76,28 +77,52 @@ void router::admit(pb::Job& job) {
   const auto id = job.sequence().id();
   if (bookings_.contains(id))
     return;
+  auto& sequence = *job.mutable_sequence();
+  sequence.clear_text();
+  if (!std::isfinite(sequence.hints().priority()))
+    sequence.mutable_hints()->clear_priority();  // It would have no place in any order.
+  if (sequence.hints().idle()) {
+    admit_idle(job);
+    return;
+  }
   load_.set_requests(load_.requests() + 1);
   counts_changed_ = true;
-  const auto gateway = job.gateway();
   const bool may_refuse = !job.admitted();
-  job.mutable_sequence()->clear_text();
-  queue_.push(std::move(job), context_->now());
+  const auto before = queue_.size();
+  if (!queue_.push(std::move(job), context_->now()))
+    return;
   serve_queue();
-  if (may_refuse && queue_.size() > settings_.max_queue() && queue_.erase(id))
-    refuse(gateway, id,
-           fmt::format("every worker is full, and so is the queue of {} sequences (the router's max_queue)",
-                       settings_.max_queue()));
+  if (!may_refuse || queue_.size() <= std::max<std::size_t>(before, settings_.max_queue()))
+    return;
+  const auto& last = queue_.first_to_refuse()->job;
+  const auto gateway = last.gateway();
+  const auto refused = last.sequence().id();
+  queue_.erase(refused);
+  refuse(gateway, refused,
+         fmt::format("every worker is full, and so is the queue of {} sequences (the router's max_queue){}",
+                     settings_.max_queue(), refused == id ? "" : ", where a more urgent one has taken its place"));
+}
+
+/// Nobody waits for it, so it is neither queued nor tried again, and its failure is no refusal.
+void router::admit_idle(pb::Job& job) {
+  if (auto placed = placer_.place(job); placed.ok())
+    send(std::move(job), *std::move(placed));
+  else
+    fail_job(*context_, job.gateway(), job.sequence().id(),
+             absl::ResourceExhaustedError("no worker has room for idle work"));
 }
 
 void router::serve_queue() {
-  queue_.serve([this](job_queue::entry& waiting) { return dispatch(waiting); });
+  if (queue_.size() > 0)
+    queue_.serve(context_->now(),
+                 [this](job_queue::entry& waiting, std::uint64_t passes) { return dispatch(waiting, passes); });
 }
 
-bool router::dispatch(job_queue::entry& waiting) {
+bool router::dispatch(job_queue::entry& waiting, std::uint64_t passes) {
   auto& job = waiting.job;
   const auto id = job.sequence().id();
   const auto now = context_->now();
-  auto placed = placer_.place(job);
+  auto placed = placer_.place(job, waiting.number, passes);
   if (absl::IsResourceExhausted(placed.status()))
     return false;
   if (absl::IsUnavailable(placed.status())) {
@@ -108,16 +133,24 @@ bool router::dispatch(job_queue::entry& waiting) {
     fail_job(*context_, job.gateway(), id, placed.status());
     return true;
   }
+  placed->routing.set_queue_depth(waiting.depth);
+  placed->routing.set_queue_ms(to_milliseconds(now - waiting.arrived));
+  send(std::move(job), *std::move(placed));
+  return true;
+}
 
-  const auto& held = bookings_[id] = {job.gateway(), placed->prefill, placed->decode};
+void router::send(pb::Job job, placement placed) {
+  const auto id = job.sequence().id();
+  const auto& held = bookings_[id] = {job.gateway(), placed.prefill, placed.decode, job.sequence().hints().idle()};
+  idle_bookings_ += held.idle ? 1 : 0;
   job.set_router(context_->id());
   job.set_decode_worker(held.decode);
-  job.set_last_resort(placed->last_resort);
-  auto& routing = *job.mutable_routing() = std::move(placed->routing);
+  job.set_last_resort(placed.last_resort);
+  job.set_kv_peer(placed.peer);
+  job.set_kv_peer_blocks(placed.peer_blocks);
+  auto& routing = *job.mutable_routing() = std::move(placed.routing);
   routing.set_router(context_->id());
   routing.set_policy(settings_.policy());
-  routing.set_queue_depth(waiting.depth);
-  routing.set_queue_ms(to_milliseconds(now - waiting.arrived));
   tell<pb::ToWorker>(*context_, held.prefill != 0 ? held.prefill : held.decode,
                      [&](auto& message) { *message.mutable_job() = std::move(job); });
   tell<pb::ToGateway>(*context_, held.gateway, [&](auto& message) {
@@ -126,7 +159,6 @@ bool router::dispatch(job_queue::entry& waiting) {
     assigned.set_prefill_worker(held.prefill);
     assigned.set_decode_worker(held.decode);
   });
-  return true;
 }
 
 void router::refuse(replica_id gateway, sequence_id id, std::string_view reason) {
@@ -175,9 +207,12 @@ void router::on_status(replica_id worker, const pb::WorkerStatus& status) {
 }
 
 void router::close(sequence_id id) {
-  if (const auto entry = bookings_.extract(id))
-    for (const auto worker : {entry.mapped().prefill, entry.mapped().decode})
-      placer_.workers().release(worker, id);
+  const auto entry = bookings_.extract(id);
+  if (!entry)
+    return;
+  idle_bookings_ -= entry.mapped().idle ? 1 : 0;
+  for (const auto worker : {entry.mapped().prefill, entry.mapped().decode})
+    placer_.workers().release(worker, id);
 }
 
 void router::give_back(const pb::Lost& lost) {
@@ -204,7 +239,7 @@ void router::tick() {
 
 void router::report() {
   // The counts change with every step of every worker, so they wait for the tick.
-  const auto active = bookings_.size() + queue_.size();
+  const auto active = bookings_.size() - idle_bookings_ + queue_.size();
   if (active != load_.active_requests() || queue_.size() != load_.queued_requests()) {
     load_.set_active_requests(active);
     load_.set_queued_requests(queue_.size());

@@ -26,11 +26,14 @@ private:
     replica_id gateway = 0;
     replica_id prefill = 0;  // 0 if there is none.
     replica_id decode = 0;
+    bool idle = false;
   };
 
   void admit(pb::Job& job);
   void serve_queue();
-  bool dispatch(job_queue::entry& waiting);
+  void admit_idle(pb::Job& job);
+  bool dispatch(job_queue::entry& waiting, std::uint64_t passes);
+  void send(pb::Job job, placement placed);
   void refuse(replica_id gateway, sequence_id id, std::string_view reason);
   void cancel(sequence_id id);
   void on_status(replica_id worker, const pb::WorkerStatus& status);
@@ -49,6 +52,7 @@ private:
   placer placer_;
   job_queue queue_;
   std::map<sequence_id, booking> bookings_;
+  std::size_t idle_bookings_ = 0;
   pb::Load load_;
   bool counts_changed_ = false;
   bool tick_due_ = false;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <limits>
 #include <utility>
 
 #include "actors/worker_status.hpp"
@@ -11,6 +12,9 @@ namespace {
 
 constexpr std::size_t max_promises = 64;
 constexpr std::chrono::milliseconds comparison_period{250};
+
+/// An urgent prompt still waits for the step that is under way.
+constexpr double tokens_under_way = 256;
 
 }  // namespace
 
@@ -23,6 +27,8 @@ void worker_table::on_topology(const topology& members) {
     if (slots_.erase(views_[slot].id) == 0)
       continue;
     index_.clear(slot);
+    for (const auto& [id, booked] : accounts_[slot].booked)
+      count(slot, booked, -1);
     std::erase_if(promises_, [slot](const promise& each) { return each.slot == slot; });
     views_[slot] = {};
     accounts_[slot] = {};
@@ -42,6 +48,8 @@ void worker_table::on_topology(const topology& members) {
     }
     auto& view = views_[entry->second];
     view.id = replica.id();
+    view.slot = entry->second;
+    view.pulls = replica.peer_pull();
     view.draining = replica.state() == pb::Replica::DRAINING;
     view.max_batch = static_cast<int>(replica.max_batch());
     view.total_blocks = static_cast<int>(replica.load().total_blocks());
@@ -64,7 +72,7 @@ block_feed::outcome worker_table::on_status(replica_id worker, const pb::WorkerS
   sum_load(slot);
 
   const auto events = known.feed.apply(status.blocks(), index_, slot, now);
-  const double filled = static_cast<double>(events.stored) / std::max(view.total_blocks, 1);
+  const double filled = static_cast<double>(events.stored_on_device) / std::max(view.total_blocks, 1);
   known.turnover += filled;
   new_turnover_ += filled;
   rate_eviction(slot);
@@ -110,48 +118,136 @@ void worker_table::sum_load(worker_slot slot) {
     view.load += entry.second;
   const int promised = view.load.blocks - static_cast<int>(known.reported.blocks());
   view.free_blocks = std::max(static_cast<int>(known.reported.free_blocks()) - promised, 0);
+  view.filled =
+      1 - static_cast<float>(view.free_blocks) / static_cast<float>(std::max({view.total_blocks, view.free_blocks, 1}));
+  // A short stream that is near its end counts in both, so they are not added.
+  const double leaving = std::max(view.load.leaving, known.brevity);
+  view.staying = std::max(1 - leaving / std::max(view.load.work.streams, 1.0), 0.0);
+}
+
+void worker_table::count(worker_slot slot, const share& what, int sign) {
+  auto& known = accounts_[slot];
+  const auto& worth = what.standing.worth;
+  auto& sum = known.levels[worth];
+  sum.blocks += sign * (static_cast<int>(what.chain->size()) + 1);
+  sum.prompt_tokens += sign * what.load.work.prompt_tokens;
+  sum.sequences += sign;
+  if (sum.sequences == 0)
+    known.levels.erase(worth);
+  known.brevity = known.levels.empty() ? 0 : known.brevity + sign * what.brevity;
+  auto& everywhere = levels_[worth];
+  everywhere += sign;
+  if (everywhere == 0)
+    levels_.erase(worth);
+}
+
+void worker_table::yield_to(const precedence& job, worker_view& view) const {
+  const auto& known = accounts_[view.slot];
+  const auto makes_way = [&](const auto& entry) {
+    return entry.second.standing.worth < job.worth && entry.second.standing.number < job.passes;
+  };
+  if (job.passes != 0 && std::ranges::none_of(known.booked, makes_way)) {
+    view.max_batch = 0;
+    return;
+  }
+  level lesser;
+  for (auto each = known.levels.begin(); each != known.levels.end() && each->first < job.worth; ++each) {
+    lesser.sequences += each->second.sequences;
+    lesser.blocks += each->second.blocks;
+    lesser.prompt_tokens += each->second.prompt_tokens;
+  }
+  if (lesser.sequences == 0)
+    return;
+  // Streams grow after they are booked, so their share of the blocks may be the better guess.
+  const auto in_proportion = std::int64_t{view.load.blocks} * lesser.sequences / std::max(view.load.sequences, 1);
+  const auto blocks = std::min<std::int64_t>(std::max<std::int64_t>(lesser.blocks, in_proportion), view.total_blocks);
+  view.total_blocks =
+      static_cast<int>(std::min<std::int64_t>(view.total_blocks + blocks, std::numeric_limits<int>::max()));
+  view.max_batch += std::min(lesser.sequences, view.max_batch);
+  auto& work = view.load.work;
+  if (const double passed = std::min(lesser.prompt_tokens, work.prompt_tokens) - tokens_under_way; passed > 0) {
+    work.prompt_context *= 1 - passed / work.prompt_tokens;
+    work.prompt_tokens -= passed;
+  }
+}
+
+std::span<const worker_view> worker_table::views_for(const precedence& job, std::vector<worker_view>& scratch) const {
+  if (job.worth.awaited && job.passes == 0 && !outranks_some(job.worth))
+    return views_;
+  scratch = views_;
+  for (auto& view : scratch) {
+    if (!job.worth.awaited)
+      view.max_batch = view.total_blocks = std::numeric_limits<int>::max();
+    else if (view.id != 0)
+      yield_to(job, view);
+  }
+  return scratch;
 }
 
 void worker_table::book(replica_id worker, sequence_id id, share what) {
   const auto slot = slot_of(worker);
+  release(worker, id);
+  count(slot, what, +1);
   if (!what.chain->empty()) {
     if (promises_.size() == max_promises)
       promises_.erase(promises_.begin());
     promises_.push_back({slot, id, what.chain->front(), what.chain});
   }
   accounts_[slot].unseen[id] = what.load;
-  accounts_[slot].booked[id] = std::move(what.chain);
+  accounts_[slot].booked[id] = std::move(what);
   views_[slot].last_booking = ++bookings_;
   sum_load(slot);
 }
 
 void worker_table::note_prefilled(replica_id worker, sequence_id id) {
-  std::erase_if(promises_, [&](const promise& each) { return each.id == id && views_[each.slot].id == worker; });
+  const auto found = slots_.find(worker);
+  if (found == slots_.end())
+    return;
+  auto& known = accounts_[found->second];
+  const auto booked = known.booked.find(id);
+  if (booked == known.booked.end())
+    return;
+  std::erase_if(promises_, [&](const promise& each) { return each.id == id && each.slot == found->second; });
+  auto& what = booked->second;
+  known.levels.at(what.standing.worth).prompt_tokens -= std::exchange(what.load.work.prompt_tokens, 0);
 }
 
 void worker_table::release(replica_id worker, sequence_id id) {
-  const auto found = slots_.find(worker);
-  if (found == slots_.end() || accounts_[found->second].booked.erase(id) == 0)
-    return;
   note_prefilled(worker, id);
-  if (accounts_[found->second].unseen.erase(id) > 0)
+  const auto found = slots_.find(worker);
+  if (found == slots_.end())
+    return;
+  auto& known = accounts_[found->second];
+  if (const auto entry = known.booked.extract(id)) {
+    count(found->second, entry.mapped(), -1);
+    known.unseen.erase(id);
     sum_load(found->second);
+  }
 }
 
-void worker_table::match(const block_chain& chain, std::vector<std::uint32_t>& overlaps) const {
-  overlaps.resize(views_.size());
-  index_.match(chain, overlaps);
-  for (const auto& each : promises_)
-    if (!chain.empty() && each.first == chain.front())
-      overlaps[each.slot] = std::max(overlaps[each.slot], common_blocks(chain, *each.chain));
+void worker_table::match(const block_chain& chain, std::vector<holding>& holdings) const {
+  holdings.resize(views_.size());
+  index_.match(chain, holdings);
+}
+
+void worker_table::add_promised(const block_chain& chain, std::span<holding> holdings) const {
+  for (const auto& each : promises_) {
+    if (chain.empty() || each.first != chain.front())
+      continue;
+    auto& held = holdings[each.slot];
+    const auto device = std::max(held.device, common_blocks(chain, *each.chain));
+    const auto rest = std::max(held.blocks(), device) - device;
+    const auto disk = std::min(held.disk, rest);
+    held = {device, rest - disk, disk};
+  }
 }
 
 std::uint32_t worker_table::shared_with_running(const worker_view& worker, const block_chain& chain,
                                                 std::uint32_t at_most) const {
-  const auto& booked = accounts_[&worker - views_.data()].booked;
+  const auto& booked = accounts_[worker.slot].booked;
   std::uint32_t shared = 0;
   for (auto each = booked.begin(); each != booked.end() && shared < at_most; ++each)
-    shared = std::max(shared, common_blocks(chain, *each->second));
+    shared = std::max(shared, common_blocks(chain, *each->second.chain));
   return std::min(shared, at_most);
 }
 

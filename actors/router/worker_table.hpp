@@ -13,6 +13,7 @@
 #include "actors/router/prefix_index.hpp"
 #include "actors/topology.hpp"
 #include "engine/kv/block_chain.hpp"
+#include "engine/scheduler/urgency.hpp"
 #include "engine/timing/step_fit.hpp"
 
 namespace dynamo {
@@ -22,12 +23,16 @@ using worker_slot = prefix_index::slot;
 /// What a decision reads of a worker, kept small so that a thousand pass quickly.
 struct worker_view {
   replica_id id = 0;
+  worker_slot slot = 0;
   bool heard = false;  ///< It has sent a status, so it knows this router.
   bool draining = false;
+  bool pulls = false;  ///< It takes prefixes from its peers.
   int max_batch = 0;
   int total_blocks = 0;
   int free_blocks = 0;
+  float filled = 0;  ///< The share of its blocks that are not free.
   backlog load;  ///< What it last reported, from all routers, and what this one has sent it that it had not yet got.
+  double staying = 1;  ///< The share of its streams that a new one would meet, as far as their expected outputs tell.
   worker_costs costs{step_fit::typical};
   /// The chance that a block which it evicts would have been used again: high where the cache turns over fast.
   double eviction_risk = 0.5;
@@ -39,10 +44,19 @@ struct worker_view {
   bool has_room_for(int blocks) const { return load.sequences == 0 || load.blocks + blocks <= total_blocks; }
 };
 
+/// Where a job stands among the others.
+struct precedence {
+  urgency worth;
+  std::uint64_t number = 0;  ///< Its place in the order of arrival.
+  std::uint64_t passes = 0;  ///< The number of a job that waits for room and whose turn it is, or 0.
+};
+
 /// What is booked on a worker for one sequence.
 struct share {
   backlog load;
   std::shared_ptr<const block_chain> chain;
+  precedence standing;
+  double brevity = 0;  ///< The share of a usual output by which its stream is expected to be shorter.
 };
 
 /// All that a router knows of the workers: their blocks, their load and their speed.
@@ -66,19 +80,42 @@ public:
   std::span<const worker_view> views() const { return views_; }
   const prefix_index& index() const { return index_; }
 
-  /// How many leading blocks of `chain` each slot holds, or soon will because of a recent booking.
-  void match(const block_chain& chain, std::vector<std::uint32_t>& overlaps) const;
+  /// The workers as a job finds them, by slot; `scratch` holds them if they differ from `views()`.
+  ///
+  /// A worker serves the more urgent first, so work that is less urgent leaves its room to the job, up to as much
+  /// again as the worker holds, and most of its prompts do not delay the job. A job that passes another may go only
+  /// where such work is older than that other: there is only so much of it, so the other's room does come. An idle
+  /// job finds room everywhere, as its conversation's next turn will in the end.
+  std::span<const worker_view> views_for(const precedence& job, std::vector<worker_view>& scratch) const;
+
+  /// Whether something less urgent is booked anywhere.
+  bool outranks_some(const urgency& worth) const { return !levels_.empty() && levels_.begin()->first < worth; }
+
+  /// What each slot holds of `chain`.
+  void match(const block_chain& chain, std::vector<holding>& holdings) const;
+
+  /// Adds to such a match what the devices will soon hold because of recent bookings.
+  void add_promised(const block_chain& chain, std::span<holding> holdings) const;
 
   /// How many leading blocks of `chain` a sequence that is booked on the worker holds, up to `at_most`.
   std::uint32_t shared_with_running(const worker_view& worker, const block_chain& chain, std::uint32_t at_most) const;
 
 private:
+  /// A sum of shares.
+  struct level {
+    int sequences = 0;
+    int blocks = 0;
+    double prompt_tokens = 0;
+  };
+
   struct account {
     block_feed feed;
     pb::Backlog reported;
-    std::map<sequence_id, std::shared_ptr<const block_chain>> booked;
+    std::map<sequence_id, share> booked;
     std::map<sequence_id, backlog> unseen;  // Of those, the ones that `reported` does not count.
-    double turnover = 0;                    // The share of its pool that it has filled lately.
+    std::map<urgency, level> levels;        // Of `booked`, as is the next.
+    double brevity = 0;
+    double turnover = 0;  // The share of its pool that it has filled lately.
   };
 
   struct promise {
@@ -88,6 +125,8 @@ private:
     std::shared_ptr<const block_chain> chain;
   };
 
+  void count(worker_slot slot, const share& what, int sign);
+  void yield_to(const precedence& job, worker_view& view) const;
   void sum_load(worker_slot slot);
   void rate_eviction(worker_slot slot);
   void compare_workers(time_point now);
@@ -98,6 +137,7 @@ private:
   std::vector<account> accounts_;
   std::vector<measurement> speeds_;
   std::vector<promise> promises_;  // The latest prompts that are still being computed or fetched.
+  std::map<urgency, int> levels_;  // How many shares are booked at each.
   std::uint64_t bookings_ = 0;
   double mean_turnover_ = 0;
   double new_turnover_ = 0;

@@ -3,15 +3,22 @@
 #include <absl/container/inlined_vector.h>
 
 #include <algorithm>
-#include <bit>
 #include <cstddef>
 #include <cstdint>
+#include <span>
 
 namespace dynamo {
 
 /// A bit set that keeps only its non-zero words, so that one worker takes no heap and a thousand take 16 words.
 class worker_set {
 public:
+  struct word {
+    std::uint32_t index = 0;
+    std::uint64_t bits = 0;
+
+    friend bool operator==(const word&, const word&) = default;
+  };
+
   worker_set() = default;
   explicit worker_set(std::uint32_t worker) : words_{{worker / 64, bit_of(worker)}} {}
 
@@ -34,37 +41,15 @@ public:
       words_.erase(found);
   }
 
-  /// Keeps the workers that `other` has too, and calls `dropped` with each of the rest.
-  template <class Visitor>
-  void intersect(const worker_set& other, const Visitor& dropped) {
-    const auto* theirs = other.words_.begin();
-    const auto* const their_end = other.words_.end();
-    auto* kept = words_.begin();
-    for (const auto [index, bits] : words_) {
-      while (theirs != their_end && theirs->index < index)
-        ++theirs;
-      const auto common = theirs != their_end && theirs->index == index ? bits & theirs->bits : 0;
-      for (auto lost = bits ^ common; lost != 0; lost &= lost - 1)
-        dropped(index * 64 + static_cast<std::uint32_t>(std::countr_zero(lost)));
-      if (common != 0)
-        *kept++ = {index, common};
-    }
-    words_.resize(static_cast<std::size_t>(kept - words_.begin()));
-  }
+  /// By index.
+  std::span<const word> words() const { return words_; }
 
   std::size_t heap_bytes() const { return words_.capacity() > 1 ? words_.capacity() * sizeof(word) : 0; }
 
 private:
-  struct word {
-    std::uint32_t index = 0;
-    std::uint64_t bits = 0;
-
-    friend bool operator==(const word&, const word&) = default;
-  };
-
   static std::uint64_t bit_of(std::uint32_t worker) { return std::uint64_t{1} << worker % 64; }
 
-  absl::InlinedVector<word, 1> words_;  // By index.
+  absl::InlinedVector<word, 1> words_;
 };
 
 }  // namespace dynamo

@@ -64,9 +64,9 @@ TEST_CASE("lost, repeated and swapped block events never leave the index wrong")
       }
       for (std::uint64_t key = 0; key < 60; ++key) {
         const std::array chain{block_hash{key, 1}};
-        std::array<std::uint32_t, 1> overlaps{};
-        index.match(chain, overlaps);
-        REQUIRE((overlaps[0] == 1) == pool.contains(chain[0]));
+        std::array<holding, 1> held{};
+        index.match(chain, held);
+        REQUIRE((held[0].device == 1) == pool.contains(chain[0]));
       }
     }
   }

@@ -12,6 +12,7 @@ namespace dynamo::test {
 namespace {
 
 using chain = std::vector<block_hash>;
+using tier = prefix_index::tier;
 using overlap_list = std::vector<std::uint32_t>;
 
 chain extended(chain blocks, std::size_t count, std::mt19937_64& random) {
@@ -24,9 +25,16 @@ chain part_of(const chain& blocks, std::size_t begin, std::size_t end) {
   return {blocks.begin() + static_cast<std::ptrdiff_t>(begin), blocks.begin() + static_cast<std::ptrdiff_t>(end)};
 }
 
-overlap_list overlaps_of(const auto& index, const chain& blocks, std::size_t workers) {
-  overlap_list overlaps(workers, 7);
-  index.match(blocks, overlaps);
+std::vector<holding> holdings_of(const auto& index, const chain& blocks, std::size_t workers) {
+  std::vector holdings(workers, holding{7, 7, 7});
+  index.match(blocks, holdings);
+  return holdings;
+}
+
+overlap_list overlaps_of(const prefix_index& index, const chain& blocks, std::size_t workers) {
+  overlap_list overlaps;
+  for (const auto& held : holdings_of(index, blocks, workers))
+    overlaps.push_back(held.device);
   return overlaps;
 }
 
@@ -56,7 +64,7 @@ chain make_event(const chain& blocks, std::mt19937_64& random) {
 }
 
 void compare_with_twin(const std::vector<chain>& chains, const overlap_list& workers, int steps,
-                       std::mt19937_64& random) {
+                       std::mt19937_64& random, unsigned tiers = 1) {
   prefix_index index;
   naive_prefix_index twin;
   const auto slots = std::ranges::max(workers) + 1;
@@ -68,11 +76,12 @@ void compare_with_twin(const std::vector<chain>& chains, const overlap_list& wor
     // Tides of stores and removals make the index grow and shrink.
     const auto store_percent = step * 6 / steps % 2 == 0 ? 75U : 15U;
     const auto roll = random() % 100;
+    const auto level = static_cast<tier>(random() % tiers);
     const auto apply = [&](auto& target) {
       if (roll < store_percent)
-        target.store(worker, event);
+        target.store(worker, event, level);
       else if (roll < 97)
-        target.remove(worker, event);
+        target.remove(worker, event, level);
       else
         target.clear(worker);
     };
@@ -80,7 +89,7 @@ void compare_with_twin(const std::vector<chain>& chains, const overlap_list& wor
     apply(twin);
     REQUIRE(index.size() == twin.size());
     for (const auto* asked : {&blocks, &chains[random() % chains.size()]})
-      REQUIRE(overlaps_of(index, *asked, slots) == overlaps_of(twin, *asked, slots));
+      REQUIRE(holdings_of(index, *asked, slots) == holdings_of(twin, *asked, slots));
   }
   for (const auto worker : workers)
     index.clear(worker);
@@ -109,10 +118,33 @@ TEST_CASE("a worker's overlap ends at the first block that it lacks") {
   CHECK(index.size() == 10);
 }
 
+TEST_CASE("a worker's prefix goes on from its device through whichever tier has the next block") {
+  std::mt19937_64 random{1};
+  const auto blocks = extended({}, 10, random);
+  prefix_index index;
+  index.store(0, part_of(blocks, 0, 3));
+  index.store(0, part_of(blocks, 2, 5), tier::host);
+  index.store(0, part_of(blocks, 4, 8), tier::disk);
+  index.store(0, part_of(blocks, 9, 10), tier::host);
+  index.store(1, blocks, tier::disk);
+  index.store(1, part_of(blocks, 6, 9), tier::host);
+  index.store(2, part_of(blocks, 1, 10), tier::host);
+  CHECK(holdings_of(index, blocks, 3) == std::vector<holding>{{3, 2, 3}, {0, 3, 7}, {}});
+  index.remove(0, part_of(blocks, 1, 3));
+  index.remove(1, blocks, tier::host);
+  CHECK(holdings_of(index, blocks, 3) == std::vector<holding>{{1, 0, 0}, {0, 0, 10}, {}});
+  for (const prefix_index::slot worker : {0, 1, 2})
+    index.clear(worker);
+  CHECK(index.size() == 0);
+}
+
 TEST_CASE("the index agrees with its naive twin") {
   std::mt19937_64 random{2};
   SUBCASE("on short chains with many holders") {
     compare_with_twin(make_tree(12, random), {0, 1, 2, 63, 64, 65, 127, 128, 200}, 6000, random);
+  }
+  SUBCASE("on three tiers") {
+    compare_with_twin(make_tree(20, random), {0, 1, 63, 64, 130}, 3000, random, 3);
   }
   SUBCASE("on chains that span pages") {
     compare_with_twin(make_tree(1500, random), {0, 1, 70}, 240, random);

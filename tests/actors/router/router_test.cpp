@@ -1,3 +1,5 @@
+#include <cmath>
+
 #include "../virtual_graph.hpp"
 #include "support/environment.hpp"
 #include "transport/error.hpp"
@@ -326,6 +328,86 @@ TEST_CASE("the queue is served in order, and refuses early when it is full or a 
   CHECK(fails_with(from_proto(results[2]->error), "queue_timeout"));
   CHECK(graph.load(virtual_graph::router_id).refused_requests() == 2);
   CHECK(graph.is_idle());
+}
+
+TEST_CASE(
+    "an urgent sequence passes the queue, takes the place of the newest if it is full, and idle work takes none") {
+  auto chosen = virtual_graph::routed_by();
+  chosen.router.set_max_queue(2);
+  virtual_graph graph{1, chosen};
+  auto narrow = virtual_graph::sim_of(4000);
+  narrow.set_max_batch(1);
+  graph.add_worker(pb::DECODE, narrow);
+  graph.start();
+  sequence_id id = 0;
+  const auto submit = [&](double priority, bool idle = false) -> const outcome& {
+    ++id;
+    auto sequence = make_sequence(id, question(static_cast<int>(id), 4), 50);
+    sequence.mutable_hints()->set_priority(priority);
+    sequence.mutable_hints()->set_idle(idle);
+    const auto& result = graph.submit(sequence);
+    graph.run_for(1ms);
+    return result;
+  };
+  submit(0);
+  const auto& older = submit(0);
+  const auto& idle = submit(9, /*idle=*/true);
+  const auto& newer = submit(std::nan(""));
+  const auto& urgent = submit(1);
+  CHECK(newer.finish == pb::UNFINISHED);
+  const auto& queued = submit(1);
+  CHECK(idle.finish == pb::FAILED);
+  CHECK(fails_with(from_proto(newer.error), "a more urgent one has taken its place"));
+  graph.run_for(5s);
+  CHECK(urgent.prefill.routing().queue_ms() == 0);
+  CHECK(queued.prefill.routing().queue_ms() < older.prefill.routing().queue_ms());
+  CHECK(older.tokens.size() == 50);
+  CHECK(graph.load(virtual_graph::router_id).refused_requests() == 1);
+  CHECK(submit(0, /*idle=*/true).finish != pb::FAILED);
+  CHECK(graph.load(virtual_graph::router_id).active_requests() == 0);
+  graph.run_for(5s);
+  CHECK(graph.is_idle());
+}
+
+TEST_CASE("an ordinary sequence is served while ever more urgent ones keep its worker overbooked") {
+  virtual_graph graph{1};
+  auto narrow = virtual_graph::sim_of(4000);
+  narrow.set_max_batch(2);
+  graph.add_worker(pb::DECODE, narrow);
+  graph.start();
+  const outcome* ordinary = nullptr;
+  for (int id = 1; id <= 300 && (ordinary == nullptr || ordinary->finish == pb::UNFINISHED); ++id) {
+    auto sequence = make_sequence(id, question(id % 100, 4), 30);
+    sequence.mutable_hints()->set_priority(id == 4 ? 0 : id);
+    const auto& result = graph.submit(sequence);
+    ordinary = id == 4 ? &result : ordinary;
+    graph.run_for(id < 4 ? 0ms : 50ms);
+  }
+  CHECK(ordinary->tokens.size() == 30);
+}
+
+TEST_CASE("expected outputs keep long streams apart, so that they end sooner") {
+  const auto time_to_end = [](bool hinted) {
+    virtual_graph graph{1};
+    auto crowded = virtual_graph::sim_of(4000);
+    crowded.mutable_sim()->set_decode_rate(200);
+    for (int i = 0; i < 2; ++i)
+      graph.add_worker(pb::DECODE, crowded);
+    graph.start();
+    ask(graph, make_sequence(100, question(100, 4), 20));
+    const auto started = graph.now();
+    std::vector<const outcome*> results;
+    for (int id = 1; id <= 4; ++id) {
+      const int tokens = id % 2 == 1 ? 200 : 10;
+      auto sequence = make_sequence(id, question(id, 4), tokens);
+      sequence.mutable_hints()->set_expected_output(hinted ? tokens : 0);
+      results.push_back(&graph.submit(sequence));
+    }
+    for (const auto* result : results)
+      graph.run_until([&] { return result->finish != pb::UNFINISHED; });
+    return to_milliseconds(graph.now() - started);
+  };
+  CHECK(time_to_end(true) < 0.8 * time_to_end(false));
 }
 
 TEST_CASE("the choices of a request go to one router, and are not refused once the first is taken") {
