@@ -54,8 +54,8 @@ public:
 /// Registers `ranges`, which must outlive the transport. A range may be empty, or read-only if no copy leads into it.
 /// Registering makes no page resident, except that an RDMA device pins the first range.
 ///
-/// A peer in this process is read with memcpy, any other over UCX. `host` is our address in a cluster; unless it is
-/// empty or loopback, peers on other hosts can read too.
+/// A peer on this host is read directly if the kernel allows it, any other over UCX. `host` is our address in a
+/// cluster; unless it is empty or loopback, peers on other hosts can read too.
 absl::StatusOr<std::unique_ptr<bulk_transport>> make_bulk_transport(std::vector<std::span<std::byte>> ranges,
                                                                     const std::string& host = "");
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <optional>
 #include <span>
 #include <utility>
@@ -9,6 +10,11 @@
 #include "transport/bulk.hpp"
 
 namespace dynamo {
+
+/// An address that a peer has given.
+inline std::byte* foreign_pointer(std::uint64_t address) {
+  return reinterpret_cast<std::byte*>(address);  // NOLINT(performance-no-int-to-ptr)
+}
 
 /// Ranges of memory, addressed as if they lay end to end. It touches none of them, so they may be another process's.
 class memory_ranges {

@@ -29,6 +29,9 @@ public:
   virtual absl::Status read(const pb::MemoryHandle& source, const pb::SourceAddress& ways,
                             std::span<const bulk_copy> copies, const bulk_transport::completion& done) = 0;
 
+  /// At the reader, after a read: the transport and device, as "tcp/eth0".
+  virtual std::string lane() const = 0;
+
   /// Fails the reads in flight.
   virtual void disconnect() = 0;
 

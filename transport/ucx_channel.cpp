@@ -95,7 +95,7 @@ std::uint64_t network_namespace() {
   return ::stat("/proc/self/ns/net", &file) == 0 ? file.st_ino : 0;
 }
 
-/// The line that names the transport of an endpoint's messages, as ":tcp/eth0". UCX 1.13 tells that only in print.
+/// The transport and device of an endpoint's messages, as "tcp/eth0". UCX 1.13 tells that only in print.
 std::string message_lane(ucp_ep_h endpoint) {
   char* text = nullptr;
   std::size_t size = 0;
@@ -106,9 +106,16 @@ std::string message_lane(ucp_ep_h endpoint) {
   std::fclose(stream);
   std::istringstream lines{std::string{text, size}};
   std::free(text);
-  for (std::string line; std::getline(lines, line);)
-    if (line.find("lane[") != std::string::npos && (line + ' ').find(" am ") != std::string::npos)
-      return line;
+  for (std::string line; std::getline(lines, line);) {
+    // As "#   lane[0]:  2:tcp/eth0.0 md[1]  -> md[1]/tcp/sysdev[255] am am_bw#0", where ".0" numbers the path.
+    const auto slash = line.find('/');
+    if (line.find("lane[") == std::string::npos || slash == std::string::npos ||
+        (line + ' ').find(" am ") == std::string::npos)
+      continue;
+    const auto start = line.rfind(':', slash) + 1;
+    const auto name = line.substr(start, line.find(' ', slash) - start);
+    return name.substr(0, name.rfind('.'));
+  }
   return "";
 }
 
@@ -177,6 +184,8 @@ public:
     }
     return absl::OkStatus();
   }
+
+  std::string lane() const override { return lane_; }
 
   void disconnect() override {
     for (auto& [id, read] : reads_)
@@ -269,7 +278,7 @@ private:
 
   absl::Status connect(const pb::MemoryHandle& source, const pb::SourceAddress& ways) {
     if (ways.whole().empty())
-      return invalid("the peer's UCX address is malformed");
+      return absl::UnavailableError("the peer has given no UCX address");
     const bool apart = ways.network_namespace() != network_namespace() && !ways.by_network().empty();
     const auto& address = apart ? ways.by_network() : ways.whole();
     const ucp_ep_params_t params{
@@ -280,10 +289,9 @@ private:
         .err_handler = {on_broken, this},
     };
     DYNAMO_RETURN_IF_ERROR(check_ucx(ucp_ep_create(worker_, &params, &endpoint_), "connect to the peer"));
-    const auto lane = message_lane(endpoint_);
-    const auto uses = [&](std::string_view transport) { return lane.find(transport) != std::string::npos; };
-    largest_piece_ = uses(":tcp/") ? tcp_piece : other_piece;
-    if (source.ucx_key().empty() || (!uses(":rc_") && !uses(":dc_")))
+    lane_ = message_lane(endpoint_);
+    largest_piece_ = lane_.starts_with("tcp/") ? tcp_piece : other_piece;
+    if (source.ucx_key().empty() || (!lane_.starts_with("rc_") && !lane_.starts_with("dc_")))
       return absl::OkStatus();
     return check_ucx(ucp_ep_rkey_unpack(endpoint_, source.ucx_key().data(), &key_), "use the peer's memory key");
   }
@@ -306,6 +314,7 @@ private:
 
   // At the reader.
   ucp_ep_h endpoint_ = nullptr;
+  std::string lane_;
   ucp_rkey_h key_ = nullptr;  // Set if reads can be made of gets.
   std::size_t largest_piece_ = other_piece;
   bool broken_ = false;

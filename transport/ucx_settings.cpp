@@ -92,6 +92,10 @@ absl::StatusOr<network_devices> find_network_devices(const std::string& host) {
   return invalid("no network interface of this host has the address {}", host);
 }
 
+bool allows_cross_memory(const char* transports) {
+  return transports == nullptr || allows(transports, {"sm", "shm", "cma"});
+}
+
 std::map<std::string, std::string> ucx_defaults(const network_devices& devices,
                                                 const std::function<const char*(const char*)>& variable) {
   const bool alone = devices.interface.empty();

@@ -19,6 +19,9 @@ struct network_devices {
 /// The interface that has the address `host`, and the RDMA ports that are up. None for an empty or a loopback address.
 absl::StatusOr<network_devices> find_network_devices(const std::string& host);
 
+/// Whether this value of UCX_TLS, which may be null, lets one process read another's memory through the kernel.
+bool allows_cross_memory(const char* transports);
+
 /// Our settings for UCX, less each whose variable UCX_<name> is set.
 std::map<std::string, std::string> ucx_defaults(const network_devices& devices,
                                                 const std::function<const char*(const char*)>& variable);

@@ -1,113 +1,14 @@
 #include "transport/bulk.hpp"
 
-#include <fcntl.h>
-#include <sys/mman.h>
-#include <sys/prctl.h>
-#include <sys/wait.h>
-
-#include <algorithm>
-#include <array>
-#include <csignal>
 #include <cstdlib>
-#include <future>
-#include <random>
+#include <optional>
 
 #include "base/files.hpp"
-#include "base/pages.hpp"
-#include "base/unique_fd.hpp"
-#include "support/environment.hpp"
+#include "support/captured_log.hpp"
+#include "transport/reading.hpp"
 
-namespace dynamo::test {
+namespace dynamo::test::reading {
 namespace {
-
-using namespace std::chrono_literals;
-
-constexpr std::size_t size = 4 << 20;
-constexpr replica_id peer = 7;
-
-std::vector<std::byte> pattern() {
-  std::vector<std::byte> bytes(size);
-  for (std::size_t i = 0; i < size; ++i)
-    bytes[i] = static_cast<std::byte>(i % 251 + 1);
-  return bytes;
-}
-
-using range_list = std::vector<std::span<std::byte>>;
-
-/// Another process that offers its copy of `ranges` for reading. Make it while this process has no other thread.
-class source_process {
-public:
-  explicit source_process(const range_list& ranges) {
-    std::array<int, 2> ends{};
-    REQUIRE(::pipe(ends.data()) == 0);
-    const unique_fd from_child{ends[0]};
-    unique_fd to_parent{ends[1]};
-    pid_ = ::fork();
-    if (pid_ == 0) {
-      ::prctl(PR_SET_PDEATHSIG, SIGKILL);
-      const auto transport = make_bulk_transport(ranges);
-      const auto text = transport.ok() ? (*transport)->add_reader(peer).value_or(handle).SerializeAsString() : "";
-      if (::write(to_parent.get(), text.data(), text.size()) <= 0)
-        ::_exit(1);
-      while (true)
-        ::pause();
-    }
-    to_parent.reset();
-    std::array<char, 4096> text{};
-    const auto count = ::read(from_child.get(), text.data(), text.size());
-    REQUIRE(count > 0);
-    REQUIRE(handle.ParseFromArray(text.data(), static_cast<int>(count)));
-  }
-
-  ~source_process() {
-    ::kill(pid_, SIGKILL);
-    ::waitpid(pid_, nullptr, 0);
-  }
-
-  void freeze() const {
-    ::kill(pid_, SIGSTOP);
-    ::waitpid(pid_, nullptr, WUNTRACED);
-  }
-
-  void signal(int number) const { ::kill(pid_, number); }
-
-  pb::MemoryHandle handle;
-
-private:
-  pid_t pid_;
-};
-
-std::future<absl::Status> read(bulk_transport& transport, std::vector<bulk_copy> copies) {
-  auto result = std::make_shared<std::promise<absl::Status>>();
-  transport.read(peer, std::move(copies), [result](absl::Status status) { result->set_value(std::move(status)); });
-  return result->get_future();
-}
-
-absl::Status outcome(std::future<absl::Status> result) {
-  REQUIRE(result.wait_for(60s) == std::future_status::ready);
-  return result.get();
-}
-
-void check_scattered_reads(bulk_transport& transport, const std::vector<std::byte>& memory) {
-  const auto source = pattern();
-  auto expected = memory;
-  std::mt19937 random{1};
-  std::vector<bulk_copy> copies;
-  for (std::size_t to = 0; to < size; to += size / 16) {
-    const bulk_copy copy{.from = random() % (size / 2), .to = to, .bytes = 1 + random() % (size / 16)};
-    std::copy_n(source.data() + copy.from, copy.bytes, expected.data() + copy.to);
-    copies.push_back(copy);
-  }
-  CHECK(outcome(read(transport, copies)) == absl::OkStatus());
-  CHECK((memory == expected));
-}
-
-memory_block map_file(const std::filesystem::path& path, int protection) {
-  const unique_fd file{::open(path.c_str(), O_RDWR)};
-  void* const start = ::mmap(nullptr, size, protection, MAP_SHARED, file.get(), 0);
-  REQUIRE(start != MAP_FAILED);
-  return {static_cast<std::byte*>(start), [](std::byte* mapped) { ::munmap(mapped, size); }};
-}
 
 std::ptrdiff_t resident_pages(std::span<std::byte> range) {
   std::vector<unsigned char> pages(range.size() / ::getpagesize());
@@ -137,7 +38,7 @@ TEST_CASE("offsets address several ranges end to end, which may be empty or mapp
   const auto read_only = map_file(folder.write("source", stored), PROT_READ);
   const range_list offered{{read_only.get(), size}, {}, plain};
 
-  for (const std::string way : {"this process", "sysv,self", "tcp", "sm,self"}) {
+  for (const std::string way : {"this process", "sysv,self", "tcp", "sysv,self,cma"}) {
     CAPTURE(way);
     std::optional<source_process> other;
     if (way != "this process") {
@@ -174,12 +75,12 @@ TEST_CASE("registering memory leaves it untouched") {
 }
 
 TEST_CASE("a peer in another process is read over UCX, and may freeze or die") {
-  for (const std::string transports : {"", "tcp"}) {
+  for (const std::string transports : {"sysv,self", "tcp"}) {
     CAPTURE(transports);
-    if (!transports.empty())
-      ::setenv("UCX_TLS", transports.c_str(), 1);
+    ::setenv("UCX_TLS", transports.c_str(), 1);
     auto offered = pattern();
     const source_process source{{offered}};
+    const captured_log log;
     std::vector<std::byte> memory(size);
     const auto transport = must(make_bulk_transport(memory));
     ::unsetenv("UCX_TLS");
@@ -201,7 +102,8 @@ TEST_CASE("a peer in another process is read over UCX, and may freeze or die") {
     source.signal(SIGKILL);
     transport->remove_peer(peer);
     CHECK_FALSE(outcome(std::move(orphaned)).ok());
+    CHECK(log.count(transports == "tcp" ? "over UCX (tcp/lo)" : "over UCX (sysv/memory)") == 1);
   }
 }
 
-}  // namespace dynamo::test
+}  // namespace dynamo::test::reading

@@ -84,17 +84,17 @@ void outlive_peers(const std::string& transports, bool as_source) {
 }  // namespace
 
 TEST_CASE("a source keeps nothing of readers that were killed, and goes on serving others") {
-  for (const auto* transports : {"sysv,self", "tcp", "sysv,self,tcp"})
+  for (const auto* transports : {"", "sysv,self", "tcp", "sysv,self,tcp"})
     outlive_peers(transports, /*as_source=*/true);
 }
 
 TEST_CASE("a reader keeps nothing of sources that were killed, and goes on reading from others") {
-  for (const auto* transports : {"sysv,self", "tcp", "sysv,self,tcp"})
+  for (const auto* transports : {"", "sysv,self", "tcp", "sysv,self,tcp"})
     outlive_peers(transports, /*as_source=*/false);
 }
 
 TEST_CASE("a source comes to rest after its reader has given up reads or forgotten it") {
-  for (const std::string transports : {"sysv,self", "tcp", "sysv,self,tcp"}) {
+  for (const std::string transports : {"", "sysv,self", "tcp", "sysv,self,tcp"}) {
     CAPTURE(transports);
     const peer_process source{transports};
     const peer_process reader{transports};

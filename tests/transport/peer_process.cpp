@@ -143,7 +143,8 @@ peer_process::peer_process(const std::string& transports) {
   if (pid_ == 0) {
     ::prctl(PR_SET_PDEATHSIG, SIGKILL);
     std::signal(SIGABRT, SIG_DFL);
-    ::setenv("UCX_TLS", transports.c_str(), 1);
+    if (!transports.empty())
+      ::setenv("UCX_TLS", transports.c_str(), 1);
     serve(theirs.get());
   }
 }

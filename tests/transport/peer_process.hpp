@@ -20,7 +20,7 @@ public:
     std::int64_t heap_bytes = 0;
   };
 
-  /// `transports` is the value of UCX_TLS.
+  /// `transports` is the value of UCX_TLS. If it is empty, reads are direct.
   explicit peer_process(const std::string& transports);
   peer_process(const peer_process&) = delete;
   peer_process& operator=(const peer_process&) = delete;

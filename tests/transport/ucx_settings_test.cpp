@@ -26,6 +26,14 @@ TEST_CASE("UCX stays off the network unless the host has an address there") {
     CHECK(defaults({}, {{"UCX_TLS", transports}}).at("NET_DEVICES") == "lo");
 }
 
+TEST_CASE("a list of transports without cma turns direct reads between processes off") {
+  CHECK(allows_cross_memory(nullptr));
+  for (const auto* transports : {"all", "sm,self", "tcp,cma", "^ib"})
+    CHECK(allows_cross_memory(transports));
+  for (const auto* transports : {"tcp", "sysv,self", "^cma", "^sm"})
+    CHECK_FALSE(allows_cross_memory(transports));
+}
+
 TEST_CASE("in a cluster UCX uses the address's interface and the RDMA ports") {
   CHECK(defaults({.interface = "eth1"}).at("TLS") == "sysv,self,tcp");
   const auto chosen = defaults({.interface = "eth1", .ipv6 = true, .rdma_ports = {"mlx5_0:1"}});
