@@ -9,12 +9,13 @@ namespace dynamo {
 
 stage_node::stage_node(std::shared_ptr<node_context> context, inspector inspect,
                        std::map<std::string, std::filesystem::path> model_folders, std::chrono::milliseconds timeout,
-                       runner run)
+                       runner run, snapshot_store snapshots)
     : context_{std::move(context)},
       life_{*context_},
       watchdog_{*context_, timeout, "stage_timeout"},
       inspect_{std::move(inspect)},
       model_folders_{std::move(model_folders)},
+      snapshots_{std::move(snapshots)},
       run_{std::move(run)} {}
 
 void stage_node::on_topology() {
@@ -80,7 +81,8 @@ absl::StatusOr<const tokenizer*> stage_node::tokenizer_of(const std::string& mod
     return absl::UnavailableError("a stage does not know the model yet");
   auto& loaded = tokenizers_[model];
   if (!loaded) {
-    DYNAMO_ASSIGN_OR_RETURN(loaded, folder->second.empty() ? tokenizer::bytes() : tokenizer::load(folder->second));
+    DYNAMO_ASSIGN_OR_RETURN(loaded,
+                            folder->second.empty() ? tokenizer::bytes() : tokenizer::load(folder->second, snapshots_));
   }
   return loaded.get();
 }

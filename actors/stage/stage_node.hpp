@@ -10,6 +10,7 @@
 #include "actors/lifecycle.hpp"
 #include "actors/node.hpp"
 #include "actors/watchdog.hpp"
+#include "base/snapshot.hpp"
 
 namespace dynamo {
 
@@ -27,7 +28,8 @@ public:
 
   /// `model_folders` goes by the models' keys. An empty folder stands for an engine with no model.
   stage_node(std::shared_ptr<node_context> context, inspector inspect,
-             std::map<std::string, std::filesystem::path> model_folders, std::chrono::milliseconds timeout, runner run);
+             std::map<std::string, std::filesystem::path> model_folders, std::chrono::milliseconds timeout, runner run,
+             snapshot_store snapshots = {});
 
   void on_topology() override;
   void receive(pb::ToRouter& message) override;
@@ -46,9 +48,10 @@ private:
   sequence_id current_id_ = 0;  // 0 while the runner is idle.
   bool current_cancelled_ = false;
 
-  // These three belong to the runner.
+  // These four belong to the runner.
   inspector inspect_;
   std::map<std::string, std::filesystem::path> model_folders_;
+  snapshot_store snapshots_;
   std::map<std::string, std::shared_ptr<const tokenizer>> tokenizers_;  // Loaded when a prompt is first rewritten.
 
   runner run_;  // Last, so that it ends first.

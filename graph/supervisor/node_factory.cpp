@@ -39,7 +39,8 @@ absl::StatusOr<any_node> make_stage(const pb::Launch& launch, context_ptr contex
     folders[model.key()] = model.folder();
   return std::make_shared<stage_node>(std::move(context), std::move(inspect), std::move(folders),
                                       std::chrono::milliseconds{spec.stage_timeout_ms()},
-                                      std::bind_front(&task_thread::post, std::make_shared<task_thread>()));
+                                      std::bind_front(&task_thread::post, std::make_shared<task_thread>()),
+                                      snapshot_store{spec.snapshot(), spec.snapshot_dir()});
 }
 
 absl::StatusOr<any_node> make_router(const pb::Launch& launch, context_ptr context) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <functional>
 
+#include "base/scramble.hpp"
 #include "text/tokenizer/byte_spelling.hpp"
 #include "text/tokenizer/fragment.hpp"
 #include "text/utf8.hpp"
@@ -25,14 +26,14 @@ std::size_t seam_index(char32_t left, char32_t right) {
 }  // namespace
 
 bpe_model::bpe_model(vocabulary tokens)
-    : tokens_{std::move(tokens)}, seams_(std::size_t{1} << seam_bits), short_characters_(0x800, no_token) {
+    : tokens_{std::move(tokens)}, seams_((std::size_t{1} << seam_bits) / 8, 0), short_characters_(0x800, no_token) {
   for (std::size_t entry = 0; entry < tokens_.size(); ++entry) {
     const auto spelling = tokens_.spelling(entry);
     const auto characters =
         static_cast<std::size_t>(std::ranges::count_if(spelling, std::not_fn(is_utf8_continuation)));
     longest_token_characters_ = std::max(longest_token_characters_, characters);
     if (characters == 1 && spelling.size() <= 2)
-      short_characters_[first_code_point(spelling)] = tokens_.id(entry);
+      short_characters_.set(first_code_point(spelling), tokens_.id(entry));
   }
 }
 
@@ -74,7 +75,7 @@ absl::Status bpe_model::read_options(const section& settings) {
 }
 
 absl::Status bpe_model::read_merges(const string_table& halves) {
-  merges_.reserve(halves.size() / 2);
+  merges_ = {(3 * (halves.size() / 2)) + 1, merge_slot{}};
   std::string joined;
   for (std::size_t rank = 0; rank < halves.size() / 2; ++rank) {
     const auto left = symbol_of(halves[2 * rank]);
@@ -82,10 +83,25 @@ absl::Status bpe_model::read_merges(const string_table& halves) {
     const auto result = tokens_.find(joined.assign(halves[2 * rank]).append(halves[(2 * rank) + 1]));
     if (left.id == no_token || right.id == no_token || !result)
       return invalid("model.merges[{}] needs a token that model.vocab lacks", rank);
-    merges_[pack(left.id, right.id)] = {static_cast<std::uint32_t>(rank), *result};
-    seams_[seam_index(left.last, right.first)] = true;
+    const auto pair = pack(left.id, right.id);
+    merges_.set(slot_of(pair), {pair, {static_cast<std::uint32_t>(rank), *result}});
+    const auto seam = seam_index(left.last, right.first);
+    seams_.set(seam / 8, seams_[seam / 8] | (1U << (seam % 8)));
   }
   return absl::OkStatus();
+}
+
+/// The pair's slot, or the vacant one where it belongs.
+std::size_t bpe_model::slot_of(std::uint64_t pair) const {
+  auto slot = ((scramble(pair) >> 32U) * merges_.size()) >> 32U;
+  while (merges_[slot].pair != pair && merges_[slot].pair != no_pair)
+    slot = slot + 1 == merges_.size() ? 0 : slot + 1;
+  return slot;
+}
+
+bool bpe_model::may_join(char32_t left, char32_t right) const {
+  const auto seam = seam_index(left, right);
+  return ((seams_[seam / 8] >> (seam % 8)) & 1U) != 0;
 }
 
 bool bpe_model::keeps_characters(bool spelled_as_bytes) const {
@@ -148,7 +164,7 @@ bool bpe_encoder::add_characters(std::string_view word) {
 
 bool bpe_encoder::add_symbol(const bpe_model::symbol& symbol) {
   // A SentencePiece text is one long word. Cutting it where no merge can reach keeps the heap small.
-  if (!run_.empty() && !model_.seams_[seam_index(run_last_, symbol.first)] && !finish_run())
+  if (!run_.empty() && !model_.may_join(run_last_, symbol.first) && !finish_run())
     return false;
   const auto position = static_cast<std::uint32_t>(run_.size());
   run_.push_back({symbol.id, position == 0 ? none : position - 1, position + 1, {none, bpe_model::no_token}});
@@ -192,12 +208,9 @@ bool bpe_encoder::finish_run() {
 
 void bpe_encoder::consider_merge(std::uint32_t position) {
   auto& left = run_[position];
-  const auto found = model_.merges_.find(pack(left.id, run_[left.next].id));
-  if (found == model_.merges_.end()) {
-    left.with_next.rank = none;
+  left.with_next = model_.merges_[model_.slot_of(pack(left.id, run_[left.next].id))].outcome;
+  if (left.with_next.rank == none)
     return;
-  }
-  left.with_next = found->second;
   candidates_.push_back(pack(left.with_next.rank, position));
   std::ranges::push_heap(candidates_, std::greater{});
 }

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <absl/container/flat_hash_map.h>
-
 #include <array>
 #include <cstdint>
 #include <optional>
@@ -19,6 +17,8 @@ namespace dynamo::tokenizing {
 /// adjacent pair of the lowest rank.
 class bpe_model {
 public:
+  bpe_model() = default;
+
   static absl::StatusOr<bpe_model> read(const section& settings, vocabulary tokens, const string_table& merge_halves);
 
   const vocabulary& tokens() const { return tokens_; }
@@ -26,6 +26,11 @@ public:
 
   /// Whether each counted character is sure to give a symbol, and is neither dropped nor fused into an unknown token.
   bool keeps_characters(bool spelled_as_bytes) const;
+
+  void each_member(auto& visit) {
+    visit(tokens_, merges_, seams_, short_characters_, fallback_bytes_, unknown_, longest_token_characters_,
+          fuse_unknown_, ignore_merges_);
+  }
 
 private:
   friend class bpe_encoder;
@@ -44,16 +49,26 @@ private:
     token_id result;
   };
 
+  static constexpr std::uint32_t no_rank = UINT32_MAX;
+  static constexpr std::uint64_t no_pair = UINT64_MAX;
+
+  struct merge_slot {
+    std::uint64_t pair = no_pair;  // The ids of the left and the right token.
+    merge outcome{no_rank, no_token};
+  };
+
   explicit bpe_model(vocabulary tokens);
 
   absl::Status read_options(const section& settings);
   absl::Status read_merges(const string_table& halves);
   symbol symbol_of(std::string_view spelling) const;
+  std::size_t slot_of(std::uint64_t pair) const;
+  bool may_join(char32_t left, char32_t right) const;
 
   vocabulary tokens_;
-  absl::flat_hash_map<std::uint64_t, merge> merges_;  // By the ids of the left and the right token.
-  std::vector<bool> seams_;                           // A hash set of the pairs of characters that some merge joins.
-  std::vector<token_id> short_characters_;            // By code point, for those of one or two bytes.
+  table<merge_slot> merges_;          // A hash table with linear probing, a third full.
+  table<std::uint8_t> seams_;         // Bits: a hash set of the pairs of characters that some merge joins.
+  table<token_id> short_characters_;  // By code point, for those of one or two bytes.
   std::array<symbol, 256> fallback_bytes_;
   symbol unknown_;
   std::size_t longest_token_characters_ = 1;
@@ -75,7 +90,7 @@ public:
   absl::Status too_many_tokens() const;
 
 private:
-  static constexpr std::uint32_t none = UINT32_MAX;
+  static constexpr std::uint32_t none = bpe_model::no_rank;
 
   /// A token in the linked list that merging shortens.
   struct node {

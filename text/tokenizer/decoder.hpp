@@ -23,6 +23,8 @@ public:
   std::string_view token_bytes(token_id id) const;
   void append_bytes(token_id id, tokenizer::decode_position& position, std::string& out) const;
 
+  void each_member(auto& visit) { visit(bytes_, bytes_when_first_, stripped_character_, max_stripped_); }
+
 private:
   string_table bytes_;
   string_table bytes_when_first_;  // Empty if the first token is like any other.

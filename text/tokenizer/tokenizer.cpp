@@ -3,6 +3,7 @@
 #include <malloc.h>
 
 #include <algorithm>
+#include <chrono>
 
 #include "base/files.hpp"
 #include "text/tokenizer/added_tokens.hpp"
@@ -20,6 +21,12 @@ namespace {
 
 constexpr std::size_t max_file_bytes = std::size_t{256} << 20;
 constexpr std::size_t max_template_tokens = 1024;
+
+/// Goes up with any change to what the tables hold, or to how they are laid out or hashed.
+constexpr std::uint32_t snapshot_version = 1;
+
+/// Compiling takes well under this, so whoever takes longer is stuck.
+constexpr std::chrono::seconds patience_with_other_compilers{3};
 
 /// The special tokens that the "post_processor" puts around a text.
 struct frame {
@@ -93,15 +100,18 @@ std::vector<std::string_view> spellings_by_id(const vocabulary& tokens, std::spa
 
 /// The stages in the order that a text passes them.
 struct tokenizer::pipeline {
-  static absl::StatusOr<std::shared_ptr<const tokenizer>> parse(std::string text);
+  static absl::Status compile(std::string text, snapshot_draft& draft);
+  static absl::StatusOr<std::shared_ptr<const tokenizer>> restore(snapshot compiled);
 
-  explicit pipeline(tokenizing::bpe_model bpe) : model{std::move(bpe)} {}
+  /// What is slow to work out. The rest is read from the settings at each start.
+  void each_member(auto& visit) { visit(model, decoder); }
 
   absl::Status read_around_model(const tokenizing::section& root);
   void bound_token_length(std::span<const tokenizing::added_token> added);
   bool surely_exceeds(std::string_view text, std::size_t max_tokens) const;
   absl::Status encode(std::string_view text, tokenizing::bpe_encoder& encoder) const;
 
+  snapshot tables;  // Holds those of `model` and `decoder`.
   tokenizing::added_token_finder raw_tokens;
   tokenizing::normalizer normalizer;
   tokenizing::added_token_finder normalized_tokens;
@@ -115,12 +125,26 @@ struct tokenizer::pipeline {
   double max_characters_per_token = std::numeric_limits<double>::infinity();
 };
 
-absl::StatusOr<std::shared_ptr<const tokenizer>> tokenizer::pipeline::parse(std::string text) {
+absl::Status tokenizer::pipeline::compile(std::string text, snapshot_draft& draft) {
   DYNAMO_ASSIGN_OR_RETURN(auto file, tokenizing::tokenizer_file::parse(std::exchange(text, {})));
   tokenizing::vocabulary tokens{std::move(file.spellings), std::move(file.ids)};
-  DYNAMO_ASSIGN_OR_RETURN(auto bpe,
+  pipeline stages;
+  DYNAMO_ASSIGN_OR_RETURN(stages.model,
                           tokenizing::bpe_model::read(file.root()["model"], std::move(tokens), file.merge_halves));
-  auto stages = std::make_unique<pipeline>(std::move(bpe));
+  DYNAMO_RETURN_IF_ERROR(stages.read_around_model(file.root()));
+  tokenizing::table_writer writer;
+  stages.each_member(writer);
+  DYNAMO_ASSIGN_OR_RETURN(const auto payload, draft.reserve(dump_json(*file.settings), writer.payload_bytes()));
+  writer.write(payload);
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::shared_ptr<const tokenizer>> tokenizer::pipeline::restore(snapshot compiled) {
+  DYNAMO_ASSIGN_OR_RETURN(const auto file, tokenizing::tokenizer_file::parse(compiled.manifest));
+  auto stages = std::make_unique<pipeline>();
+  stages->tables = std::move(compiled);
+  tokenizing::table_reader reader{stages->tables.payload};
+  stages->each_member(reader);
   DYNAMO_RETURN_IF_ERROR(stages->read_around_model(file.root()));
   return std::make_shared<const tokenizer>(std::move(stages));
 }
@@ -130,10 +154,12 @@ absl::Status tokenizer::pipeline::read_around_model(const tokenizing::section& r
   DYNAMO_ASSIGN_OR_RETURN(normalizer, tokenizing::normalizer::read(root["normalizer"]));
   DYNAMO_ASSIGN_OR_RETURN(pre_tokenizer, tokenizing::pre_tokenizer::read(root["pre_tokenizer"]));
   DYNAMO_ASSIGN_OR_RETURN(const auto added, read_added_tokens(root["added_tokens"], model.tokens(), normalizer));
-  const auto spellings = tokenizing::spellings_by_id(model.tokens(), added);
-  DYNAMO_ASSIGN_OR_RETURN(frame, tokenizing::read_post_processor(root["post_processor"], spellings.size()));
-  DYNAMO_ASSIGN_OR_RETURN(decoder, tokenizing::decoder::read(root["decoder"], spellings));
-  special.resize(spellings.size());
+  if (decoder.size() == 0) {  // A restored one has its tables.
+    DYNAMO_ASSIGN_OR_RETURN(
+        decoder, tokenizing::decoder::read(root["decoder"], tokenizing::spellings_by_id(model.tokens(), added)));
+  }
+  DYNAMO_ASSIGN_OR_RETURN(frame, tokenizing::read_post_processor(root["post_processor"], decoder.size()));
+  special.resize(decoder.size());
   for (const auto& token : added) {
     (token.normalized ? normalized_tokens : raw_tokens).add(token);
     added_ids[token.content] = token.id;
@@ -181,16 +207,26 @@ tokenizer::tokenizer(std::unique_ptr<const pipeline> stages) : stages_{std::move
 
 tokenizer::~tokenizer() = default;
 
-absl::StatusOr<std::shared_ptr<const tokenizer>> tokenizer::load(const std::filesystem::path& folder) {
+absl::StatusOr<std::shared_ptr<const tokenizer>> tokenizer::load(const std::filesystem::path& folder,
+                                                                 const snapshot_store& snapshots) {
   const auto path = folder / "tokenizer.json";
-  DYNAMO_ASSIGN_OR_RETURN(auto text, read_text_file(path, tokenizing::max_file_bytes));
-  auto loaded = pipeline::parse(std::move(text));
-  if (!loaded.ok())
-    return invalid("{}: {}", path.string(), message_of(loaded.status()));
+  std::error_code ignored;
+  snapshot_id id{.kind = "tokenizer",
+                 .version = tokenizing::snapshot_version,
+                 .name = std::filesystem::absolute(path, ignored).lexically_normal()};
+  DYNAMO_ASSIGN_OR_RETURN(id.key, file_identity(path));
+  const auto compile = [&](snapshot_draft& draft) -> absl::Status {
+    DYNAMO_ASSIGN_OR_RETURN(auto text, read_text_file(path, tokenizing::max_file_bytes));
+    const auto status = pipeline::compile(std::move(text), draft);
 #ifdef __GLIBC__
-  ::malloc_trim(0);  // Reading took more memory than the result keeps, and glibc would hold on to it.
+    ::malloc_trim(0);  // glibc would hold on to the memory that compiling took.
 #endif
-  return loaded;
+    return status.ok() ? status : invalid("{}: {}", path.string(), message_of(status));
+  };
+  const auto deadline = std::chrono::steady_clock::now() + tokenizing::patience_with_other_compilers;
+  DYNAMO_ASSIGN_OR_RETURN(
+      auto compiled, snapshots.open_or_build(id, compile, [&] { return std::chrono::steady_clock::now() > deadline; }));
+  return pipeline::restore(std::move(compiled));
 }
 
 std::shared_ptr<const tokenizer> tokenizer::bytes() {
@@ -198,9 +234,12 @@ std::shared_ptr<const tokenizer> tokenizer::bytes() {
       R"({"decoder": {"type": "ByteFallback"}, "model": {"byte_fallback": true, "merges": [], "vocab": )";
   for (unsigned byte = 0; byte < 256; ++byte)
     text += fmt::format(R"({}"{}": {})", byte == 0 ? '{' : ',', tokenizing::fallback_token(byte), byte);
-  auto parsed = pipeline::parse(text + "}}}");
-  DYNAMO_ASSERT(parsed.ok());
-  return *std::move(parsed);
+  auto compiled =
+      snapshot_store{}.open_or_build({}, [&](snapshot_draft& draft) { return pipeline::compile(text + "}}}", draft); });
+  DYNAMO_ASSERT(compiled.ok());
+  auto restored = pipeline::restore(*std::move(compiled));
+  DYNAMO_ASSERT(restored.ok());
+  return *std::move(restored);
 }
 
 absl::StatusOr<std::vector<token_id>> tokenizer::encode(std::string_view text, bool add_special_tokens,

@@ -10,6 +10,7 @@
 #include <string_view>
 #include <vector>
 
+#include "base/snapshot.hpp"
 #include "base/status.hpp"
 #include "base/types.hpp"
 
@@ -27,8 +28,10 @@ public:
     std::size_t stripped_characters = 0;
   };
 
-  /// Reads `folder`/tokenizer.json. Errors name the file, and the part of it that is not supported.
-  static absl::StatusOr<std::shared_ptr<const tokenizer>> load(const std::filesystem::path& folder);
+  /// Reads `folder`/tokenizer.json. Errors name the file, and the part of it that is not supported. The compiled tables
+  /// are saved in `snapshots`, and mapped from there while the file stays the same.
+  static absl::StatusOr<std::shared_ptr<const tokenizer>> load(const std::filesystem::path& folder,
+                                                               const snapshot_store& snapshots = {});
 
   /// 256 tokens, each id standing for the byte of that value.
   static std::shared_ptr<const tokenizer> bytes();

@@ -55,7 +55,7 @@ struct tokenizer_file {
 
   std::shared_ptr<const json> settings;
   string_table spellings;
-  std::vector<token_id> ids;  // One for each spelling.
+  table<token_id> ids;        // One for each spelling.
   string_table merge_halves;  // Left, right, left, right and so on, in order of rank.
 };
 

@@ -3,45 +3,26 @@
 #include <bit>
 #include <cstdint>
 #include <optional>
-#include <string>
 #include <string_view>
 #include <utility>
-#include <vector>
 
+#include "base/checksum.hpp"
 #include "base/types.hpp"
+#include "text/tokenizer/tables.hpp"
 
 namespace dynamo::tokenizing {
 
 /// Keeps the tables that are indexed by id small, whatever a file claims.
 inline constexpr std::size_t max_vocab_size = std::size_t{1} << 22;
 
-/// Many short strings in one block of under 4 GiB, at four bytes of overhead each.
-class string_table {
-public:
-  void push_back(std::string_view text) {
-    bytes_ += text;
-    offsets_.push_back(static_cast<std::uint32_t>(bytes_.size()));
-  }
-
-  std::string_view operator[](std::size_t index) const {
-    return {bytes_.data() + offsets_[index], offsets_[index + 1] - offsets_[index]};
-  }
-
-  std::size_t size() const { return offsets_.size() - 1; }
-  std::size_t total_bytes() const { return bytes_.size(); }
-
-private:
-  std::string bytes_;
-  std::vector<std::uint32_t> offsets_{0};
-};
-
 /// The model's tokens by their spelling. The hash table holds only indices, a sixth the size of a map of views.
 class vocabulary {
 public:
-  vocabulary(string_table spellings, std::vector<token_id> ids)
+  vocabulary() = default;
+  vocabulary(string_table spellings, table<token_id> ids)
       : spellings_{std::move(spellings)}, ids_{std::move(ids)}, slots_(std::bit_ceil((2 * ids_.size()) + 1), vacant) {
     for (std::uint32_t entry = 0; entry < ids_.size(); ++entry)
-      slots_[slot_of(spellings_[entry])] = entry;
+      slots_.set(slot_of(spellings_[entry]), entry);
   }
 
   std::optional<token_id> find(std::string_view spelling) const {
@@ -54,20 +35,22 @@ public:
   std::string_view spelling(std::size_t entry) const { return spellings_[entry]; }
   token_id id(std::size_t entry) const { return ids_[entry]; }
 
+  void each_member(auto& visit) { visit(spellings_, ids_, slots_); }
+
 private:
   static constexpr std::uint32_t vacant = UINT32_MAX;
 
   std::size_t slot_of(std::string_view spelling) const {
     const auto mask = slots_.size() - 1;
-    auto slot = std::hash<std::string_view>{}(spelling)&mask;
+    auto slot = checksum(std::as_bytes(std::span{spelling})) & mask;  // Unlike std::hash, the same in every build.
     while (slots_[slot] != vacant && spellings_[slots_[slot]] != spelling)
       slot = (slot + 1) & mask;
     return slot;
   }
 
   string_table spellings_;
-  std::vector<token_id> ids_;
-  std::vector<std::uint32_t> slots_;
+  table<token_id> ids_;
+  table<std::uint32_t> slots_;
 };
 
 }  // namespace dynamo::tokenizing

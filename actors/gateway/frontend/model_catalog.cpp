@@ -21,12 +21,13 @@ std::vector<const pb::NodeSpec*> nodes_behind(const pb::GraphSpec& spec, const s
   return nodes;
 }
 
-absl::StatusOr<std::shared_ptr<const text_model>> text_of(const pb::Model& model, const model_catalog* previous) {
+absl::StatusOr<std::shared_ptr<const text_model>> text_of(const pb::Model& model, const pb::NodeSpec& gateway,
+                                                          const model_catalog* previous) {
   if (previous != nullptr)
     for (const auto& known : previous->entries)
       if (known.model.folder() == model.folder() && known.model.chat_template() == model.chat_template())
         return known.text;
-  return text_model::load(model.folder(), model.chat_template());
+  return text_model::load(model.folder(), model.chat_template(), {gateway.snapshot(), gateway.snapshot_dir()});
 }
 
 }  // namespace
@@ -44,7 +45,7 @@ absl::StatusOr<std::shared_ptr<const model_catalog>> model_catalog::load(const p
     const auto generates = [&](const auto* node) { return node->role() == pb::DECODE && node->model() == model.key(); };
     if (std::ranges::none_of(nodes, generates))
       continue;
-    DYNAMO_ASSIGN_OR_RETURN(auto text, text_of(model, previous));
+    DYNAMO_ASSIGN_OR_RETURN(auto text, text_of(model, gateway, previous));
     catalog.entries.push_back({model, std::move(text)});
   }
   if (catalog.entries.empty())

@@ -13,7 +13,8 @@ constexpr std::string_view echo_template = "{% for message in messages %}{{ mess
 }  // namespace
 
 absl::StatusOr<std::shared_ptr<const text_model>> text_model::load(const std::filesystem::path& folder,
-                                                                   std::string_view own_template) {
+                                                                   std::string_view own_template,
+                                                                   const snapshot_store& snapshots) {
   text_model model;
   if (folder.empty()) {
     model.vocabulary = tokenizer::bytes();
@@ -21,7 +22,7 @@ absl::StatusOr<std::shared_ptr<const text_model>> text_model::load(const std::fi
     model.vocab_size = static_cast<std::uint32_t>(model.vocabulary->vocab_size());
   } else {
     DYNAMO_ASSIGN_OR_RETURN(auto config, load_model_config(folder));
-    DYNAMO_ASSIGN_OR_RETURN(model.vocabulary, tokenizer::load(folder));
+    DYNAMO_ASSIGN_OR_RETURN(model.vocabulary, tokenizer::load(folder, snapshots));
     model.context_tokens = static_cast<std::uint32_t>(config.context_length);
     model.vocab_size = static_cast<std::uint32_t>(config.vocab_size);
     model.eos_tokens = std::move(config.eos_tokens);

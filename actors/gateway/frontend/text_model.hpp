@@ -16,7 +16,8 @@ struct text_model {
   /// Reads the tokenizer, the chat template and the limits. An empty `folder` stands for echo or sim workers with no
   /// model, whose tokens are bytes. `own_template`, unless it is empty, replaces the model's.
   static absl::StatusOr<std::shared_ptr<const text_model>> load(const std::filesystem::path& folder,
-                                                                std::string_view own_template);
+                                                                std::string_view own_template,
+                                                                const snapshot_store& snapshots = {});
 
   std::shared_ptr<const tokenizer> vocabulary;
   absl::StatusOr<conversation_renderer> chat;  ///< Or why the model cannot chat.

@@ -1,11 +1,13 @@
 #include "text/tokenizer/tokenizer.hpp"
 
 #include <algorithm>
+#include <fstream>
 #include <nlohmann/json.hpp>
 #include <thread>
 
 #include "base/files.hpp"
 #include "base/json.hpp"
+#include "support/captured_log.hpp"
 #include "text/tokenizer/samples.hpp"
 
 namespace dynamo::test {
@@ -58,6 +60,18 @@ void check_cases(const tokenizer& subject, const json& cases) {
   }
 }
 
+/// Loads `folder` twice, and gives the tokenizer that is mapped from what the first load saved.
+std::shared_ptr<const tokenizer> restored(const std::filesystem::path& folder) {
+  const scratch_folder scratch;
+  const snapshot_store store{true, scratch.path()};
+  must(tokenizer::load(folder, store));
+  const auto file = std::filesystem::directory_iterator(scratch.path())->path();
+  const auto saved = must(file_identity(file));
+  auto subject = must(tokenizer::load(folder, store));
+  CHECK(must(file_identity(file)) == saved);
+  return subject;
+}
+
 std::string repeat(std::string_view part, std::size_t count) {
   std::string text;
   for (; count > 0; --count)
@@ -73,6 +87,7 @@ TEST_CASE("SmolLM2's ids and text equal those of tokenizers") {
     return;
   const auto subject = must(tokenizer::load(*folder));
   check_cases(*subject, data("smollm2/expected.json"));
+  check_cases(*restored(*folder), data("smollm2/expected.json"));
   CHECK(subject->vocab_size() == 49152);
   CHECK(subject->find("<|im_end|>") == 2);
   // The vocabulary lacks this byte, and has no unknown token.
@@ -83,6 +98,7 @@ TEST_CASE("each family's ids and text equal those of tokenizers") {
   for (const std::string family : tokenizer_families) {
     CAPTURE(family);
     check_cases(*small_tokenizer(family), data(family + "/expected.json"));
+    check_cases(*restored(tokenizer_data(family)), data(family + "/expected.json"));
   }
 }
 
@@ -91,6 +107,43 @@ TEST_CASE("each option of each component gives the ids and text of tokenizers") 
     CAPTURE(dump_json(variant["patch"]));
     check_cases(*must(load_patched(variant["family"], variant["patch"])), variant["cases"]);
   }
+}
+
+TEST_CASE("a stale or damaged snapshot of a tokenizer is rebuilt, with one log line") {
+  const scratch_folder folder;
+  const snapshot_store store{true, folder.path() / "snapshots"};
+  folder.write("tokenizer.json", data_text("gpt2/tokenizer.json"));
+  const auto first = must(tokenizer::load(folder.path(), store));
+  const captured_log log;
+
+  folder.write("tokenizer.json", data_text("llama2/tokenizer.json"));
+  check_cases(*must(tokenizer::load(folder.path(), store)), data("llama2/expected.json"));
+  check_cases(*first, data("gpt2/expected.json"));
+  CHECK(log.count("stale") == 1);
+
+  std::fstream(std::filesystem::directory_iterator(store.folder())->path()).seekp(5000) << "damage";
+  for (int round = 0; round < 2; ++round)
+    check_cases(*must(tokenizer::load(folder.path(), store)), data("llama2/expected.json"));
+  CHECK(log.count("damaged") == 1);
+  CHECK(log.lines().size() == 2);
+
+  folder.write("tokenizer.json", "[]");
+  CHECK(fails_with(tokenizer::load(folder.path(), store).status(), "tokenizer.json: model is missing"));
+}
+
+// If this fails, snapshots that users have would be misread: raise the version in tokenizer.cpp, then update both here.
+TEST_CASE("a tokenizer's tables change only with the version of their snapshot") {
+  const scratch_folder scratch;
+  const snapshot_store store{true, scratch.path()};
+  std::uint64_t sum = 0;
+  for (const auto* family : tokenizer_families) {
+    must(tokenizer::load(tokenizer_data(family), store));
+    const auto file = tokenizer_data(family) / "tokenizer.json";
+    const snapshot_id id{
+        .kind = "tokenizer", .version = 1, .name = file.lexically_normal(), .key = must(file_identity(file))};
+    sum += must(store.open(id)).payload_checksum;
+  }
+  CHECK(sum == 6860639727614619542U);
 }
 
 TEST_CASE("a rendered chat encoded without special tokens has one BOS") {
