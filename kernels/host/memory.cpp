@@ -2,10 +2,10 @@
 
 #include <algorithm>
 #include <bit>
-#include <limits>
 #include <utility>
 
 #include "base/units.hpp"
+#include "kernels/kv_blocks.hpp"
 
 namespace dynamo::host {
 namespace {
@@ -40,12 +40,7 @@ absl::StatusOr<std::unique_ptr<kv_pool>> paged_kv::make(const kv_spec& spec, std
   const auto& shape = spec.attention;
   const std::size_t layer_bytes = 2 * size_of(spec.type) * spec.block_size * shape.kv_heads * shape.head_size;
   const std::size_t block_bytes = layer_bytes * spec.layers;
-  const std::uint64_t blocks = spec.max_bytes / block_bytes;
-  if (blocks == 0)
-    return invalid("a kv_cache of {} is too small for one block of {} tokens, which takes {}",
-                   format_bytes(spec.max_bytes), spec.block_size, format_bytes(block_bytes));
-  if (blocks > std::numeric_limits<block_id>::max())
-    return invalid("a kv_cache of {} has more blocks than can be numbered", format_bytes(spec.max_bytes));
+  DYNAMO_ASSIGN_OR_RETURN(const int blocks, count_kv_blocks(spec.max_bytes, block_bytes, spec.block_size));
 
   auto memory = map_pages(blocks * block_bytes);
   if (!memory.ok())
@@ -55,7 +50,7 @@ absl::StatusOr<std::unique_ptr<kv_pool>> paged_kv::make(const kv_spec& spec, std
   kv_layout layout{.dtype = std::string{name_of(spec.type)},
                    .arrangement = std::string{arrangement},
                    .block_size = spec.block_size,
-                   .blocks = static_cast<std::int32_t>(blocks)};
+                   .blocks = blocks};
   for (int layer = 0; layer < spec.layers; ++layer)
     layout.layers.push_back({.heads = shape.kv_heads,
                              .head_size = shape.head_size,

@@ -369,8 +369,6 @@ TEST_CASE("a KV pool has whole blocks with contiguous layers, and no page of it 
     CHECK(fails_with(device->make_kv_pool({dtype::f16, 3, {4, 2, 64}, size, 1 << 20}).status(), "power of two"));
   spec.max_bytes = 1024;
   CHECK(fails_with(device->make_kv_pool(spec).status(), "too small for one block of 16 tokens, which takes 24KiB"));
-  spec.max_bytes = ~std::uint64_t{0};
-  CHECK(fails_with(device->make_kv_pool(spec).status(), "more blocks than"));
   CHECK(fails_with(device->make_kv_pool({dtype::f32, 99, {8, 8, 128}, 256, 1ULL << 57U}).status(), "more memory"));
 }
 
