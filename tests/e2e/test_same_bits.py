@@ -57,6 +57,7 @@ def test_preempted(aggregated):
         ),
         pytest.param(DISAGGREGATED, ["prefill.placement=thread", "decode.placement=thread"], {}, id="one process"),
         pytest.param(DISAGGREGATED, ["prefill.prefill_chunk=24"], {"UCX_TLS": "tcp"}, id="UCX over TCP"),
+        pytest.param(DISAGGREGATED, [], {"UCX_TLS": "sysv,self"}, id="UCX over shared memory"),
     ],
 )
 def test_other_settings(expected, graph, keys, env):
