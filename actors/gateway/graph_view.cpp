@@ -4,6 +4,7 @@
 #include <absl/strings/ascii.h>
 
 #include <algorithm>
+#include <array>
 
 namespace dynamo {
 namespace {
@@ -55,6 +56,11 @@ std::string_view state_name(pb::Replica::State state) {
   if (state == pb::Replica::STARTING)
     return "starting";
   return state == pb::Replica::READY ? "ready" : "draining";
+}
+
+std::string_view tier_name(pb::Tier tier) {
+  constexpr std::array<std::string_view, pb::Tier_ARRAYSIZE> names{"device", "host", "disk", "object", "peer"};
+  return pb::Tier_IsValid(tier) ? names[tier] : "unknown";
 }
 
 }  // namespace dynamo

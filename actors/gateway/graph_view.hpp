@@ -27,4 +27,7 @@ std::optional<std::string> model_name(const pb::GraphSpec& spec, const std::stri
 
 std::string_view state_name(pb::Replica::State state);
 
+/// "host", "disk" and so on.
+std::string_view tier_name(pb::Tier tier);
+
 }  // namespace dynamo

@@ -196,6 +196,7 @@ frontend::frontend(const model_catalog& catalog, const catalog_entry& entry, req
       name_{entry.model.name()},
       model_{entry.text},
       max_choices_{catalog.settings.max_choices()},
+      max_pin_ms_{catalog.settings.max_pin_ttl_ms()},
       has_stages_{catalog.has_stages},
       meters_{std::move(meters)},
       graph_{graph} {
@@ -231,6 +232,8 @@ absl::Status frontend::add_choices(const text_request& what, running_request& ru
   DYNAMO_ASSIGN_OR_RETURN(const auto stops, stop_matcher_of(what));
   pattern.set_model(key_);
   pattern.set_request_id(running.id());
+  *pattern.mutable_hints() = what.hints;
+  pattern.mutable_hints()->set_pin_ms(std::min(what.hints.pin_ms(), max_pin_ms_));
 
   // Scrambled twice, so that choice 1 under seed 5 is not choice 0 under seed 6.
   auto seed = scramble(what.seed ? *what.seed : random_id());

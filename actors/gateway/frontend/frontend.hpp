@@ -71,6 +71,7 @@ private:
   std::vector<std::string> worker_nodes_;
   std::shared_ptr<const text_model> model_;
   std::uint32_t max_choices_;
+  std::uint64_t max_pin_ms_;
   bool has_stages_;
   request_meters meters_;
   dispatcher& graph_;

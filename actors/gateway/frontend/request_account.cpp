@@ -108,10 +108,18 @@ void request_account::on_tokens(choice_pace& choice, std::size_t tokens, time_po
   }
 }
 
-void request_account::on_prompt(std::uint64_t tokens, std::uint64_t cached_tokens) {
+void request_account::on_prompt(std::uint64_t tokens, const pb::Prefill& served) {
   const std::scoped_lock lock{mutex_};
   usage_.prompt_tokens += tokens;
-  usage_.cached_tokens += cached_tokens;
+  usage_.cached_tokens += served.cached_tokens();
+  const auto& more = served.restored();
+  restored_.set_host_tokens(restored_.host_tokens() + more.host_tokens());
+  restored_.set_disk_tokens(restored_.disk_tokens() + more.disk_tokens());
+  restored_.set_object_tokens(restored_.object_tokens() + more.object_tokens());
+  restored_.set_peer_tokens(restored_.peer_tokens() + more.peer_tokens());
+  restored_.set_ms(restored_.ms() + more.ms());
+  if (served.has_pin())
+    pinned_tokens_ = pinned_tokens_.value_or(0) + served.pin().tokens();
 }
 
 void request_account::finish(const absl::Status& outcome, time_point now) {
@@ -151,6 +159,16 @@ void request_account::write_log(const absl::Status& outcome, time_point now) con
                                  {"prefill_worker", prefill_worker_},
                                  {"decode_worker", decode_worker_},
                                  {"ttft_ms", rounded_milliseconds(*first_token_ - *origin_.received)}});
+  for (const auto& [name, tokens] : {std::pair{"host_tokens", restored_.host_tokens()},
+                                     {"disk_tokens", restored_.disk_tokens()},
+                                     {"object_tokens", restored_.object_tokens()},
+                                     {"peer_tokens", restored_.peer_tokens()}})
+    if (tokens > 0)
+      fields.emplace_back(name, tokens);
+  if (restored_.ms() > 0)
+    fields.emplace_back("restore_ms", std::round(restored_.ms() * 10) / 10);
+  if (pinned_tokens_)
+    fields.emplace_back("pinned_tokens", *pinned_tokens_);
   fields.insert(
       fields.end(),
       {{"total_ms", rounded_milliseconds(now - *origin_.received)}, {"failovers", failovers_}, {"moves", moves_}});

@@ -37,7 +37,7 @@ public:
   void on_update(std::uint32_t choice, const pb::SequenceUpdate& update, std::size_t tokens, time_point now);
 
   /// Once for each prompt that has been computed.
-  void on_prompt(std::uint64_t tokens, std::uint64_t cached_tokens);
+  void on_prompt(std::uint64_t tokens, const pb::Prefill& served);
 
   /// Only the first call counts. kCancelled means that the client gave up.
   void finish(const absl::Status& outcome, time_point now);
@@ -60,6 +60,8 @@ private:
   std::vector<choice_pace> choices_;
   std::optional<time_point> first_token_;
   request_usage usage_;
+  pb::Restored restored_;
+  std::optional<std::uint64_t> pinned_tokens_;
   replica_id prefill_worker_ = 0;
   replica_id decode_worker_ = 0;
   std::uint32_t failovers_ = 0;

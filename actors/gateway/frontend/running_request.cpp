@@ -126,6 +126,8 @@ void running_request::on_update(std::uint32_t index, const pb::SequenceUpdate& u
   } else if (update.has_prefill()) {
     current.prefill->set_prefill_worker(update.prefill().prefill_worker());
     current.prefill->set_decode_worker(update.prefill().decode_worker());
+    if (update.prefill().has_pin())  // The earlier one has gone with its worker.
+      *current.prefill->mutable_pin() = update.prefill().pin();
   }
 
   // News of a failover alone must not release an echoed prompt, which would commit a stream to the status 200.
@@ -156,7 +158,7 @@ void running_request::count_prompt(choice& first) {
   const auto cached_tokens = first.prefill ? first.prefill->cached_tokens() : 0;
   usage_.prompt_tokens += tokens;
   usage_.cached_tokens += cached_tokens;
-  account_.on_prompt(tokens, cached_tokens);
+  account_.on_prompt(tokens, first.prefill ? *first.prefill : pb::Prefill::default_instance());
 }
 
 void running_request::finish(choice& ended, text_event& event) {

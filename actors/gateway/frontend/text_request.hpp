@@ -72,6 +72,8 @@ struct text_request {
   replica_id prefill_worker = 0;
   replica_id decode_worker = 0;
   bool explain_routing = false;
+
+  pb::Hints hints;  ///< The frontend lowers `pin_ms` to the gateway's limit.
 };
 
 struct scored_token {
@@ -100,7 +102,7 @@ struct text_event {
   std::string text;  ///< Whole characters. Lags behind `tokens` while a character or a stop string may be incomplete.
   std::vector<generated_token> tokens;
   std::optional<finish_cause> finish;  ///< Set in the choice's last event.
-  std::optional<pb::Prefill> prefill;  ///< With `finish`: the first attempt's figures and the last attempt's workers.
+  std::optional<pb::Prefill> prefill;  ///< With `finish`: the first attempt's figures, the last one's workers and pin.
   std::optional<request_usage> usage;  ///< Set once every choice has finished.
 
   bool is_last() const { return usage || !error.ok(); }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <optional>
 
 #include "actors/gateway/graph_view.hpp"
 #include "actors/topology.hpp"
@@ -22,6 +23,59 @@ labels component_labels(const pb::Replica& replica) {
 void expose_requests(exposition& out, const labels& component, const pb::Load& load) {
   out.counter("dynamo_component_requests_total", "Sequences that a replica has received", component, load.requests());
   out.gauge("dynamo_component_inflight_requests", "Sequences that a replica holds", component, load.active_requests());
+}
+
+void expose_tier(exposition& out, const labels& worker, const pb::TierLoad& load, std::uint64_t block_bytes) {
+  const auto names = with(worker, {{"tier", std::string{tier_name(load.tier())}}});
+  if (load.total_blocks() > 0) {
+    out.gauge("dynamo_kv_tier_capacity_blocks", "Blocks that a tier can hold", names, load.total_blocks());
+    out.gauge("dynamo_kv_tier_capacity_bytes", "Bytes of KV that a tier can hold", names,
+              load.total_blocks() * block_bytes);
+    out.gauge("dynamo_kv_tier_stored_blocks", "Blocks in a tier", names, load.stored_blocks());
+    out.gauge("dynamo_kv_tier_stored_bytes", "Bytes of KV in a tier", names, load.stored_blocks() * block_bytes);
+  }
+  out.counter("dynamo_kv_tier_written_blocks_total", "Blocks copied into a tier", names, load.written_blocks());
+  out.counter("dynamo_kv_tier_sought_blocks_total", "Blocks of prompts that no nearer tier held", names,
+              load.sought_blocks());
+  out.counter("dynamo_kv_tier_restored_blocks_total", "Blocks brought from a tier to the device", names,
+              load.restored_blocks());
+  out.counter("dynamo_kv_tier_failures_total", "Transfers that failed, timed out or met damage", names,
+              load.failures());
+  out.counter("dynamo_kv_tier_restore_seconds_total", "Time spent on restoring from a tier", names,
+              load.restore_seconds());
+}
+
+/// The same figures under the names of Dynamo's block manager, whose "d" is a device or a disk.
+void expose_kvbm(exposition& out, const labels& names, const pb::Replica& worker) {
+  std::optional<std::uint64_t> matched_blocks;
+  for (const auto& load : worker.load().tiers()) {
+    const auto hit_rate = static_cast<double>(load.restored_blocks()) /
+                          static_cast<double>(std::max<std::uint64_t>(load.sought_blocks(), 1));
+    if (load.tier() == pb::HOST) {
+      out.counter("kvbm_offload_blocks_d2h", "Blocks copied into the host tier", names, load.written_blocks());
+      out.counter("kvbm_onboard_blocks_h2d", "Blocks restored from the host tier", names, load.restored_blocks());
+      out.gauge("kvbm_host_cache_hit_rate", "Blocks restored from the host tier over those sought", names, hit_rate);
+    } else if (load.tier() == pb::DISK) {
+      out.counter("kvbm_offload_blocks_h2d", "Blocks copied to the disk tier", names, load.written_blocks());
+      out.counter("kvbm_onboard_blocks_d2d", "Blocks restored from the disk tier", names, load.restored_blocks());
+      out.gauge("kvbm_disk_cache_hit_rate", "Blocks restored from the disk tier over those sought", names, hit_rate);
+    }
+    if (load.tier() != pb::PEER)
+      matched_blocks = matched_blocks.value_or(0) + load.restored_blocks();
+  }
+  if (matched_blocks)
+    out.counter("kvbm_matched_tokens", "Tokens restored from the host, disk and object tiers", names,
+                *matched_blocks * worker.kv_format().block_size());
+}
+
+void expose_cache(exposition& out, const pb::Replica& worker, const std::string& model) {
+  const auto& load = worker.load();
+  const labels names{{"worker_id", std::to_string(worker.id())}, {"node", worker.node()}, {"model", model}};
+  out.gauge("dynamo_kv_pinned_blocks", "Blocks that a worker keeps until their pins end", names, load.pinned_blocks());
+  out.gauge("dynamo_kv_pin_quota_blocks", "Blocks that a worker may pin", names, load.pin_quota_blocks());
+  for (const auto& tier : load.tiers())
+    expose_tier(out, names, tier, worker.block_bytes());
+  expose_kvbm(out, names, worker);
 }
 
 void expose_worker(exposition& out, const pb::Replica& worker, const std::string& model, const worker_meters& seen) {
@@ -99,6 +153,7 @@ void expose_graph(exposition& out, const pb::GraphSpec& spec, const pb::Topology
         continue;
       const auto model = model_name(spec, replica.model());
       expose_worker(out, replica, model.value_or(""), *seen.worker(replica.id()));
+      expose_cache(out, replica, model.value_or(""));
       if (model)
         largest_pools[*model] = std::max(largest_pools[*model], replica.load().total_blocks());
     }

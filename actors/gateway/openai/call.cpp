@@ -90,11 +90,11 @@ void read_completion(const field_reader& body, call& parsed) {
 
 absl::Status field_names::respell(const absl::Status& error) const {
   const auto field = field_of(error);
-  const auto spelled = field == "max_tokens" ? max_tokens : field == "top_logprobs" ? top_logprobs : field;
-  if (spelled == field)
-    return error;
-  const auto message = absl::StrReplaceAll(error.message(), {{field, std::string{spelled}}});
-  return blame(spelled, {error.code(), message});
+  for (const auto& [usual, spelled] :
+       {std::pair{"max_tokens", max_tokens}, {"top_logprobs", top_logprobs}, {"cache_salt", cache_salt}})
+    if (field == usual && field != spelled)
+      return blame(spelled, {error.code(), absl::StrReplaceAll(error.message(), {{field, std::string{spelled}}})});
+  return error;
 }
 
 absl::StatusOr<call> parse_call(endpoint route, const http::request& message, int max_depth) {
@@ -112,6 +112,7 @@ absl::StatusOr<call> parse_call(endpoint route, const http::request& message, in
   fields.read("stream", parsed.reply.stream);
   fields.nested("stream_options").read("include_usage", parsed.reply.include_usage);
   parsed.reply.logprobs = parsed.request.top_logprobs.has_value();
+  parsed.reply.choices_per_prompt = static_cast<std::size_t>(std::max<std::int64_t>(parsed.request.n, 1));
   return parsed;
 }
 

@@ -194,7 +194,10 @@ public:
         fail(key, "is not supported");
   }
 
-  void fail(const char* key, std::string_view complaint) const { outcome_.Update(bad_field(prefix_ + key, complaint)); }
+  /// With the objects that it is in: "nvext.agent_hints.osl".
+  std::string name_of(const char* key) const { return prefix_ + key; }
+
+  void fail(const char* key, std::string_view complaint) const { outcome_.Update(bad_field(name_of(key), complaint)); }
 
 private:
   const json* object_;

@@ -2,20 +2,52 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
+
 #include "actors/gateway/openai/wire.hpp"
 #include "actors/topology.hpp"
 
 namespace dynamo::openai {
 namespace {
 
+/// Every tier is listed, with zeros if the worker lacks it.
+std::string describe_tiers(const pb::Load& load) {
+  std::vector<std::string> tiers;
+  for (const auto tier : {pb::HOST, pb::DISK, pb::OBJECT, pb::PEER}) {
+    const auto found = std::find_if(load.tiers().begin(), load.tiers().end(),
+                                    [&](const pb::TierLoad& each) { return each.tier() == tier; });
+    const auto& each = found == load.tiers().end() ? pb::TierLoad::default_instance() : *found;
+    tiers.push_back(fmt::format(
+        R"("{}":{{"stored_blocks":{},"total_blocks":{},"written_blocks":{},"restored_blocks":{},"failures":{}}})",
+        tier_name(tier), each.stored_blocks(), each.total_blocks(), each.written_blocks(), each.restored_blocks(),
+        each.failures()));
+  }
+  return fmt::format(R"(,"pinned_blocks":{},"tiers":{{{}}})", load.pinned_blocks(), fmt::join(tiers, ","));
+}
+
+std::string_view describe_weights(pb::Replica::Weights source) {
+  switch (source) {
+    case pb::Replica::FROM_STORAGE:
+      return R"("weights":"storage",)";
+    case pb::Replica::FROM_SNAPSHOT:
+      return R"("weights":"snapshot",)";
+    case pb::Replica::FROM_PEER:
+      return R"("weights":"peer",)";
+    default:
+      return R"("weights":null,)";
+  }
+}
+
 std::string describe_replica(const pb::Replica& replica) {
   const auto& load = replica.load();
-  const bool has_rank = is_worker(replica.role()) && replica.pid() != 0;
-  return fmt::format(R"({{"id":{},{}"pid":{},"rank_pids":[{}],"state":"{}","active_requests":{},)"
-                     R"("kv":{{"used_blocks":{},"cached_blocks":{},"total_blocks":{}}}}})",
+  const bool works = is_worker(replica.role());
+  const bool has_rank = works && replica.pid() != 0;
+  return fmt::format(R"({{"id":{},{}"pid":{},"rank_pids":[{}],"state":"{}",{}"active_requests":{},)"
+                     R"("kv":{{"used_blocks":{},"cached_blocks":{},"total_blocks":{}{}}}}})",
                      replica.id(), replica.host().empty() ? "" : fmt::format(R"("host":{},)", quote(replica.host())),
                      replica.pid(), has_rank ? std::to_string(replica.pid()) : "", state_name(replica.state()),
-                     load.active_requests(), load.used_blocks(), load.cached_blocks(), load.total_blocks());
+                     works ? describe_weights(replica.weights()) : "", load.active_requests(), load.used_blocks(),
+                     load.cached_blocks(), load.total_blocks(), works ? describe_tiers(load) : "");
 }
 
 }  // namespace

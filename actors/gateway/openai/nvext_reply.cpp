@@ -39,9 +39,11 @@ std::string_view task_name(pb::Candidate::Task task) {
 std::string describe_routing(const pb::Routing& routing) {
   std::vector<std::string> candidates;
   for (const auto& each : routing.candidates())
-    candidates.push_back(fmt::format(
-        R"({{"worker_id":{},"task":"{}","overlap_blocks":{},"cost":{},"full":{},"chosen":{}}})", each.worker(),
-        task_name(each.task()), each.overlap_blocks(), number(each.cost()), each.full(), each.chosen()));
+    candidates.push_back(fmt::format(R"({{"worker_id":{},"task":"{}","overlap_blocks":{},"host_blocks":{},)"
+                                     R"("disk_blocks":{},"peer_blocks":{},"cost":{},"full":{},"chosen":{}}})",
+                                     each.worker(), task_name(each.task()), each.overlap_blocks(), each.host_blocks(),
+                                     each.disk_blocks(), each.peer_blocks(), number(each.cost()), each.full(),
+                                     each.chosen()));
   std::string predictions;
   if (routing.has_disaggregated_seconds())
     predictions += R"("disaggregated_seconds":)" + number(routing.disaggregated_seconds()) + ',';
@@ -51,6 +53,21 @@ std::string describe_routing(const pb::Routing& routing) {
       R"("routing":{{"policy":{},"router_id":{},"prompt_blocks":{},"queue_time_ms":{},{}"candidates":[{}]}})",
       quote(routing.policy()), routing.router(), routing.prompt_blocks(), number(routing.queue_ms()), predictions,
       fmt::join(candidates, ","));
+}
+
+std::string describe_cache(const pb::Prefill& prefill) {
+  const auto& from = prefill.restored();
+  const auto restored = from.host_tokens() + from.disk_tokens() + from.object_tokens() + from.peer_tokens();
+  return fmt::format(R"("cache":{{"device_tokens":{},"host_tokens":{},"disk_tokens":{},"object_tokens":{},)"
+                     R"("peer_tokens":{},"restore_ms":{}}})",
+                     prefill.cached_tokens() - std::min(restored, prefill.cached_tokens()), from.host_tokens(),
+                     from.disk_tokens(), from.object_tokens(), from.peer_tokens(), number(from.ms()));
+}
+
+std::string describe_pin(const pb::Pin& pin) {
+  return fmt::format(R"("cache_control":{{"type":"ephemeral","ttl_seconds":{},"pinned_tokens":{}{}}})",
+                     static_cast<double>(pin.ttl_ms()) / 1000, pin.tokens(),
+                     pin.over_quota() ? R"(,"limited_by":"pin_quota")" : "");
 }
 
 }  // namespace
@@ -64,6 +81,10 @@ void append_nvext(std::string& out, const extra_fields& wanted, const pb::Prefil
     members.push_back(describe_timing(prefill, times));
   if (wanted.routing && prefill.has_routing())
     members.push_back(describe_routing(prefill.routing()));
+  if (wanted.cache)
+    members.push_back(describe_cache(prefill));
+  if (wanted.cache_control)
+    members.push_back(describe_pin(prefill.pin()));
   if (!members.empty())
     out += fmt::format(R"(,"nvext":{{{}}})", fmt::join(members, ","));
 }

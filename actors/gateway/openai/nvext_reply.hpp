@@ -7,11 +7,13 @@
 
 namespace dynamo::openai {
 
-/// What `nvext.extra_fields` asks for.
+/// The members of a reply's `nvext`. All but the last are asked for in `nvext.extra_fields`.
 struct extra_fields {
   bool worker_id = false;
   bool timing = false;
   bool routing = false;
+  bool cache = false;
+  bool cache_control = false;
 };
 
 /// What the gateway has measured itself.

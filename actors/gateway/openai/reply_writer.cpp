@@ -137,7 +137,8 @@ void reply_writer::write(const text_event& event, time_point now) {
   choice.text += event.text;
   if (options_.logprobs)
     choice.tokens.insert(choice.tokens.end(), event.tokens.begin(), event.tokens.end());
-  choice.prefill = event.prefill;
+  if (event.prefill)
+    choice.prefill = *event.prefill;
 
   if (options_.stream) {
     stream(event, now);
@@ -194,7 +195,7 @@ void reply_writer::send_whole(const request_usage& usage, time_point now) {
   }
   body += ']';
   append_usage(body, usage);
-  append_extras(body, choices_.front(), now);
+  append_extras(body, whole_prefill(), now);
   body += '}';
   client_->reply(stamp_.apply(json_response(std::move(body))));
 }
@@ -219,7 +220,7 @@ void reply_writer::append_frame(std::string& out, std::uint32_t index, time_poin
   append_choice(out, index);
   close_choices(out);
   if (choice.finish)
-    append_extras(out, choice, now);
+    append_extras(out, choice.prefill, now);
   out += "}\n\n";
   choice.text.clear();
   choice.tokens.clear();
@@ -250,12 +251,25 @@ void reply_writer::append_choice(std::string& out, std::uint32_t index) const {
   (out += finish_reason_of(choice.finish)) += '}';
 }
 
-void reply_writer::append_extras(std::string& out, const choice_state& choice, time_point now) const {
-  if (choice.prefill)
-    append_nvext(out, options_.extras, *choice.prefill,
-                 {.received_ms = since_epoch<std::chrono::milliseconds>(received_.date),
-                  .first_token_ms = to_milliseconds(*first_token_ - received_.instant),
-                  .total_ms = to_milliseconds(now - received_.instant)});
+/// That of the first choice, but with the pins of all prompts, so that no shortfall goes unsaid.
+pb::Prefill reply_writer::whole_prefill() const {
+  auto whole = choices_.front().prefill;
+  const auto step = options_.choices_per_prompt;
+  for (auto index = step; index < choices_.size(); index += step) {
+    const auto& other = choices_[index].prefill.pin();
+    auto& pin = *whole.mutable_pin();
+    pin.set_tokens(pin.tokens() + other.tokens());
+    pin.set_ttl_ms(std::max(pin.ttl_ms(), other.ttl_ms()));
+    pin.set_over_quota(pin.over_quota() || other.over_quota());
+  }
+  return whole;
+}
+
+void reply_writer::append_extras(std::string& out, const pb::Prefill& prefill, time_point now) const {
+  append_nvext(out, options_.extras, prefill,
+               {.received_ms = since_epoch<std::chrono::milliseconds>(received_.date),
+                .first_token_ms = to_milliseconds(*first_token_ - received_.instant),
+                .total_ms = to_milliseconds(now - received_.instant)});
 }
 
 }  // namespace dynamo::openai

@@ -35,7 +35,7 @@ private:
     std::string text;
     std::vector<generated_token> tokens;  // Only with logprobs.
     std::optional<finish_cause> finish;
-    std::optional<pb::Prefill> prefill;
+    pb::Prefill prefill;
   };
 
   void fail(const absl::Status& error);
@@ -45,7 +45,8 @@ private:
   void append_frame(std::string& out, std::uint32_t index, time_point now);
   void close_choices(std::string& out) const;
   void append_choice(std::string& out, std::uint32_t index) const;
-  void append_extras(std::string& out, const choice_state& choice, time_point now) const;
+  pb::Prefill whole_prefill() const;
+  void append_extras(std::string& out, const pb::Prefill& prefill, time_point now) const;
 
   std::shared_ptr<http::responder> client_;
   reply_stamp stamp_;

@@ -17,6 +17,7 @@ inline pb::GatewaySettings gateway_settings() {
   options.set_max_body_bytes(4 << 20);
   options.set_max_json_depth(64);
   options.set_max_choices(8);
+  options.set_max_pin_ttl_ms(3'600'000);
   options.set_idle_timeout_ms(60'000);
   options.set_admin_key_env("DYNAMO_TEST_ADMIN_KEY");
   return options;

@@ -5,14 +5,18 @@ namespace dynamo::test {
 namespace {
 
 /// The sum of the series called `name` whose labels hold all of `parts`, or -1 if there are none.
-double metric(const served& api, const std::string& name, std::initializer_list<std::string_view> parts = {}) {
+double series(const served& api, const std::string& name, std::initializer_list<std::string_view> parts = {}) {
   std::optional<double> sum;
   const auto text = api.frontends->scrape();
   for (const std::string& line : std::vector<std::string>{absl::StrSplit(text, '\n')})
-    if (line.substr(0, line.find_first_of("{ ")) == "dynamo_" + name &&
+    if (line.substr(0, line.find_first_of("{ ")) == name &&
         std::ranges::all_of(parts, [&](auto part) { return contains(line, part); }))
       sum = sum.value_or(0) + std::stod(line.substr(line.rfind(' ')));
   return sum.value_or(-1);
+}
+
+double metric(const served& api, const std::string& name, std::initializer_list<std::string_view> parts = {}) {
+  return series(api, "dynamo_" + name, parts);
 }
 
 pb::SequenceUpdate first_token(replica_id worker) {
@@ -161,6 +165,51 @@ TEST_CASE("series last as long as their replica or their model") {
   CHECK(metric(api, "frontend_requests_total") == 1);
   for (const auto* gone : {R"(model="second")", "decode2", "worker_id", "router_id"})
     CHECK_FALSE(contains(api.frontends->scrape(), gone));
+}
+
+TEST_CASE("each tier of a worker has its series, under Dynamo's names too") {
+  served api;
+  auto& worker = *api.graph.replicas.add_replicas() = replica_of(7, "decode", pb::DECODE);
+  worker.set_block_bytes(1000);
+  worker.mutable_kv_format()->set_block_size(16);
+  worker.mutable_load()->set_pinned_blocks(3);
+  worker.mutable_load()->set_pin_quota_blocks(9);
+  CHECK_FALSE(contains(api.frontends->scrape(), "kvbm_"));
+  for (const auto tier : {pb::HOST, pb::DISK, pb::OBJECT, pb::PEER}) {
+    const std::uint64_t scale = tier;
+    auto& load = *worker.mutable_load()->add_tiers();
+    load.set_tier(tier);
+    load.set_total_blocks(tier <= pb::DISK ? 50 * scale : 0);
+    load.set_stored_blocks(tier <= pb::DISK ? 20 * scale : 0);
+    load.set_written_blocks(30 * scale);
+    load.set_sought_blocks(40);
+    load.set_restored_blocks(10 * scale);
+    load.set_failures(scale);
+    load.set_restore_seconds(1.5);
+  }
+  for (const auto& [name, value] : {std::pair{"capacity_blocks", 100.0},
+                                    {"capacity_bytes", 100'000},
+                                    {"stored_blocks", 40},
+                                    {"stored_bytes", 40'000},
+                                    {"written_blocks_total", 60},
+                                    {"sought_blocks_total", 40},
+                                    {"restored_blocks_total", 20},
+                                    {"failures_total", 2},
+                                    {"restore_seconds_total", 1.5}})
+    CHECK(metric(api, std::string{"kv_tier_"} + name,
+                 {R"({worker_id="7",node="decode",model="org/tiny",tier="disk"})"}) == value);
+  CHECK(metric(api, "kv_tier_capacity_blocks", {"object"}) == -1);
+  CHECK(metric(api, "kv_tier_restored_blocks_total", {"peer"}) == 40);
+  CHECK(metric(api, "kv_pinned_blocks") == 3);
+  CHECK(metric(api, "kv_pin_quota_blocks") == 9);
+  for (const auto& [name, value] : {std::pair{"matched_tokens", 60.0 * 16},
+                                    {"offload_blocks_d2h", 30},
+                                    {"offload_blocks_h2d", 60},
+                                    {"onboard_blocks_h2d", 10},
+                                    {"onboard_blocks_d2d", 20},
+                                    {"host_cache_hit_rate", 0.25},
+                                    {"disk_cache_hit_rate", 0.5}})
+    CHECK(series(api, std::string{"kvbm_"} + name) == value);
 }
 
 TEST_CASE("the meters of replicas that have left are freed without a scrape") {

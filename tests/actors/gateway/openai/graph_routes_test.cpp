@@ -30,6 +30,15 @@ TEST_CASE("the graph is described node by node") {
   worker.mutable_load()->set_used_blocks(2);
   worker.mutable_load()->set_cached_blocks(3);
   worker.mutable_load()->set_total_blocks(9);
+  worker.mutable_load()->set_pinned_blocks(7);
+  worker.set_weights(pb::Replica::FROM_PEER);
+  auto& disk = *worker.mutable_load()->add_tiers();
+  disk.set_tier(pb::DISK);
+  disk.set_stored_blocks(1);
+  disk.set_total_blocks(2);
+  disk.set_written_blocks(3);
+  disk.set_restored_blocks(4);
+  disk.set_failures(5);
   auto& removed = *topology.add_replicas() = replica_of(6, "old", pb::PREFILL);
   removed.set_state(pb::Replica::DRAINING);
   removed.set_model("key of another");
@@ -40,7 +49,18 @@ TEST_CASE("the graph is described node by node") {
   add_health(topology, 1, false, "once");
 
   const replica_counts wanted{{"gateway", 1}, {"router", 1}, {"decode", 2}};
-  CHECK(json::parse(openai::describe_graph(one_model_graph(), topology, wanted)) == json::parse(R"({"nodes": [
+  auto described = json::parse(openai::describe_graph(one_model_graph(), topology, wanted));
+  const auto take_tiers = [&](int node) {
+    return std::exchange(described["nodes"][node]["replicas"][0]["kv"]["tiers"], {});
+  };
+  const auto none = json::parse(
+      R"({"stored_blocks": 0, "total_blocks": 0, "written_blocks": 0, "restored_blocks": 0, "failures": 0})");
+  json tiers{{"host", none}, {"disk", none}, {"object", none}, {"peer", none}};
+  CHECK(take_tiers(3) == tiers);
+  tiers["disk"] = json::parse(
+      R"({"stored_blocks": 1, "total_blocks": 2, "written_blocks": 3, "restored_blocks": 4, "failures": 5})");
+  CHECK(take_tiers(2) == tiers);
+  CHECK(described == json::parse(R"({"nodes": [
     {"name": "gateway", "kind": "gateway", "wanted": 1, "restarts": 0, "crash_loop": false, "last_failure": null,
      "replicas": []},
     {"name": "router", "kind": "router", "wanted": 1, "restarts": 0, "crash_loop": false, "last_failure": null,
@@ -49,12 +69,13 @@ TEST_CASE("the graph is described node by node") {
        "kv": {"used_blocks": 0, "cached_blocks": 0, "total_blocks": 0}}]},
     {"name": "decode", "kind": "decode", "model": "org/tiny", "wanted": 2, "restarts": 5, "crash_loop": true,
      "last_failure": "bad \"\ufffd\"", "replicas": [
-      {"id": 4, "host": "10.0.0.2", "pid": 50, "rank_pids": [50], "state": "ready", "active_requests": 1,
-       "kv": {"used_blocks": 2, "cached_blocks": 3, "total_blocks": 9}}]},
+      {"id": 4, "host": "10.0.0.2", "pid": 50, "rank_pids": [50], "state": "ready", "weights": "peer",
+       "active_requests": 1,
+       "kv": {"used_blocks": 2, "cached_blocks": 3, "total_blocks": 9, "pinned_blocks": 7, "tiers": null}}]},
     {"name": "old", "kind": "prefill", "model": null, "wanted": 0, "restarts": 0, "crash_loop": false,
      "last_failure": null, "replicas": [
-      {"id": 6, "pid": 0, "rank_pids": [], "state": "draining", "active_requests": 0,
-       "kv": {"used_blocks": 0, "cached_blocks": 0, "total_blocks": 0}}]}],
+      {"id": 6, "pid": 0, "rank_pids": [], "state": "draining", "weights": null, "active_requests": 0,
+       "kv": {"used_blocks": 0, "cached_blocks": 0, "total_blocks": 0, "pinned_blocks": 0, "tiers": null}}]}],
     "edges": [{"from": "gateway", "to": "router"}, {"from": "router", "to": "decode"}]})"));
 }
 
