@@ -28,7 +28,8 @@ public:
     observer on_update;
   };
 
-  /// Admits all the choices of a request, or none and says why.
+  /// Admits all the choices of a request, or none and says why. An idle sequence comes alone and takes no request's
+  /// place. It gets one attempt, and fails rather than hold up a drain or wait for long (kDeadlineExceeded).
   virtual absl::Status submit(std::vector<submission> choices) = 0;
 
   /// Frees the sequence's work everywhere. Updates already under way may still arrive. Harmless once it has finished.

@@ -54,6 +54,7 @@ void gateway_node::watch_draining() {
 void gateway_node::clear_draining() {
   clearing_due_ = false;
   const auto draining = uncleared();
+  tracker_.drop_idle([&](replica_id id) { return std::ranges::count(draining, id, &pb::Replica::id) > 0; });
   const auto needed = tracker_.needed(draining);
   const auto clear = [](auto& message) { message.set_cleared(true); };
   for (const auto* replica : draining) {
@@ -109,12 +110,15 @@ absl::Status gateway_node::submit(std::vector<submission> choices) {
     return shutting_down();
   for (const auto& choice : choices)
     DYNAMO_RETURN_IF_ERROR(view_->check(choice.sequence));
-  if (in_flight_.size() + choices.size() > max_sequences_)
+  const bool is_idle = choices.size() == 1 && choices[0].sequence.hints().idle();
+  if (is_idle && idle_in_flight_.size() >= max_idle_sequences)
+    return make_error(absl::StatusCode::kResourceExhausted, "{} idle sequences are in flight", max_idle_sequences);
+  if (!is_idle && in_flight_.size() + choices.size() > max_sequences_)
     return make_error(
         choices.size() > max_sequences_ ? absl::StatusCode::kInvalidArgument : absl::StatusCode::kResourceExhausted,
         "the request would pass the limit of {} sequences in flight (the gateway's max_sequences)", max_sequences_);
   for (const auto& choice : choices)
-    in_flight_.insert(choice.sequence.id());
+    (is_idle ? idle_in_flight_ : in_flight_).insert(choice.sequence.id());
   // Posted under the lock, so that it reaches the actor before the end of a drain does.
   context_->post([this, choices = std::move(choices)]() mutable {
     for (auto& choice : choices) {
@@ -185,6 +189,7 @@ bool gateway_node::await(const std::function<bool(const dynamo::topology&)>& con
 void gateway_node::drain(std::chrono::milliseconds timeout) {
   std::unique_lock lock{mutex_};
   draining_ = true;
+  context_->post([this] { tracker_.drop_idle([](replica_id) { return true; }); });
   if (!in_flight_.empty())
     spdlog::info("stopping: {} running sequences have {}ms to finish", in_flight_.size(), timeout.count());
   changed_.wait_for(lock, timeout, [this] { return in_flight_.empty(); });
@@ -200,6 +205,7 @@ void gateway_node::drain(std::chrono::milliseconds timeout) {
 
 void gateway_node::free_place(sequence_id id) {
   const std::lock_guard lock{mutex_};
+  idle_in_flight_.erase(id);
   if (in_flight_.erase(id) > 0 && in_flight_.empty())
     changed_.notify_all();
 }

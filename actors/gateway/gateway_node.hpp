@@ -19,6 +19,8 @@ namespace dynamo {
 /// The gateway actor. It admits sequences from any thread, and keeps a view of the graph that any thread may read.
 class gateway_node final : public node<pb::ToGateway>, public dispatcher {
 public:
+  static constexpr std::size_t max_idle_sequences = 64;
+
   gateway_node(std::shared_ptr<node_context> context, const pb::GatewaySettings& settings);
 
   void on_topology() override;
@@ -59,6 +61,7 @@ private:
   mutable std::condition_variable changed_;
   std::size_t max_sequences_;
   absl::flat_hash_set<sequence_id> in_flight_;
+  absl::flat_hash_set<sequence_id> idle_in_flight_;
   bool draining_ = false;
   bool drained_ = false;
   std::shared_ptr<const service_view> view_ = std::make_shared<const service_view>();

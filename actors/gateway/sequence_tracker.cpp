@@ -22,6 +22,10 @@ constexpr auto settled_attempt = 1s;
 /// Lets the sequences that died with a suspect get under way, so that they do not share its next step too.
 constexpr auto suspect_delay = 100ms;
 
+absl::Status not_worth_another_attempt() {
+  return absl::UnavailableError("idle work has lost its way, and is not sent again");
+}
+
 }  // namespace
 
 void sequence_tracker::configure(const pb::GatewaySettings& settings) {
@@ -32,11 +36,19 @@ void sequence_tracker::configure(const pb::GatewaySettings& settings) {
 void sequence_tracker::submit(pb::Sequence sequence, dispatcher::observer on_update, bool is_first) {
   auto [entry, is_new] = sequences_.try_emplace(sequence.id());
   DYNAMO_ASSERT(is_new);
+  const bool is_idle = sequence.hints().idle();
+  // Idle work takes no turn: coming after each request, it would leave them all to every other replica.
   entry->second = {.sequence = std::move(sequence),
                    .on_update = std::move(on_update),
                    .serial = ++submissions_,
-                   .turn = is_first ? ++requests_ : requests_,
+                   .turn = is_first && !is_idle ? ++requests_ : requests_,
                    .has_place = !is_first};
+  if (is_idle) {
+    context_.post_after(idle_lifetime, [this, id = entry->first] {
+      if (const auto found = sequences_.find(id); found != sequences_.end())
+        drop_if_idle(found->second, absl::DeadlineExceededError("idle work has found no turn"));
+    });
+  }
   start_attempt(entry->second);
 }
 
@@ -62,6 +74,25 @@ void sequence_tracker::fail_all(const absl::Status& cause) {
   }
 }
 
+void sequence_tracker::drop_idle(const std::function<bool(replica_id)>& leaves) {
+  for (auto next = sequences_.begin(); next != sequences_.end();) {
+    auto& entry = next++->second;
+    const auto& now = entry.current;
+    if (entry.sequence.hints().idle() &&
+        (leaves(now.prefill) || leaves(now.decode) || std::ranges::any_of(now.path, leaves) ||
+         !view_->of(entry.sequence.model()).ready))
+      drop_if_idle(entry, not_worth_another_attempt());
+  }
+}
+
+bool sequence_tracker::drop_if_idle(tracked& entry, const absl::Status& cause) {
+  if (!entry.sequence.hints().idle())
+    return false;
+  cancel_attempt(entry);
+  fail(entry, cause);
+  return true;
+}
+
 void sequence_tracker::on_update(replica_id from, pb::SequenceUpdate& update) {
   auto* entry = find_attempt(update.id());
   if (entry == nullptr) {
@@ -71,6 +102,8 @@ void sequence_tracker::on_update(replica_id from, pb::SequenceUpdate& update) {
     return;
   }
   if (update.finish() == pb::MOVED) {
+    if (drop_if_idle(*entry, not_worth_another_attempt()))
+      return;
     if (entry->current.heard)
       entry->kv_source = from;
     entry->sequence.clear_pinned_prefill_worker();
@@ -194,6 +227,8 @@ void sequence_tracker::start_attempt(tracked& entry) {
   ++entry.timer;
   auto& sequence = entry.sequence;
   auto path = view_->choose_path(sequence.model(), entry.turn++);
+  if ((path.empty() || !view_->of(sequence.model()).ready) && drop_if_idle(entry, not_worth_another_attempt()))
+    return;
   entry.held = path.empty();
   if (entry.held) {
     hold(entry);
@@ -285,6 +320,8 @@ void sequence_tracker::end_attempt(tracked& entry) {
 }
 
 void sequence_tracker::retry(tracked& entry, std::span<const replica_id> avoid, bool died) {
+  if (drop_if_idle(entry, not_worth_another_attempt()))
+    return;
   const auto now = context_.now();
   const bool was_heard = entry.current.heard;
   if (entry.setbacks == 0 || now - entry.current.started > settled_attempt) {

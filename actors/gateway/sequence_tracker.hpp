@@ -24,6 +24,9 @@ public:
   /// How far a worker may run ahead of a reader that has paused.
   static constexpr int credit_window = 128;
 
+  /// Idle work that has found no turn in this time is dropped.
+  static constexpr std::chrono::seconds idle_lifetime{30};
+
   explicit sequence_tracker(node_context& context) : context_{context} {}
 
   void configure(const pb::GatewaySettings& settings);
@@ -33,6 +36,8 @@ public:
   void cancel(sequence_id id);
   void set_paused(sequence_id id, bool paused);
   void fail_all(const absl::Status& cause);
+  /// Fails the idle sequences that are with a replica that `leaves`, or whose model has no ready path.
+  void drop_idle(const std::function<bool(replica_id)>& leaves);
 
   void on_update(replica_id from, pb::SequenceUpdate& update);
   void on_assigned(const pb::Assigned& assigned);
@@ -81,6 +86,7 @@ private:
     int new_moves = 0;
   };
 
+  bool drop_if_idle(tracked& entry, const absl::Status& cause);
   void recover(tracked& entry, const topology& before);
   void start_attempt(tracked& entry);
   void hold(tracked& entry);

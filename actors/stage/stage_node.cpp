@@ -49,16 +49,19 @@ void stage_node::receive(pb::ToRouter& message) {
 void stage_node::start_next() {
   if (current_id_ != 0 || waiting_.empty())
     return;
-  current_id_ = waiting_.front().job().sequence().id();
+  const auto awaited =
+      std::ranges::find_if(waiting_, [](const pb::ToRouter& each) { return !each.job().sequence().hints().idle(); });
+  const auto next = awaited != waiting_.end() ? awaited : waiting_.begin();
+  current_id_ = next->job().sequence().id();
   current_cancelled_ = false;
   watchdog_.on_launch();
-  run_([this, message = std::move(waiting_.front())]() mutable {
+  run_([this, message = std::move(*next)]() mutable {
     auto verdict = process(*message.mutable_job()->mutable_sequence());
     context_->post([this, processed = std::move(message), verdict = std::move(verdict)]() mutable {
       finish(std::move(processed), verdict);
     });
   });
-  waiting_.pop_front();
+  waiting_.erase(next);
 }
 
 void stage_node::finish(pb::ToRouter message, const absl::Status& verdict) {

@@ -49,6 +49,10 @@ text_request translate(const request& what) {
       .stop_token_ids = {what.stop_token_ids.begin(), what.stop_token_ids.end()},
       .ignore_eos = what.ignore_eos,
   };
+  result.hints.set_priority(what.priority);
+  result.hints.set_strict_priority(what.strict_priority);
+  result.hints.set_expected_output(what.expected_output);
+  result.hints.set_pin_ms(std::uint64_t{1000} * what.pin_seconds);
   if (!what.messages.empty()) {
     std::vector<std::pair<std::string, std::string>> turns;
     turns.reserve(what.messages.size());
@@ -71,7 +75,8 @@ chunk translate(text_event event, bool with_logprobs) {
   if (event.usage)
     result.usage = {.prompt_tokens = static_cast<int>(event.usage->prompt_tokens),
                     .cached_tokens = static_cast<int>(event.usage->cached_tokens),
-                    .completion_tokens = static_cast<int>(event.usage->completion_tokens)};
+                    .completion_tokens = static_cast<int>(event.usage->completion_tokens),
+                    .pinned_tokens = event.prefill ? static_cast<int>(event.prefill->pin().tokens()) : 0};
   return result;
 }
 

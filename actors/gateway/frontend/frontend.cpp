@@ -191,7 +191,8 @@ absl::StatusOr<std::uint32_t> token_budget(const text_model& model, const text_r
 
 }  // namespace
 
-frontend::frontend(const model_catalog& catalog, const catalog_entry& entry, request_meters meters, dispatcher& graph)
+frontend::frontend(const model_catalog& catalog, const catalog_entry& entry, request_meters meters,
+                   std::shared_ptr<speculator> next_turns, dispatcher& graph)
     : key_{entry.model.key()},
       name_{entry.model.name()},
       model_{entry.text},
@@ -199,10 +200,15 @@ frontend::frontend(const model_catalog& catalog, const catalog_entry& entry, req
       max_pin_ms_{catalog.settings.max_pin_ttl_ms()},
       has_stages_{catalog.has_stages},
       meters_{std::move(meters)},
+      speculator_{std::move(next_turns)},
       graph_{graph} {
-  for (const auto& node : catalog.spec.nodes())
-    if (node.model() == key_)
-      worker_nodes_.push_back(node.name());
+  for (const auto& node : catalog.spec.nodes()) {
+    if (node.model() != key_)
+      continue;
+    worker_nodes_.push_back(node.name());
+    if (const auto size = node.worker().block_size(); size > 0 && (block_size_ == 0 || size < block_size_))
+      block_size_ = size;
+  }
 }
 
 absl::StatusOr<request_handle> frontend::submit(const text_request& what, event_sink sink) const {
@@ -247,6 +253,8 @@ absl::Status frontend::add_choices(const text_request& what, running_request& ru
       pattern.mutable_text()->set_prompt(prompt.text);
       pattern.mutable_text()->set_add_special_tokens(prompt.add_special_tokens);
     }
+    if (chat != nullptr && what.speculative_prefill)
+      running.speculate({model_, *chat, pattern, std::max(block_size_, 1U)}, speculator_);
     const choice_decoder decoder{model_->vocabulary, what, stops, what.echo && raw != nullptr ? prompt.text : ""};
     for (std::int64_t i = 0; i < what.n; ++i) {
       pattern.set_id(random_id());

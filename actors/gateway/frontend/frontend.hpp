@@ -14,6 +14,7 @@
 namespace dynamo {
 
 class running_request;
+class speculator;
 struct catalog_entry;
 struct model_catalog;
 struct text_model;
@@ -46,8 +47,9 @@ private:
 /// Thread-safe.
 class frontend {
 public:
-  /// `graph` must outlive every call to `submit`, and every unfinished request.
-  frontend(const model_catalog& catalog, const catalog_entry& entry, request_meters meters, dispatcher& graph);
+  /// `graph` must outlive it, and every unfinished request.
+  frontend(const model_catalog& catalog, const catalog_entry& entry, request_meters meters,
+           std::shared_ptr<speculator> next_turns, dispatcher& graph);
 
   /// Checks, renders and tokenizes on the calling thread. A request that is wrong (kInvalidArgument) or too long
   /// (kOutOfRange) is refused here and has no events, like one that the dispatcher does not admit.
@@ -72,8 +74,10 @@ private:
   std::shared_ptr<const text_model> model_;
   std::uint32_t max_choices_;
   std::uint64_t max_pin_ms_;
+  std::uint32_t block_size_ = 0;  // The least among its workers.
   bool has_stages_;
   request_meters meters_;
+  std::shared_ptr<speculator> speculator_;
   dispatcher& graph_;
 };
 

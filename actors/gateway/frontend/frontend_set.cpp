@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include "actors/gateway/frontend/speculator.hpp"
 #include "actors/gateway/metrics/graph_series.hpp"
 #include "actors/gateway/metrics/model_meters.hpp"
 
@@ -18,7 +19,8 @@ frontend_set::frontend_set(std::shared_ptr<const model_catalog> catalog, dispatc
     : catalog_{std::move(catalog)},
       graph_{graph},
       gateway_meters_{previous != nullptr ? previous->gateway_meters_
-                                          : std::make_shared<metrics::gateway_meters>(graph)} {
+                                          : std::make_shared<metrics::gateway_meters>(graph)},
+      speculator_{previous != nullptr ? previous->speculator_ : std::make_shared<speculator>(graph)} {
   const auto add_meters = [&](const std::string& name) {
     const bool is_known = previous != nullptr && previous->model_meters_.contains(name);
     return model_meters_[name] =
@@ -27,7 +29,7 @@ frontend_set::frontend_set(std::shared_ptr<const model_catalog> catalog, dispatc
   add_meters(unknown_model);
   for (const auto& entry : catalog_->entries)
     frontends_.push_back(std::make_shared<const frontend>(
-        *catalog_, entry, request_meters{add_meters(entry.model.name()), gateway_meters_}, graph));
+        *catalog_, entry, request_meters{add_meters(entry.model.name()), gateway_meters_}, speculator_, graph));
 }
 
 absl::StatusOr<std::shared_ptr<const frontend>> frontend_set::find(std::string_view name) const {

@@ -38,6 +38,7 @@ private:
   std::shared_ptr<const model_catalog> catalog_;
   dispatcher& graph_;
   std::shared_ptr<metrics::gateway_meters> gateway_meters_;
+  std::shared_ptr<speculator> speculator_;
   std::map<std::string, std::shared_ptr<metrics::model_meters>> model_meters_;  // By name.
   std::vector<std::shared_ptr<const frontend>> frontends_;
 };

@@ -32,6 +32,7 @@ public:
   ~request_account();
 
   const std::string& id() const { return origin_.id; }
+  const request_meters& meters() const { return meters_; }
 
   /// `tokens` of the update's reach the client; a stop string may cut off the rest.
   void on_update(std::uint32_t choice, const pb::SequenceUpdate& update, std::size_t tokens, time_point now);

@@ -85,6 +85,11 @@ void running_request::add_choice(pb::Sequence sequence, choice_decoder decoder, 
   choices_.emplace_back(std::move(sequence), std::move(decoder), counts_prompt);
 }
 
+void running_request::speculate(next_turn turn, std::weak_ptr<speculator> taker) {
+  next_turn_ = std::move(turn);
+  speculator_ = std::move(taker);
+}
+
 absl::Status running_request::start() {
   std::vector<dispatcher::submission> all;
   all.reserve(choices_.size());
@@ -141,8 +146,14 @@ void running_request::on_update(std::uint32_t index, const pb::SequenceUpdate& u
   const bool failed = update.finish() == pb::FAILED && !event.finish;
   if (event.finish)
     finish(current, event);
+  if (next_turn_ && index == 0)
+    next_turn_->add(event);
+  const bool is_complete = event.usage.has_value();
   if (event.finish || !event.tokens.empty())
     sink_(std::move(event));
+  if (is_complete && next_turn_)
+    if (const auto taker = speculator_.lock())
+      taker->offer(*std::move(next_turn_), account_.meters().model);
   if (failed && !cancelled_) {
     const auto error = from_proto(update.error());
     account_.finish(error, now());

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "actors/gateway/frontend/frontend.hpp"
+#include "actors/gateway/frontend/speculator.hpp"
 #include "text/detokenizer.hpp"
 #include "text/stop_matcher.hpp"
 
@@ -49,6 +50,9 @@ public:
   /// Before `start`. `counts_prompt` is true for one choice of each prompt.
   void add_choice(pb::Sequence sequence, choice_decoder decoder, bool counts_prompt);
 
+  /// Before `start`. If the request ends well, `turn` goes to `taker` after the last event.
+  void speculate(next_turn turn, std::weak_ptr<speculator> taker);
+
   absl::Status start();
   /// Ends a request that has not started.
   void refuse(const absl::Status& why);
@@ -82,6 +86,8 @@ private:
   std::mutex events_mutex_;
   request_usage usage_;
   std::size_t finished_choices_ = 0;
+  std::optional<next_turn> next_turn_;
+  std::weak_ptr<speculator> speculator_;  // The dispatcher owns this request, and must outlive the speculator.
 };
 
 }  // namespace dynamo

@@ -73,7 +73,8 @@ struct text_request {
   replica_id decode_worker = 0;
   bool explain_routing = false;
 
-  pb::Hints hints;  ///< The frontend lowers `pin_ms` to the gateway's limit.
+  pb::Hints hints;                   ///< The frontend lowers `pin_ms` to the gateway's limit.
+  bool speculative_prefill = false;  ///< For a chat: have the start of its next turn computed afterwards.
 };
 
 struct scored_token {

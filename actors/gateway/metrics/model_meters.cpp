@@ -78,6 +78,9 @@ void model_meters::expose_traffic(exposition& out) const {
                                     {"drain", &moves}})
     out.counter("dynamo_frontend_model_migration_total", "Times that a sequence has changed workers",
                 with(model, {{"migration_type", type}}), *count);
+  for (std::size_t i = 0; i < speculations_.size(); ++i)
+    out.counter("dynamo_frontend_speculative_prefills_total", "Speculative prefills that have ended or been skipped",
+                with(model, {{"outcome", speculation_names[i]}}), speculations_[i]);
   out.histogram("dynamo_frontend_request_duration_seconds", "Time from a request's arrival to its end", model,
                 request_seconds);
   out.histogram("dynamo_frontend_time_to_first_token_seconds", "Time from a request's arrival to its first token",

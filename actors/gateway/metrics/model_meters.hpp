@@ -2,6 +2,7 @@
 
 #include <prometheus/histogram.h>
 
+#include <array>
 #include <atomic>
 #include <cstdint>
 #include <map>
@@ -25,6 +26,11 @@ struct request_outcome {
 inline constexpr std::string_view cancelled_error = "cancelled";
 inline constexpr std::string_view overload_error = "overload";
 
+/// What has become of a speculative prefill.
+enum class speculation : std::uint8_t { completed, no_gain, too_long, refused, overload, expired, dropped };
+inline constexpr std::array speculation_names{"completed", "no_gain", "too_long", "refused",
+                                              "overload",  "expired", "dropped"};
+
 /// What one gateway has seen of the requests for one model. Thread-safe.
 class model_meters {
 public:
@@ -32,6 +38,7 @@ public:
 
   const std::string& name() const { return name_; }
   void count(const request_outcome& outcome);
+  void count(speculation outcome) { ++speculations_[static_cast<std::size_t>(outcome)]; }
 
   /// The counts of requests by outcome.
   void expose_outcomes(exposition& out) const;
@@ -53,6 +60,7 @@ public:
 
 private:
   const std::string name_;
+  std::array<std::atomic<std::uint64_t>, speculation_names.size()> speculations_{};
   mutable std::mutex mutex_;
   std::map<request_outcome, std::uint64_t> outcomes_;
 };

@@ -68,6 +68,7 @@ void read_agent_hints(const field_reader& fields, const http::request& message, 
   hints.set_priority(priority ? *priority : sensitivity);
   hints.set_strict_priority(strict_priority.value_or(0));
   hints.set_expected_output(first_as<std::uint32_t>({field_number(fields, "osl")}, outcome).value_or(0));
+  fields.read("speculative_prefill", parsed.request.speculative_prefill);
 }
 
 /// Empty unless `ttl` is a positive whole number of seconds, minutes or hours whose milliseconds fit in 63 bits.

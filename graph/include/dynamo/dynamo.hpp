@@ -91,6 +91,10 @@ struct request {
   bool ignore_eos = false;
   bool logprobs = false;
   std::string model;  ///< Its name in the API. Empty is the graph's first.
+  int priority = 0;   ///< Higher goes first.
+  unsigned strict_priority = 0;
+  unsigned expected_output = 0;  ///< Tokens, or 0 if unknown.
+  unsigned pin_seconds = 0;      ///< How long the prompt's KV is to be kept, up to the gateway's `max_pin_ttl`.
 };
 
 enum class finish_reason { stop, length };
@@ -99,6 +103,7 @@ struct token_usage {
   int prompt_tokens = 0;
   int cached_tokens = 0;
   int completion_tokens = 0;
+  int pinned_tokens = 0;  ///< What `pin_seconds` has been granted for.
 };
 
 /// The next piece of a generation.

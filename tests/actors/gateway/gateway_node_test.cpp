@@ -17,6 +17,13 @@ virtual_graph::options limited_to(unsigned sequences) {
   return chosen;
 }
 
+/// Ten minutes of work for a sim worker.
+const outcome& submit_idle(virtual_graph& graph, sequence_id id) {
+  auto sequence = make_sequence(id, counting(10), 120'000);
+  sequence.mutable_hints()->set_idle(true);
+  return graph.submit(sequence);
+}
+
 }  // namespace
 
 TEST_CASE("a paused reader stops its worker within the credit window") {
@@ -106,6 +113,61 @@ TEST_CASE("a stream outlives its worker while there is another, up to a limit") 
     CHECK(graph.gateway().can_serve("").ok() == (workers == 5));
     CHECK(graph.is_idle());
   }
+}
+
+TEST_CASE("idle sequences have places and a lifetime of their own") {
+  virtual_graph graph{1, limited_to(1)};
+  const auto worker = graph.add_worker(pb::DECODE, virtual_graph::sim_of(4000));
+  graph.start();
+  graph.set_frozen(worker, true);
+  const auto& first = submit_idle(graph, 100);
+  for (sequence_id id = 1; id < gateway_node::max_idle_sequences; ++id)
+    CHECK(submit_idle(graph, 100 + id).finish == pb::UNFINISHED);
+  CHECK(absl::IsResourceExhausted(from_proto(submit_idle(graph, 1).error)));
+  const auto& real = graph.submit(make_sequence(2, counting(5), 3));
+  CHECK(graph.load(virtual_graph::gateway_id).active_requests() == 1);
+
+  graph.run_for(sequence_tracker::idle_lifetime + 1ms);
+  CHECK(absl::IsDeadlineExceeded(from_proto(first.error)));
+  graph.set_frozen(worker, false);
+  graph.run_for(1s);
+  CHECK(real.finish == pb::LENGTH);
+  CHECK(graph.is_idle());
+  CHECK(submit_idle(graph, 3).finish == pb::UNFINISHED);
+}
+
+TEST_CASE("an idle sequence is not sent again, and holds up no drain") {
+  for (const int workers : {1, 2}) {
+    for (const bool dies : {false, true}) {
+      virtual_graph graph{1};
+      for (int i = 0; i < workers; ++i)
+        graph.add_worker(pb::DECODE, virtual_graph::sim_of(4000));
+      graph.start();
+      const auto& result = submit_idle(graph, 1);
+      graph.run_until([&] { return !result.tokens.empty(); });
+      const auto worker = result.prefill.decode_worker();
+      if (dies)
+        graph.kill(worker);
+      else
+        graph.drain(worker);
+      graph.run_for(1s);
+      CHECK(absl::IsUnavailable(from_proto(result.error)));
+      CHECK(graph.is_dead(worker));
+      CHECK(graph.is_idle());
+    }
+  }
+}
+
+TEST_CASE("idle sequences between requests do not send all of those one way") {
+  virtual_graph graph{1};
+  graph.add_router();
+  graph.add_worker(pb::DECODE, virtual_graph::sim_of(4000));
+  graph.start();
+  const auto& first = graph.submit(1, counting(5));
+  submit_idle(graph, 2);
+  const auto& second = graph.submit(3, counting(5));
+  graph.run_for(1s);
+  CHECK(first.prefill.routing().router() != second.prefill.routing().router());
 }
 
 }  // namespace dynamo::test

@@ -169,7 +169,8 @@ TEST_CASE("a hint of the wrong type or range is refused by name") {
   };
   for (const std::string field :
        {R"("priority":2147483648)", R"("priority":1.5)", R"("priority":"1")", R"("strict_priority":-1)",
-        R"("strict_priority":4294967296)", R"("latency_sensitivity":"NaN")", R"("osl":-1)", R"("osl":true)"})
+        R"("strict_priority":4294967296)", R"("latency_sensitivity":"NaN")", R"("osl":-1)", R"("osl":true)",
+        R"("speculative_prefill":1)"})
     CHECK(blamed(R"("agent_hints":{)" + field + "}") == "nvext.agent_hints." + field.substr(1, field.find(':') - 2));
   for (const std::string& header : std::vector<std::string>{
            "x-dynamo-request-priority: high", "x-dynamo-request-priority: -2147483649",
