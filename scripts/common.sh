@@ -86,6 +86,25 @@ fetch_etcd() {
   ) </dev/null >&2 || fail "cannot fetch the package etcd-server"
 }
 
+# Debian has no S3 server, so this one comes from conda-forge. Version 4.18 stalls writes for 15 s after it starts.
+fetch_seaweedfs() {
+  local version=4.09
+  local folder=$root/.cache/seaweedfs-$version
+  if [[ ! -x $folder/bin/weed ]]; then
+    if ! command -v micromamba >/dev/null; then
+      command -v weed >/dev/null ||
+        say "the tests of the object store are skipped unless micromamba or SeaweedFS $version is on the PATH"
+      return 0
+    fi
+    say "installing SeaweedFS into $folder"
+    rm -rf "$folder"
+    micromamba create --quiet --yes --prefix "$folder" --override-channels --channel conda-forge "seaweedfs=$version" \
+      </dev/null >&2 || fail "cannot install SeaweedFS $version from conda-forge"
+  fi
+  mkdir -p "$root/.cache/bin"
+  ln -sfn "../seaweedfs-$version/bin/weed" "$root/.cache/bin/weed"
+}
+
 # install_python_packages PURPOSE..., each a file in scripts/requirements/
 install_python_packages() {
   local purpose base=python3

@@ -28,6 +28,7 @@ run_ctest() {
 cd "$root"
 install_packages build test
 fetch_etcd
+fetch_seaweedfs
 configure "$preset" -DDYNAMO_TESTS=ON
 build "$folder"
 

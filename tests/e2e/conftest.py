@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 from harness import AGGREGATED, DISAGGREGATED, MODEL, Server, skip
 
+pytest_plugins = ["seaweed"]
+
 
 def pytest_configure(config):
     if not os.environ.get("DYNAMO_SNAPSHOT_DIR"):
