@@ -58,6 +58,11 @@ struct key_row {
 /// Stores `expression`, in which `v` is the value that was read, in a field of the node's spec.
 #define DYNAMO_STORE(expression) [](pb::NodeSpec& node, const value& v) { node.expression; }
 
+void store_pin_quota(pb::NodeSpec& node, const value& quota) {
+  if (quota.text != "auto")
+    node.mutable_worker()->mutable_tiers()->set_pin_bytes(quota.number);
+}
+
 /// Every key but `kind` and `model`. Choices that stand for an enum are in the order of its values.
 const std::vector<key_row>& key_table() {
   // clang-format off
@@ -77,6 +82,10 @@ const std::vector<key_row>& key_table() {
      DYNAMO_STORE(set_start_timeout_ms(v.number))},
     {"stage_timeout", stages, "10m", duration("10ms", "24h"),
      DYNAMO_STORE(set_stage_timeout_ms(v.number))},
+    {"snapshot", gateways | workers, "true", boolean,
+     DYNAMO_STORE(set_snapshot(v.number != 0))},
+    {"snapshot_dir", gateways | workers, "", folder_path,
+     DYNAMO_STORE(set_snapshot_dir(v.text))},
 
     {"http", gateways, "true", boolean,
      DYNAMO_STORE(mutable_gateway()->set_http(v.number != 0))},
@@ -108,6 +117,8 @@ const std::vector<key_row>& key_table() {
      DYNAMO_STORE(mutable_gateway()->set_max_attempts(v.count()))},
     {"failover_timeout", gateways, "60s", duration("0s", "24h"),
      DYNAMO_STORE(mutable_gateway()->set_failover_timeout_ms(v.number))},
+    {"max_pin_ttl", gateways, "1h", duration("1s", "24h"),
+     DYNAMO_STORE(mutable_gateway()->set_max_pin_ttl_ms(v.number))},
 
     {"policy", routers, "cost", choice({"round-robin", "random", "least-loaded", "dynamo", "product", "cost"}),
      DYNAMO_STORE(mutable_router()->set_policy(v.text))},
@@ -138,6 +149,25 @@ const std::vector<key_row>& key_table() {
      DYNAMO_STORE(mutable_worker()->set_kv_lease_ms(v.number))},
     {"step_timeout", workers, "60s", duration("10ms", "24h"),
      DYNAMO_STORE(mutable_worker()->set_step_timeout_ms(v.number))},
+    {"host_cache", workers, "0", size_or_zero("16TiB"),
+     DYNAMO_STORE(mutable_worker()->mutable_tiers()->set_host_bytes(v.number))},
+    {"disk_cache", workers, "0", size_or_zero("1024TiB"),
+     DYNAMO_STORE(mutable_worker()->mutable_tiers()->set_disk_bytes(v.number))},
+    {"disk_cache_dir", workers, "", folder_path,
+     DYNAMO_STORE(mutable_worker()->mutable_tiers()->set_disk_dir(v.text))},
+    {"object_cache", workers, "0", size_or_zero("1024TiB"),
+     DYNAMO_STORE(mutable_worker()->mutable_tiers()->set_object_bytes(v.number))},
+    {"object_cache_url", workers, "", bucket_address,
+     DYNAMO_STORE(mutable_worker()->mutable_tiers()->set_object_url(v.text))},
+    {"object_cache_region", workers, "us-east-1", region_name,
+     DYNAMO_STORE(mutable_worker()->mutable_tiers()->set_object_region(v.text))},
+    {"pin_quota", workers, "auto", size_or_auto("1024TiB"), store_pin_quota},
+    {"eviction", workers, "reuse", choice({"reuse", "lru"}),
+     DYNAMO_STORE(mutable_worker()->set_eviction(static_cast<pb::Eviction>(v.number)))},
+    {"peer_pull", workers, "true", boolean,
+     DYNAMO_STORE(mutable_worker()->set_peer_pull(v.number != 0))},
+    {"peer_weights", workers, "true", boolean,
+     DYNAMO_STORE(mutable_worker()->set_peer_weights(v.number != 0))},
     {"sim_step", workers, "5ms", duration("0s", "24h"),
      DYNAMO_STORE(mutable_worker()->mutable_sim()->set_step_ms(v.number)), sim_engine},
     {"sim_prefill_rate", workers, "20000", count(1, 1000000000),
@@ -229,6 +259,15 @@ absl::Status resolve_key(const key_row& row, const node_description& node, bool 
   return absl::OkStatus();
 }
 
+/// A tier that has a size must be told where to keep its blocks. Simulated workers keep none.
+absl::Status check_tier(const resolved_node& worker, std::string_view size, std::string_view location,
+                        std::string_view meaning) {
+  if (worker.spec.worker().engine() == pb::SIM || worker.key(size).content.number == 0 ||
+      !worker.key(location).content.text.empty())
+    return absl::OkStatus();
+  return invalid("{}: {} needs {}, {}", worker.place_of(size), size, location, meaning);
+}
+
 }  // namespace
 
 const resolved_key& resolved_node::key(std::string_view name) const {
@@ -253,6 +292,11 @@ absl::StatusOr<resolved_node> resolve_node(const node_description& node) {
   for (const auto& row : key_table()) {
     if (row.suits(result.spec.role()))
       DYNAMO_RETURN_IF_ERROR(resolve_key(row, node, std::ranges::find(declared, row.name) != declared.end(), result));
+  }
+  if (result.is_worker()) {
+    DYNAMO_RETURN_IF_ERROR(check_tier(result, "disk_cache", "disk_cache_dir", "the folder for its files"));
+    DYNAMO_RETURN_IF_ERROR(
+        check_tier(result, "object_cache", "object_cache_url", "such as http://localhost:8333/BUCKET"));
   }
   for (const auto& key : declared) {
     if (const auto* written = node.find(key)) {
@@ -303,8 +347,6 @@ absl::Status refuse_reserved_key(std::string_view key) {
     return unsupported(fmt::format("pipeline parallelism (the key {})", quote(key)));
   if (key.starts_with("tensor_parallel") || key == "tp")
     return unsupported(fmt::format("tensor parallelism (the key {})", quote(key)));
-  if (is_among(key, {"eviction", "peer_pull"}))
-    return unsupported("the key " + quote(key));
   return absl::OkStatus();
 }
 

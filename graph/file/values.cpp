@@ -11,6 +11,7 @@
 #include <span>
 
 #include "base/files.hpp"
+#include "engine/kv/stores/bucket_url.hpp"
 #include "text/chat_template.hpp"
 #include "text/utf8.hpp"
 
@@ -18,6 +19,7 @@ namespace dynamo::graph_file {
 namespace {
 
 constexpr std::size_t max_template_bytes = std::size_t{1} << 20;
+constexpr std::size_t max_region_bytes = 63;
 
 struct unit {
   std::string_view name;
@@ -172,6 +174,18 @@ value_reader size(std::string_view least, std::string_view most) {
   return quantity(size_units, "512MiB", least, most);
 }
 
+value_reader size_or_zero(std::string_view most) {
+  return [read = size("0B", most)](const setting& written) -> absl::StatusOr<value> {
+    return written.text == "0" ? value{written.text} : read(written);
+  };
+}
+
+value_reader size_or_auto(std::string_view most) {
+  return [read = size_or_zero(most)](const setting& written) -> absl::StatusOr<value> {
+    return written.text == "auto" ? value{written.text} : read(written);
+  };
+}
+
 value_reader duration(std::string_view least, std::string_view most) {
   return quantity(duration_units, "10s", least, most);
 }
@@ -219,6 +233,29 @@ absl::StatusOr<value> variable_name(const setting& written) {
   // The text is not quoted, since the likely mistake is to write the secret itself.
   if (!is_made_of(written.text, "_") || absl::ascii_isdigit(static_cast<unsigned char>(written.text.front())))
     return invalid("{} must be the name of an environment variable, not its value", written.key);
+  return value{written.text};
+}
+
+absl::StatusOr<value> folder_path(const setting& written) {
+  if (written.text.empty())
+    return value{};
+  DYNAMO_RETURN_IF_ERROR(one_line(written).status());
+  std::error_code failure;
+  auto folder = std::filesystem::absolute(written.folder / expand_home(written.text), failure).lexically_normal();
+  if (failure)
+    return invalid("{} is relative, and the working directory is unknown: {}", written.key, failure.message());
+  return value{(folder.has_filename() ? folder : folder.parent_path()).string()};
+}
+
+absl::StatusOr<value> bucket_address(const setting& written) {
+  if (!written.text.empty())
+    DYNAMO_RETURN_IF_ERROR(parse_bucket_url(written.text).status());
+  return value{written.text};
+}
+
+absl::StatusOr<value> region_name(const setting& written) {
+  if (!is_made_of(written.text, "-_") || written.text.size() > max_region_bytes)
+    return must_be(written, "the name of a region, such as us-east-1");
   return value{written.text};
 }
 

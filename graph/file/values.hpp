@@ -48,6 +48,12 @@ value_reader count_among(names choices);
 value_reader size(std::string_view least, std::string_view most);
 value_reader duration(std::string_view least, std::string_view most);
 
+/// Zero needs no unit.
+value_reader size_or_zero(std::string_view most);
+
+/// As `size_or_zero`. Only the text tells "auto" from zero.
+value_reader size_or_auto(std::string_view most);
+
 /// Refuses the `reserved` words as not supported.
 value_reader choice(names choices, names reserved = {});
 
@@ -59,6 +65,14 @@ absl::StatusOr<value> one_line(const setting& written);
 
 absl::StatusOr<value> host_name(const setting& written);
 absl::StatusOr<value> variable_name(const setting& written);
+
+/// An absolute path, or nothing. The folder need not exist, so a relative one is always beside the graph file.
+absl::StatusOr<value> folder_path(const setting& written);
+
+/// The URL of a bucket, or nothing.
+absl::StatusOr<value> bucket_address(const setting& written);
+
+absl::StatusOr<value> region_name(const setting& written);
 
 /// Inline Jinja, or the content of the .jinja file that the setting names. Its syntax is checked.
 absl::StatusOr<value> jinja_source(const setting& written);

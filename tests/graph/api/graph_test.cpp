@@ -101,6 +101,14 @@ TEST_CASE("a stage has timeouts, unless its kind takes their names for itself") 
   CHECK(timed.stage().at("stage_timeout") == "10ms");
 }
 
+TEST_CASE("a kind may take the names of the keys of workers") {
+  register_kind("cached", {"disk_cache", "eviction", "snapshot"}, pass_all);
+  const auto staged = three_nodes().node("a", "cached", {{"disk_cache", "big"}, {"eviction", "x"}, {"snapshot", "y"}});
+  const auto node = api_access::spec(graph{staged}.edge("gateway -> a -> router -> decode")).nodes(3);
+  CHECK(node.stage().size() == 3);
+  CHECK(node.stage().at("disk_cache") == "big");
+}
+
 TEST_CASE("a kind cannot take a name or a key that has a meaning") {
   CHECK(fails_with(graph_error([] { register_kind("router", {}, pass_all); }), "built-in kind"));
   CHECK(fails_with(graph_error([] { register_kind("planner", {}, pass_all); }), "built-in kind"));

@@ -22,6 +22,15 @@ Edges:
 )");
 }
 
+TEST_CASE("the reports show the tiers, with their folder in full") {
+  auto written = must(graph_file::load_description(source_path("configs/aggregated.yaml")));
+  REQUIRE(written.set("decode", {.key = "disk_cache", .text = "1GiB"}).ok());
+  REQUIRE(written.set("decode", {.key = "disk_cache_dir", .text = "kv", .folder = "/graphs"}).ok());
+  const auto graph = must(graph_file::validate(written));
+  CHECK(cli::graph_as_text(graph).find("disk_cache 1GiB, disk_cache_dir /graphs/kv\n") != std::string::npos);
+  CHECK(cli::graph_as_json(graph).find(R"("pin_quota":"auto","eviction":"reuse")") != std::string::npos);
+}
+
 TEST_CASE("the reports say which workers serve which model") {
   const auto written = must(graph_file::load_description(source_path("configs/two-models.yaml")));
   const auto graph = must(graph_file::validate(written));

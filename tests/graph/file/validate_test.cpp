@@ -106,6 +106,83 @@ TEST_CASE("some keys go only with one policy or engine") {
         {{with_keys("router", "policy: dynamo, overlap_weight: " + bad), "must be a number from 0 to 1000000"}});
 }
 
+TEST_CASE("by default there are no tiers, and snapshots and peers are used") {
+  const auto spec = must(spec_of(sample));
+  CHECK(spec.nodes(0).gateway().max_pin_ttl_ms() == 3'600'000);
+  for (const auto& node : spec.nodes()) {
+    CHECK(node.snapshot() == (node.role() != pb::ROUTER));
+    CHECK(node.snapshot_dir().empty());
+  }
+  const auto& worker = spec.nodes(3).worker();
+  CHECK(worker.tiers().host_bytes() + worker.tiers().disk_bytes() + worker.tiers().object_bytes() == 0);
+  CHECK(worker.tiers().object_region() == "us-east-1");
+  CHECK_FALSE(worker.tiers().has_pin_bytes());
+  CHECK(worker.eviction() == pb::REUSE);
+  CHECK(worker.peer_pull());
+  CHECK(worker.peer_weights());
+}
+
+TEST_CASE("the keys of the cache reach the spec") {
+  const auto spec = must(spec_of(with_keys(
+      "decode",
+      "host_cache: 1GiB, disk_cache: 2GiB, disk_cache_dir: /kv, object_cache: 3TB, object_cache_region: eu-west-2, "
+      "object_cache_url: 'https://[::1]:9000/kv/a/b', pin_quota: 0, eviction: lru, peer_pull: false, snapshot: false",
+      with_keys("prefill", "pin_quota: 1MiB, peer_weights: false", with_keys("gateway", "max_pin_ttl: 5m")))));
+  CHECK(spec.nodes(0).gateway().max_pin_ttl_ms() == 300'000);
+  CHECK(spec.nodes(2).worker().tiers().pin_bytes() == 1 << 20);
+  CHECK_FALSE(spec.nodes(2).worker().peer_weights());
+  CHECK_FALSE(spec.nodes(3).snapshot());
+  const auto& worker = spec.nodes(3).worker();
+  CHECK(worker.tiers().host_bytes() == 1U << 30U);
+  CHECK(worker.tiers().disk_bytes() == 2U << 30U);
+  CHECK(worker.tiers().disk_dir() == "/kv");
+  CHECK(worker.tiers().object_bytes() == 3'000'000'000'000);
+  CHECK(worker.tiers().object_url() == "https://[::1]:9000/kv/a/b");
+  CHECK(worker.tiers().object_region() == "eu-west-2");
+  CHECK(worker.tiers().has_pin_bytes());
+  CHECK(worker.eviction() == pb::LRU);
+  CHECK_FALSE(worker.peer_pull());
+}
+
+TEST_CASE("a tier with a size needs a place, unless it is simulated") {
+  must(spec_of(with_keys("decode", "disk_cache: 0, disk_cache_dir: kv, object_cache_url: 'http://h/kv'")));
+  must(spec_of(with_keys("decode", "disk_cache: 1GiB, object_cache: 1GiB", with_engine("sim"))));
+  const auto with_url = [](const std::string& url) { return with_keys("decode", "object_cache_url: '" + url + "'"); };
+  check_errors({
+      {with_keys("decode", "disk_cache: 1GiB"), "g:7: disk_cache needs disk_cache_dir"},
+      {with_keys("prefill", "object_cache: 1GiB"), "g:6: object_cache needs object_cache_url"},
+      {with_keys("decode", "host_cache: 1"), "g:7: host_cache needs a unit after '1'"},
+      {with_keys("decode", "eviction: lfu"), "unknown eviction 'lfu'"},
+      {with_keys("decode", "object_cache_region: 'a:b'"), "must be the name of a region"},
+      {with_keys("router", "snapshot: false"), "a key of a gateway, prefill or decode node, not of a router"},
+      {with_url("s3://kv"), "g:7: object_cache_url must have the form http(s)://HOST"},
+      {with_url("http:///kv"), "no valid host and port"},
+      {with_url("http://h:65536/kv"), "no valid host and port"},
+      {with_url("http://h/"), "needs a bucket"},
+      {with_url("http://h/kv/../other"), "must be names of ASCII letters"},
+      {with_url("http://h/kv/a b"), "must be names of ASCII letters"},
+  });
+  for (const std::string url : {"http://me:hunter2@h/kv", "http://me:hunter2/@h/kv", "http://h/kv?key=hunter2"}) {
+    const auto refusal = spec_of(with_url(url)).status();
+    CHECK(fails_with(refusal, "credentials come from AWS_ACCESS_KEY_ID"));
+    CHECK(message_of(refusal).find("hunter2") == std::string::npos);
+  }
+}
+
+TEST_CASE("folders that are yet to be made are relative to the file") {
+  const auto folder_of = [](const std::string& text, const fs::path& beside) {
+    const auto keys = fmt::format("snapshot_dir: '{0}', disk_cache_dir: '{0}'", text);
+    const auto node = must(spec_of(with_keys("decode", keys), beside)).nodes(3);
+    CHECK(node.snapshot_dir() == node.worker().tiers().disk_dir());
+    return node.snapshot_dir();
+  };
+  CHECK(folder_of("../kv/", "/graphs/mine") == "/graphs/kv");
+  CHECK(folder_of("/kv", "/graphs") == "/kv");
+  CHECK(folder_of("kv", {}) == fs::current_path() / "kv");
+  if (const char* home = std::getenv("HOME"))
+    CHECK(folder_of("~/kv", "/graphs") == fs::path{home} / "kv");
+}
+
 TEST_CASE("the shipped graphs are valid") {
   int count = 0;
   for (const auto& file : fs::directory_iterator{source_path("configs")}) {
@@ -202,7 +279,6 @@ TEST_CASE("features that this version lacks are refused by name") {
   check_errors({
       {edited("kind: prefill", "kind: encode"), "g:6: the kind 'encode' is not supported by this version"},
       {with_keys("decode", "engine: vllm"), "the engine 'vllm' is not supported by this version; use native, echo or"},
-      {with_keys("decode", "eviction: lru"), "the key 'eviction' is not supported"},
       {with_keys("decode", "lora: [a, b]"), "LoRA (the key 'lora') is not supported"},
       {with_keys("decode", "pipeline_parallel: 2"), "pipeline parallelism"},
   });

@@ -189,6 +189,17 @@ TEST_CASE("a reload rolls only the changed nodes, one replica at a time") {
   CHECK(std::ranges::includes(rig.ready(""), others));
 }
 
+TEST_CASE("a change to a worker's cache rolls it") {
+  const auto before = paired_graph().set("decode", "disk_cache_dir", "/a");
+  for (const auto& [key, text] : std::map<std::string, std::string>{
+           {"disk_cache", "1GiB"}, {"disk_cache_dir", "/b"}, {"pin_quota", "0"}, {"snapshot", "false"}}) {
+    reconciler_rig rig{before};
+    rig.try_graph(graph{before}.set("decode", key, text));
+    CHECK_MESSAGE(rig.of("decode").size() == 3, key);
+    CHECK(rig.of("prefill").size() == 2);
+  }
+}
+
 TEST_CASE("a trial that fails leaves the graph as it was") {
   reconciler_rig rig{paired_graph()};
   const auto before = rig.of("");
