@@ -2,6 +2,9 @@
 
 A unit is checked again when its source, any header that it includes, its flags, .clang-tidy or the tool changes. Paths
 are taken relative to the checkout, so all checkouts share the results in ~/.cache/dynamo/clang-tidy.
+
+Sources are checked many at a time, as lint_groups.py joins them. One that draws a complaint there is checked again by
+itself, and only that verdict counts.
 """
 
 import argparse
@@ -10,14 +13,17 @@ import functools
 import hashlib
 import json
 import os
+import re
 import shlex
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from pathlib import Path
+
+from lint_groups import JoinedSource, Unit, line_count, make_groups
 
 TIDY = "clang-tidy-19"
 SCAN_DEPS = "clang-scan-deps-19"
@@ -25,14 +31,12 @@ ROOT = Path(__file__).resolve().parent.parent
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "dynamo" / "clang-tidy"
 UNUSED_RESULT_LIFETIME_S = 30 * 24 * 3600
 STARTED_AT = time.time()
-
-
-@dataclass(frozen=True)
-class Unit:
-    source: Path
-    arguments: list[str]
-    # The source and all that it includes.
-    inputs: frozenset[Path]
+SETTINGS = ROOT / ".clang-tidy"
+DRIVER = {ROOT / "scripts/lint_tidy.py", ROOT / "scripts/lint_groups.py"}
+COMPLAINT = re.compile(r"^(.+?):(\d+):\d+: (?:fatal )?error: ", re.MULTILINE)
+# What cmake/cold_build.cmake adds. clang cannot read GCC's precompiled headers.
+COLD_BUILD_FLAGS = re.compile(r" (-Winvalid-pch|-include \"?[^\"]*?cmake_pch\.hxx\"?|--param=ggc-\S+)")
+COMPILE_ERROR = "[clang-diagnostic-error]"
 
 
 @functools.cache
@@ -45,11 +49,16 @@ def content_digest(path: Path) -> str:
     return hashlib.sha256(path.read_bytes()).hexdigest()
 
 
+def flags_of(command: str) -> tuple[str, ...]:
+    """CMake writes "COMPILER FLAG... -o OBJECT -c SOURCE"."""
+    return tuple(shlex.split(command)[1:-4])
+
+
 def read_units(build: Path, files: set[Path], jobs: int) -> list[Unit]:
     """The project's translation units that may bear on `files`."""
     has_headers = any(file.suffix != ".cpp" for file in files)
     entries = [
-        entry
+        entry | {"command": COLD_BUILD_FLAGS.sub("", entry["command"])}
         for entry in json.loads((build / "compile_commands.json").read_text())
         if real_path(entry["file"]) in files or (has_headers and entry["file"].endswith(".cpp"))
     ]
@@ -66,7 +75,8 @@ def read_units(build: Path, files: set[Path], jobs: int) -> list[Unit]:
         for scanned in unit["commands"]
     }
     return [
-        Unit(source := real_path(entry["file"]), shlex.split(entry["command"]), inputs[source]) for entry in entries
+        Unit(source := real_path(entry["file"]), flags_of(entry["command"]), Path(entry["directory"]), inputs[source])
+        for entry in entries
     ]
 
 
@@ -83,25 +93,70 @@ def select_units(units: list[Unit], files: set[Path]) -> list[Unit]:
     return selected
 
 
-def clean_marker(unit: Unit, tool_version: str) -> Path:
+@functools.cache
+def tool_version() -> str:
+    text = subprocess.run([TIDY, "--version"], capture_output=True, text=True, check=True).stdout
+    return text.partition("Host CPU")[0]
+
+
+def clean_marker(unit: Unit) -> Path:
     """The file whose presence says that exactly this input was clean."""
-    configurations = {path for folder in unit.source.parents if (path := folder / ".clang-tidy").exists()}
-    files = [f"{path} {content_digest(path)}" for path in unit.inputs | configurations | {real_path(__file__)}]
+    files = [f"{path} {content_digest(path)}" for path in unit.inputs | DRIVER | {SETTINGS}]
     relative_files = sorted(file.replace(str(ROOT), "") for file in files)
-    relative_arguments = [argument.replace(str(ROOT), "") for argument in unit.arguments]
-    return CACHE / hashlib.sha256(json.dumps([tool_version, relative_arguments, relative_files]).encode()).hexdigest()
+    relative_flags = [flag.replace(str(ROOT), "") for flag in unit.flags]
+    return CACHE / hashlib.sha256(json.dumps([tool_version(), relative_flags, relative_files]).encode()).hexdigest()
 
 
-def check(unit: Unit, build: Path, marker: Path) -> bool:
-    command = [TIDY, "--quiet", f"-p={build}", str(unit.source)]
-    result = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
-    if result.returncode != 0:
-        print(result.stdout or f"{unit.source}: {result.stderr}", end="", flush=True)
+def remember_clean(units: Sequence[Unit]) -> None:
+    for unit in units:
+        # A file that was saved meanwhile may not be the one that the marker stands for.
+        if all(path.stat().st_mtime < STARTED_AT for path in unit.inputs):
+            clean_marker(unit).touch()
+
+
+def run_tidy(source: Path, like: Unit, *more_flags: str) -> str:
+    """What is wrong with `source`, or nothing."""
+    command = [TIDY, "--quiet", f"--config-file={SETTINGS}", str(source), "--", *like.flags, *more_flags]
+    result = subprocess.run(command, cwd=like.folder, capture_output=True, text=True, errors="replace", check=False)
+    return "" if result.returncode == 0 else result.stdout or f"{source}: {result.stderr}\n"
+
+
+def check_alone(unit: Unit) -> bool:
+    if report := run_tidy(unit.source, unit):
+        print(report, end="", flush=True)
         return False
-    # A file that was saved meanwhile may not be the one that the marker stands for.
-    if all(path.stat().st_mtime < STARTED_AT for path in unit.inputs):
-        marker.touch()
+    remember_clean([unit])
     return True
+
+
+def check(units: Sequence[Unit]) -> bool:
+    if len(units) < 2:
+        return all(map(check_alone, units))
+    joined = JoinedSource(units)
+    with tempfile.NamedTemporaryFile("w", suffix=".cpp") as file:
+        file.write(joined.text)
+        file.flush()
+        own_folders = sorted({f"-iquote{unit.source.parent}" for unit in units})
+        report = run_tidy(Path(file.name), units[0], "-ferror-limit=0", *own_folders)
+    places = COMPLAINT.findall(report)
+    suspects = {joined.unit_at(int(line)) for path, line in places if path == file.name}
+    others = [unit for unit in units if unit not in suspects]
+
+    if report and not suspects:
+        if places and COMPILE_ERROR not in report:  # The faults are the headers' own.
+            print(report, end="", flush=True)
+            return False
+        parts = [units[: len(units) // 2], units[len(units) // 2 :]]
+    else:
+        parts = [[unit] for unit in units if unit in suspects]
+        if COMPILE_ERROR in report or any(path != file.name for path, _ in places):
+            parts.append(others)
+        else:
+            remember_clean(others)
+    verdicts = [check(part) for part in parts]
+    if report and all(verdicts):
+        print(f"only when joined with others, which costs time: {report.splitlines()[0]}", flush=True)
+    return all(verdicts)
 
 
 def forget_unused_results() -> None:
@@ -120,20 +175,18 @@ def main() -> int:
 
     files = set(options.files)
     units = select_units(read_units(options.build, files, options.jobs), files)
-    version_text = subprocess.run([TIDY, "--version"], capture_output=True, text=True, check=True).stdout
-    tool_version = version_text.partition("Host CPU")[0]
     CACHE.mkdir(parents=True, exist_ok=True)
+    changed = []
+    for unit in units:
+        if (marker := clean_marker(unit)).exists():
+            marker.touch()
+        else:
+            changed.append(unit)
+    print(f"checking {len(changed)} of {len(units)} translation units; the others are unchanged", flush=True)
 
     with ThreadPoolExecutor(options.jobs) as pool:
-        checks = []
         # The largest first, so that no core idles at the end.
-        for unit in sorted(units, key=lambda unit: -len(unit.inputs)):
-            marker = clean_marker(unit, tool_version)
-            if marker.exists():
-                marker.touch()
-            else:
-                checks.append(pool.submit(check, unit, options.build, marker))
-        print(f"checking {len(checks)} of {len(units)} translation units; the others are unchanged", flush=True)
+        checks = [pool.submit(check, group) for group in sorted(make_groups(changed), key=line_count, reverse=True)]
         try:
             failures = sum(not future.result() for future in checks)
         finally:
