@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.25)
 project(dynamo VERSION 0.1.0 LANGUAGES C CXX)
 
 option(DYNAMO_TESTS "Build the tests, examples and benchmarks" ${PROJECT_IS_TOP_LEVEL})
+option(DYNAMO_COLD_BUILD "Precompile the common headers, for a build that ccache cannot help" OFF)
 set(DYNAMO_SANITIZE "" CACHE STRING "Value for -fsanitize, such as address,undefined")
 
 include(cmake/toolchain.cmake)
@@ -22,4 +23,8 @@ if(DYNAMO_TESTS)
   add_subdirectory(bench)
   add_subdirectory(examples)
   add_subdirectory(tests)
+endif()
+
+if(DYNAMO_COLD_BUILD)
+  include(cmake/cold_build.cmake)
 endif()
