@@ -1,19 +1,19 @@
 #include "engine/kv/eviction/policies.hpp"
 
-#include <set>
-#include <tuple>
+#include "engine/kv/eviction/block_queue.hpp"
+#include "engine/kv/eviction/reuse_policy.hpp"
 
 namespace dynamo {
 namespace {
 
 class lru_order final : public eviction_order {
 public:
-  void insert(block_id id, const block_stamp& stamp) override { blocks_.emplace(stamp.use.when, -stamp.depth, id); }
-  void erase(block_id id, const block_stamp& stamp) override { blocks_.erase({stamp.use.when, -stamp.depth, id}); }
-  block_id victim() override { return std::get<2>(*blocks_.begin()); }
+  void insert(block_id id, const block_stamp& stamp) override { blocks_.insert(id, stamp); }
+  void erase(block_id id, const block_stamp& stamp) override { blocks_.erase(id, stamp); }
+  block_id victim() override { return blocks_.oldest().id; }
 
 private:
-  std::set<std::tuple<std::uint64_t, std::int32_t, block_id>> blocks_;
+  block_queue blocks_;
 };
 
 class lru_policy final : public eviction_policy {
@@ -41,8 +41,8 @@ private:
 
 }  // namespace
 
-std::unique_ptr<eviction_policy> make_eviction_policy(pb::Eviction /*kind*/, int /*block_size*/) {
-  return std::make_unique<lru_policy>();
+std::unique_ptr<eviction_policy> make_eviction_policy(pb::Eviction kind, int /*block_size*/) {
+  return kind == pb::LRU ? std::make_unique<lru_policy>() : make_reuse_policy();
 }
 
 }  // namespace dynamo
