@@ -117,7 +117,7 @@ const std::vector<key_row>& key_table() {
      DYNAMO_STORE(mutable_gateway()->set_max_attempts(v.count()))},
     {"failover_timeout", gateways, "60s", duration("0s", "24h"),
      DYNAMO_STORE(mutable_gateway()->set_failover_timeout_ms(v.number))},
-    {"max_pin_ttl", gateways, "1h", duration("1s", "24h"),
+    {"max_pin_ttl", gateways, "1h", duration("0s", "24h"),
      DYNAMO_STORE(mutable_gateway()->set_max_pin_ttl_ms(v.number))},
 
     {"policy", routers, "cost", choice({"round-robin", "random", "least-loaded", "dynamo", "product", "cost"}),
