@@ -80,15 +80,25 @@ public:
   /// For the log, such as "cpu (AVX2, 2 threads)".
   virtual std::string description() const = 0;
 
+  // Packing. It is done in host memory, so that the result can be saved, shared and sent. Any thread may call these.
+
+  /// Names the arrangement of a packed matrix. Back ends that give the same name take each other's.
+  virtual std::string matrix_layout() const = 0;
+  virtual std::size_t packed_bytes(const matrix_spec& spec) const = 0;
+
+  /// Puts whole rows, in the matrix's dtype and from `first_row` on, into `packed`, which starts as zeros. Threads may
+  /// pack different rows at the same time.
+  virtual void pack(const matrix_spec& spec, int first_row, std::span<const std::byte> rows,
+                    std::span<std::byte> packed) const = 0;
+
   // Set-up.
 
   /// Makes the workspace for steps within these limits. Called once, before the first step.
   virtual absl::Status reserve(const step_limits& limits) = 0;
 
-  virtual absl::StatusOr<std::unique_ptr<device_matrix>> make_matrix(const matrix_spec& spec) = 0;
-
-  /// Packs whole rows, in the matrix's dtype, from `first_row` on. Threads may upload different rows at the same time.
-  virtual absl::Status upload(device_matrix& matrix, int first_row, std::span<const std::byte> rows) = 0;
+  /// `packed` must outlive the matrix. A back end on the host computes from it in place, and any other uploads it.
+  virtual absl::StatusOr<std::unique_ptr<device_matrix>> make_matrix(const matrix_spec& spec,
+                                                                     std::span<const std::byte> packed) = 0;
 
   virtual absl::StatusOr<std::unique_ptr<device_vector>> make_vector(std::span<const float> values) = 0;
   virtual absl::StatusOr<std::unique_ptr<activations>> make_activations(int max_rows, int columns) = 0;

@@ -208,4 +208,9 @@ absl::StatusOr<model_source> resolve_model(const std::string& name, model_parts 
   return model_source{cache.snapshot(commit), commit};
 }
 
+bool can_download(const std::string& name, const hub::settings& options) {
+  std::error_code ignored;
+  return !options.offline && !std::filesystem::exists(hub::expand_home(name), ignored) && hub::parse_name(name).ok();
+}
+
 }  // namespace dynamo

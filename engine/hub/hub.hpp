@@ -31,4 +31,7 @@ struct settings;
 /// The same, with `options` in place of the environment's.
 absl::StatusOr<model_source> resolve_model(const std::string& name, model_parts parts, const hub::settings& options);
 
+/// Whether `resolve_model` would ask the hub for what this host lacks of `name`.
+bool can_download(const std::string& name, const hub::settings& options);
+
 }  // namespace dynamo

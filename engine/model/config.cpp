@@ -297,4 +297,14 @@ absl::StatusOr<model_config> load_model_config(const fs::path& folder) {
   return config;
 }
 
+bool is_within_limits(const model_config& config) {
+  const auto fits = [](int size, int most) { return size >= 1 && size <= most; };
+  return fits(config.context_length, max_positions) && fits(config.vocab_size, max_width) &&
+         fits(config.layers, max_layers) && fits(config.hidden_size, max_width) &&
+         fits(config.intermediate_size, max_width) && fits(config.heads, max_heads) &&
+         fits(config.kv_heads, max_heads) && fits(config.head_size, max_head_size) &&
+         config.heads % config.kv_heads == 0 && 2 * std::ssize(config.rope.frequencies) == config.head_size &&
+         std::ssize(config.windows) == config.layers && std::ranges::min(config.windows) >= 0;
+}
+
 }  // namespace dynamo

@@ -39,4 +39,7 @@ struct model_config {
 /// Refuses, by name, whatever the native engine would compute wrongly.
 absl::StatusOr<model_config> load_model_config(const std::filesystem::path& folder);
 
+/// Whether its sizes are ones that `load_model_config` could have given.
+bool is_within_limits(const model_config& config);
+
 }  // namespace dynamo

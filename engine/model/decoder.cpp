@@ -1,83 +1,43 @@
 #include "engine/model/decoder.hpp"
 
 #include <algorithm>
-#include <array>
 #include <utility>
-
-#include "engine/model/weight_loader.hpp"
 
 namespace dynamo {
 
-absl::StatusOr<decoder> decoder::load(const std::filesystem::path& folder, const model_config& config, backend& device,
-                                      const decoder_options& options) {
-  DYNAMO_ASSIGN_OR_RETURN(auto tensors, open_checkpoint(folder));
-  weight_loader loader{folder, std::move(tensors), device};
-  decoder model{config, device};
-  model.request_weights(loader);
-  DYNAMO_ASSIGN_OR_RETURN(model.fingerprint_, loader.finish(options.loading_threads));
+absl::StatusOr<decoder> decoder::make(const packed_model& weights, backend& device, const decoder_options& options) {
+  decoder model{weights, device};
+  DYNAMO_RETURN_IF_ERROR(model.take_weights(weights));
   DYNAMO_RETURN_IF_ERROR(model.make_activations(options));
   return model;
 }
 
-decoder::decoder(model_config config, backend& device) : config_{std::move(config)}, device_{&device} {}
+decoder::decoder(const packed_model& weights, backend& device)
+    : config_{weights.config()}, device_{&device}, image_{weights.image()} {}
 
-void decoder::request_weights(weight_loader& loader) {
-  const std::string embeddings = "model.embed_tokens.weight";
-  const std::string head = "lm_head.weight";
-  const auto table = [&](const std::string& name) {
-    return loader.matrix({{name, config_.vocab_size}}, config_.hidden_size);
-  };
-  // Tied weights may be saved under either name or both. If the two differ, transformers unties them.
-  const bool tied = config_.tied_embeddings &&
-                    (!loader.has(head) || !loader.has(embeddings) || loader.skip_if_copy(head, embeddings));
-  embeddings_ = table(tied && !loader.has(embeddings) && loader.has(head) ? head : embeddings);
-  for (int index = 0; index < config_.layers; ++index)
-    layers_.push_back(request_layer(loader, index));
-  final_norm_ = loader.vector({{"model.norm.weight", config_.hidden_size}});
-  if (!tied)
-    head_ = table(head);
-
-  loader.skip_suffix("rotary_emb.inv_freq");
-  frequencies_ = loader.constants(config_.rope.frequencies);
-  const std::array scalars{config_.norm_epsilon, config_.rope.amplitude};
-  loader.mix_in(std::as_bytes(std::span{scalars}));
-  loader.mix_in(std::as_bytes(std::span{config_.windows}));
+absl::Status decoder::take_weights(const packed_model& weights) {
+  DYNAMO_ASSIGN_OR_RETURN(embeddings_, weights.matrix("embeddings", *device_));
+  for (int index = 0; index < config_.layers; ++index) {
+    DYNAMO_ASSIGN_OR_RETURN(layers_.emplace_back(), take_layer(weights, index));
+  }
+  DYNAMO_ASSIGN_OR_RETURN(final_norm_, weights.vector("final_norm", *device_));
+  DYNAMO_ASSIGN_OR_RETURN(head_, weights.matrix("head", *device_));
+  DYNAMO_ASSIGN_OR_RETURN(frequencies_, device_->make_vector(config_.rope.frequencies));
+  return absl::OkStatus();
 }
 
-decoder::layer decoder::request_layer(weight_loader& loader, int index) const {
-  const int hidden = config_.hidden_size;
-  const int inner = config_.intermediate_size;
-  const int queries = config_.heads * config_.head_size;
-  const int keys = config_.kv_heads * config_.head_size;
-  const auto weight = [&](std::string_view module, int rows) {
-    return weight_loader::part{fmt::format("model.layers.{}.{}.weight", index, module), rows};
-  };
-  const auto bias = [&](std::string_view module, int rows) {
-    return weight_loader::part{fmt::format("model.layers.{}.{}.bias", index, module), rows};
-  };
-
+absl::StatusOr<decoder::layer> decoder::take_layer(const packed_model& weights, int index) const {
   layer next;
-  next.attention_norm = loader.vector({weight("input_layernorm", hidden)});
-  next.qkv.weights = loader.matrix(
-      {weight("self_attn.q_proj", queries), weight("self_attn.k_proj", keys), weight("self_attn.v_proj", keys)},
-      hidden);
-  next.output.weights = loader.matrix({weight("self_attn.o_proj", hidden)}, queries);
-  next.mlp_norm = loader.vector({weight("post_attention_layernorm", hidden)});
-  next.gate_up.weights =
-      loader.matrix({weight("mlp.gate_proj", inner), weight("mlp.up_proj", inner)}, hidden, /*gated=*/true);
-  next.down.weights = loader.matrix({weight("mlp.down_proj", hidden)}, inner);
-  if (config_.qk_norm) {
-    next.query_norm = loader.vector({weight("self_attn.q_norm", config_.head_size)});
-    next.key_norm = loader.vector({weight("self_attn.k_norm", config_.head_size)});
+  for (const auto& [name, scale] : {std::pair{"attention_norm", &next.attention_norm},
+                                    {"query_norm", &next.query_norm},
+                                    {"key_norm", &next.key_norm},
+                                    {"mlp_norm", &next.mlp_norm}}) {
+    DYNAMO_ASSIGN_OR_RETURN(*scale, weights.vector(fmt::format("{}.{}", index, name), *device_));
   }
-  if (config_.qkv_bias)
-    next.qkv.bias = loader.vector(
-        {bias("self_attn.q_proj", queries), bias("self_attn.k_proj", keys), bias("self_attn.v_proj", keys)});
-  if (config_.output_bias)
-    next.output.bias = loader.vector({bias("self_attn.o_proj", hidden)});
-  if (config_.mlp_bias) {
-    next.gate_up.bias = loader.vector({bias("mlp.gate_proj", inner), bias("mlp.up_proj", inner)});
-    next.down.bias = loader.vector({bias("mlp.down_proj", hidden)});
+  for (const auto& [name, linear] :
+       {std::pair{"qkv", &next.qkv}, {"output", &next.output}, {"gate_up", &next.gate_up}, {"down", &next.down}}) {
+    DYNAMO_ASSIGN_OR_RETURN(linear->weights, weights.matrix(fmt::format("{}.{}", index, name), *device_));
+    DYNAMO_ASSIGN_OR_RETURN(linear->bias, weights.vector(fmt::format("{}.{}.bias", index, name), *device_));
   }
   return next;
 }

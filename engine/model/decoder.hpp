@@ -1,32 +1,23 @@
 #pragma once
 
-#include <filesystem>
 #include <memory>
-#include <string>
 #include <vector>
 
-#include "engine/model/config.hpp"
+#include "engine/model/packed_model.hpp"
 #include "kernels/backend.hpp"
 
 namespace dynamo {
 
-class weight_loader;
-
 struct decoder_options {
   int max_step_tokens = 0;
   int max_step_samples = 0;
-  int loading_threads = 1;
 };
 
 /// The transformer that Llama, SmolLM2, Mistral, Qwen2 and Qwen3 share, on any back end.
 class decoder {
 public:
   /// `device` must outlive the decoder.
-  static absl::StatusOr<decoder> load(const std::filesystem::path& folder, const model_config& config, backend& device,
-                                      const decoder_options& options);
-
-  /// Covers the weights and whatever else changes the logits.
-  const std::string& fingerprint() const { return fingerprint_; }
+  static absl::StatusOr<decoder> make(const packed_model& weights, backend& device, const decoder_options& options);
 
   /// Queues a step, which writes its tokens' KV to `pool` and leaves a row of `logits()` for each of its samples.
   void forward(const step_inputs& step, kv_pool& pool);
@@ -50,10 +41,10 @@ private:
     projection down;
   };
 
-  decoder(model_config config, backend& device);
+  decoder(const packed_model& weights, backend& device);
 
-  void request_weights(weight_loader& loader);
-  layer request_layer(weight_loader& loader, int index) const;
+  absl::Status take_weights(const packed_model& weights);
+  absl::StatusOr<layer> take_layer(const packed_model& weights, int index) const;
   absl::Status make_activations(const decoder_options& options);
 
   rms_norm norm(const std::unique_ptr<device_vector>& scale) const { return {scale.get(), config_.norm_epsilon}; }
@@ -63,7 +54,7 @@ private:
 
   model_config config_;
   backend* device_;
-  std::string fingerprint_;
+  snapshot image_;  // The matrices may lie in it.
 
   std::unique_ptr<device_matrix> embeddings_;
   std::unique_ptr<device_vector> frequencies_;

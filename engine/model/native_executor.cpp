@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <utility>
 
-#include "engine/model/config.hpp"
 #include "engine/model/decoder.hpp"
+#include "engine/model/weight_loader.hpp"
 #include "kernels/cpu/backend.hpp"
 
 namespace dynamo {
@@ -37,12 +37,12 @@ void assert_valid(const batch_plan& plan, const step_limits& limits, const kv_la
 class native_executor final : public executor {
 public:
   native_executor(std::unique_ptr<backend> device, decoder model, std::unique_ptr<kv_pool> pool,
-                  const step_limits& limits)
+                  const step_limits& limits, std::string fingerprint)
       : device_{std::move(device)},
         model_{std::move(model)},
         pool_{std::move(pool)},
         limits_{limits},
-        info_{.weights_fingerprint = model_.fingerprint(),
+        info_{.weights_fingerprint = std::move(fingerprint),
               .context_length = limits.context_length,
               .vocab_size = limits.vocab_size,
               .device = device_->description(),
@@ -54,6 +54,7 @@ public:
   ~native_executor() override { device_->synchronize(); }
 
   const executor_info& info() const override { return info_; }
+  void set_calibration(std::vector<timed_step> steps) { info_.calibration = std::move(steps); }
   std::span<std::byte> kv_memory() override { return pool_->memory(); }
 
   void launch(const batch_plan& plan, completion done) override {
@@ -97,30 +98,55 @@ absl::StatusOr<dtype> parse_kv_dtype(const std::string& name) {
   return invalid("the KV cache's dtype must be f16 or f32, not {}", name);
 }
 
-}  // namespace
+/// All of an executor but its model. None of it takes memory yet.
+struct empty_device {
+  std::unique_ptr<backend> device;
+  std::unique_ptr<kv_pool> pool;
+  step_limits limits;
+};
 
-absl::StatusOr<std::unique_ptr<executor>> make_native_executor(const std::filesystem::path& folder,
-                                                               const executor_options& options) {
+absl::StatusOr<empty_device> make_device(const model_config& config, const executor_options& options) {
   if (options.max_step_tokens < 1 || options.max_step_sequences < 1)
     return invalid("a step must have room for at least one token and one sequence");
   DYNAMO_ASSIGN_OR_RETURN(const auto kv_type, parse_kv_dtype(options.kv_dtype));
-  DYNAMO_ASSIGN_OR_RETURN(const auto config, load_model_config(folder));
   const step_limits limits{.tokens = options.max_step_tokens,
                            .sequences = options.max_step_sequences,
                            .samples = options.max_step_sequences,
                            .context_length = config.context_length,
                            .vocab_size = config.vocab_size,
                            .attention = {config.heads, config.kv_heads, config.head_size}};
-
   DYNAMO_ASSIGN_OR_RETURN(auto device,
                           make_cpu_backend({options.cpu.threads, options.cpu.cores, options.cpu.may_spin}));
-  // The pool comes first because it costs nothing yet, and a wrong size should not wait for the weights.
   const kv_spec spec{kv_type, config.layers, limits.attention, options.block_size, options.kv_cache_bytes};
   DYNAMO_ASSIGN_OR_RETURN(auto pool, device->make_kv_pool(spec));
-  const decoder_options sizes{limits.tokens, limits.samples, options.cpu.threads};
-  DYNAMO_ASSIGN_OR_RETURN(auto model, decoder::load(folder, config, *device, sizes));
+  return empty_device{std::move(device), std::move(pool), limits};
+}
+
+}  // namespace
+
+absl::Status check_native_options(const model_config& config, const executor_options& options) {
+  return make_device(config, options).status();
+}
+
+absl::StatusOr<std::unique_ptr<executor>> make_native_executor(const packed_model& weights,
+                                                               const executor_options& options,
+                                                               const calibration_options& calibration) {
+  DYNAMO_ASSIGN_OR_RETURN(auto parts, make_device(weights.config(), options));
+  auto& [device, pool, limits] = parts;
+  DYNAMO_ASSIGN_OR_RETURN(auto model, decoder::make(weights, *device, {limits.tokens, limits.samples}));
   DYNAMO_RETURN_IF_ERROR(device->reserve(limits));
-  return std::make_unique<native_executor>(std::move(device), std::move(model), std::move(pool), limits);
+  auto made = std::make_unique<native_executor>(std::move(device), std::move(model), std::move(pool), limits,
+                                                weights.fingerprint());
+  DYNAMO_ASSIGN_OR_RETURN(auto steps, calibrate(*made, options, calibration));
+  made->set_calibration(std::move(steps));
+  return made;
+}
+
+absl::StatusOr<std::unique_ptr<executor>> make_native_executor(const std::filesystem::path& folder,
+                                                               const executor_options& options) {
+  DYNAMO_ASSIGN_OR_RETURN(const auto packer, make_cpu_backend({}));
+  DYNAMO_ASSIGN_OR_RETURN(const auto weights, pack_in_memory(folder, *packer, {options.cpu.threads}));
+  return make_native_executor(weights, options, {});
 }
 
 }  // namespace dynamo

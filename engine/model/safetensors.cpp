@@ -7,7 +7,6 @@
 #include <bit>
 #include <cerrno>
 #include <nlohmann/json.hpp>
-#include <set>
 #include <utility>
 
 #include "base/json.hpp"
@@ -151,7 +150,7 @@ absl::Status stored_tensor::read(std::uint64_t offset, std::span<std::byte> to) 
   return read_exactly(*file, file_offset + offset, to);
 }
 
-absl::StatusOr<checkpoint> open_checkpoint(const fs::path& folder) {
+absl::StatusOr<std::set<std::string>> checkpoint_files(const fs::path& folder) {
   std::set<std::string> files{"model.safetensors"};
   if (std::error_code ignored; !fs::exists(fs::symlink_status(folder / *files.begin(), ignored))) {
     const auto index = folder / "model.safetensors.index.json";
@@ -160,8 +159,13 @@ absl::StatusOr<checkpoint> open_checkpoint(const fs::path& folder) {
                         "{} has neither model.safetensors nor model.safetensors.index.json, and no other format of "
                         "weights is supported",
                         folder.string());
-    DYNAMO_ASSIGN_OR_RETURN(files, list_shards(index));
+    return list_shards(index);
   }
+  return files;
+}
+
+absl::StatusOr<checkpoint> open_checkpoint(const fs::path& folder) {
+  DYNAMO_ASSIGN_OR_RETURN(const auto files, checkpoint_files(folder));
   checkpoint tensors;
   for (const auto& name : files)
     DYNAMO_RETURN_IF_ERROR(add_file(folder / name, tensors));

@@ -6,6 +6,7 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <set>
 #include <span>
 #include <string>
 #include <vector>
@@ -37,7 +38,10 @@ struct stored_tensor {
 
 using checkpoint = std::map<std::string, stored_tensor>;
 
-/// Reads the header of model.safetensors, or those of the shards that model.safetensors.index.json names.
+/// model.safetensors, or else the shards that model.safetensors.index.json names.
+absl::StatusOr<std::set<std::string>> checkpoint_files(const std::filesystem::path& folder);
+
+/// Reads the headers of those files.
 absl::StatusOr<checkpoint> open_checkpoint(const std::filesystem::path& folder);
 
 /// A name from a model file as it may appear in a message: quoted, escaped and short.

@@ -27,7 +27,12 @@ struct buffer final : Interface {
   View view;
 };
 
-using matrix_buffer = buffer<device_matrix, packed_matrix>;
+struct matrix_buffer final : device_matrix {
+  explicit matrix_buffer(const packed_matrix& borrowed) : view{borrowed} {}
+
+  packed_matrix view;
+};
+
 using vector_buffer = buffer<device_vector, float_rows>;
 using rows_buffer = buffer<activations, float_rows>;
 
@@ -58,7 +63,7 @@ kv_view view_of(const kv_pool& pool, int layer) {
 
 /// Transposes rows of a checkpoint into panels, in patches that fit the nearest cache.
 template <std::size_t ElementBytes>
-void pack_rows(const packed_matrix& matrix, int first_row, std::span<const std::byte> rows) {
+void pack_rows(const packed_matrix& matrix, int first_row, std::span<const std::byte> rows, std::byte* packed) {
   constexpr int patch_inputs = 256;
   const std::size_t row_bytes = matrix.inputs * ElementBytes;
   const std::size_t step_bytes = matrix.panel_width() * ElementBytes;
@@ -67,7 +72,7 @@ void pack_rows(const packed_matrix& matrix, int first_row, std::span<const std::
     const int inputs = std::min(patch_inputs, matrix.inputs - first_input);
     for (int row = 0; row < count; ++row) {
       const std::byte* from = rows.data() + row * row_bytes + first_input * ElementBytes;
-      std::byte* to = matrix.data + matrix.first_element(first_row + row) * ElementBytes + first_input * step_bytes;
+      std::byte* to = packed + matrix.first_element(first_row + row) * ElementBytes + first_input * step_bytes;
       for (int input = 0; input < inputs; ++input)
         std::memcpy(to + input * step_bytes, from + input * ElementBytes, ElementBytes);
     }
@@ -102,20 +107,24 @@ public:
     return absl::OkStatus();
   }
 
-  absl::StatusOr<std::unique_ptr<device_matrix>> make_matrix(const matrix_spec& spec) override {
-    packed_matrix matrix{
-        .type = spec.type, .outputs = spec.rows, .inputs = spec.columns, .gated = spec.gated, .lanes = kernels_.lanes};
-    DYNAMO_ASSIGN_OR_RETURN(auto memory,
-                            arena_.allocate(matrix.panels() * matrix.panel_elements() * size_of(spec.type)));
-    matrix.data = memory.get();
-    return std::make_unique<matrix_buffer>(std::move(memory), matrix);
+  std::string matrix_layout() const override { return fmt::format("cpu panels of 2x{}", kernels_.lanes); }
+
+  std::size_t packed_bytes(const matrix_spec& spec) const override {
+    const auto matrix = arrange(spec);
+    return matrix.panels() * matrix.panel_elements() * size_of(spec.type);
   }
 
-  absl::Status upload(device_matrix& matrix, int first_row, std::span<const std::byte> rows) override {
-    const auto& packed = view_of(matrix);
-    DYNAMO_ASSERT(first_row + rows.size() / (packed.inputs * size_of(packed.type)) <= std::size_t(packed.outputs));
-    (packed.type == dtype::f32 ? pack_rows<4> : pack_rows<2>)(packed, first_row, rows);
-    return absl::OkStatus();
+  void pack(const matrix_spec& spec, int first_row, std::span<const std::byte> rows,
+            std::span<std::byte> packed) const override {
+    DYNAMO_ASSERT(packed.size() == packed_bytes(spec));
+    DYNAMO_ASSERT(first_row + rows.size() / (spec.columns * size_of(spec.type)) <= std::size_t(spec.rows));
+    (spec.type == dtype::f32 ? pack_rows<4> : pack_rows<2>)(arrange(spec), first_row, rows, packed.data());
+  }
+
+  absl::StatusOr<std::unique_ptr<device_matrix>> make_matrix(const matrix_spec& spec,
+                                                             std::span<const std::byte> packed) override {
+    DYNAMO_ASSERT(packed.size() == packed_bytes(spec));
+    return std::make_unique<matrix_buffer>(arrange(spec, packed.data()));
   }
 
   absl::StatusOr<std::unique_ptr<device_vector>> make_vector(std::span<const float> values) override {
@@ -224,6 +233,10 @@ public:
   void synchronize() override { stream_.synchronize(); }
 
 private:
+  packed_matrix arrange(const matrix_spec& spec, const std::byte* data = nullptr) const {
+    return {data, spec.type, spec.rows, spec.columns, spec.gated, kernels_.lanes};
+  }
+
   template <class Buffer>
   absl::StatusOr<std::unique_ptr<Buffer>> make_rows(int rows, int columns) {
     // One more vector lets a load start at any column, and keeps the rows of a tile out of each other's cache sets.

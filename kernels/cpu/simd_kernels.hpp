@@ -33,9 +33,10 @@ struct float_rows {
 };
 
 /// Weights in panels of `2 * lanes` outputs. A panel is stored input by input, so a product reads it once from start to
-/// end, and each lane adds up its own output in the order of the inputs.
+/// end, and each lane adds up its own output in the order of the inputs. Snapshots hold this arrangement, so a
+/// change to it needs a new `matrix_layout`.
 struct packed_matrix {
-  std::byte* data = nullptr;
+  const std::byte* data = nullptr;
   dtype type = dtype::f32;
   int outputs = 0;  ///< Gates count.
   int inputs = 0;

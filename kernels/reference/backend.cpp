@@ -224,19 +224,26 @@ public:
 
   absl::Status reserve(const step_limits& /*limits*/) override { return absl::OkStatus(); }
 
-  absl::StatusOr<std::unique_ptr<device_matrix>> make_matrix(const matrix_spec& spec) override {
+  std::string matrix_layout() const override { return "rows"; }
+
+  std::size_t packed_bytes(const matrix_spec& spec) const override {
+    return size_of(spec.type) * spec.rows * spec.columns;
+  }
+
+  void pack(const matrix_spec& spec, int first_row, std::span<const std::byte> rows,
+            std::span<std::byte> packed) const override {
+    std::ranges::copy(rows, packed.subspan(size_of(spec.type) * first_row * spec.columns).begin());
+  }
+
+  absl::StatusOr<std::unique_ptr<device_matrix>> make_matrix(const matrix_spec& spec,
+                                                             std::span<const std::byte> packed) override {
     auto matrix = std::make_unique<plain_matrix>();
     matrix->spec = spec;
     matrix->rows.assign(spec.rows, floats(spec.columns));
+    for (std::size_t index = 0; auto& row : matrix->rows)
+      for (auto& weight : row)
+        weight = load_element(spec.type, packed.data(), index++);
     return matrix;
-  }
-
-  absl::Status upload(device_matrix& matrix, int first_row, std::span<const std::byte> rows) override {
-    auto& target = static_cast<plain_matrix&>(matrix);
-    const std::size_t columns = target.spec.columns;
-    for (std::size_t i = 0; i < rows.size() / size_of(target.spec.type); ++i)
-      target.rows[first_row + i / columns][i % columns] = load_element(target.spec.type, rows.data(), i);
-    return absl::OkStatus();
   }
 
   absl::StatusOr<std::unique_ptr<device_vector>> make_vector(std::span<const float> values) override {

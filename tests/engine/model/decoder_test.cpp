@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "base/json.hpp"
+#include "engine/model/weight_loader.hpp"
 #include "kernels/cpu/backend.hpp"
 #include "kernels/reference/backend.hpp"
 #include "tiny_model.hpp"
@@ -30,7 +31,7 @@ logit_rows compute_logits(backend& device, const std::filesystem::path& folder, 
   const int length = static_cast<int>(prompt.size());
   const int most_samples = static_cast<int>(positions.size());
   const attention_shape shape{config.heads, config.kv_heads, config.head_size};
-  auto model = must(decoder::load(folder, config, device, {chunk, most_samples, 2}));
+  auto model = must(decoder::make(must(pack_in_memory(folder, device, {2})), device, {chunk, most_samples}));
   REQUIRE(device.reserve({chunk, 1, most_samples, length, config.vocab_size, shape}).ok());
   const auto pool = must(device.make_kv_pool({kv, config.layers, shape, 16, std::uint64_t{128} << 20U}));
   std::vector<std::int32_t> ascending(length);
@@ -77,8 +78,7 @@ absl::StatusOr<std::string> fingerprint_of(const tiny_model& model, int threads 
   const scratch_folder folder;
   model.save(folder);
   const auto device = must(make_cpu_backend({}));
-  DYNAMO_ASSIGN_OR_RETURN(const auto loaded, decoder::load(folder.path(), must(load_model_config(folder.path())),
-                                                           *device, {1, 1, threads}));
+  DYNAMO_ASSIGN_OR_RETURN(const auto loaded, pack_in_memory(folder.path(), *device, {threads}));
   return loaded.fingerprint();
 }
 

@@ -63,8 +63,24 @@ step_limits limits_for(attention_shape shape = {1, 1, 2}) {
   return {.tokens = 2048, .sequences = 8, .samples = 8, .context_length = 1024, .vocab_size = 64, .attention = shape};
 }
 
-/// Uploads in two pieces, the later one first.
-std::unique_ptr<device_matrix> random_matrix(backend& device, dice& random, const matrix_spec& spec) {
+struct owned_matrix {
+  std::vector<std::byte> packed;
+  std::unique_ptr<device_matrix> matrix;
+
+  const device_matrix& operator*() const { return *matrix; }
+};
+
+/// Packs in two pieces, the later one first.
+owned_matrix make_matrix(backend& device, const matrix_spec& spec, std::span<const std::byte> rows, int split) {
+  owned_matrix made{std::vector<std::byte>(device.packed_bytes(spec))};
+  const std::size_t first_bytes = size_of(spec.type) * split * spec.columns;
+  device.pack(spec, split, rows.subspan(first_bytes), made.packed);
+  device.pack(spec, 0, rows.first(first_bytes), made.packed);
+  made.matrix = must(device.make_matrix(spec, made.packed));
+  return made;
+}
+
+owned_matrix random_matrix(backend& device, dice& random, const matrix_spec& spec) {
   const auto values = random.values(spec.rows * spec.columns, 2 / std::sqrt(static_cast<float>(spec.columns)));
   const std::size_t width = size_of(spec.type);
   std::vector<std::byte> bytes(values.size() * width);
@@ -73,11 +89,7 @@ std::unique_ptr<device_matrix> random_matrix(backend& device, dice& random, cons
         spec.type == dtype::f16 ? float_to_f16(values[i]) : std::bit_cast<std::uint32_t>(values[i]) >> (32 - 8 * width);
     std::memcpy(&bytes[i * width], &bits, width);
   }
-  auto matrix = must(device.make_matrix(spec));
-  const int split = random.between(0, spec.rows);
-  REQUIRE(device.upload(*matrix, split, std::span{bytes}.subspan(split * width * spec.columns)).ok());
-  REQUIRE(device.upload(*matrix, 0, std::span{bytes}.first(split * width * spec.columns)).ok());
-  return matrix;
+  return make_matrix(device, spec, bytes, random.between(0, spec.rows));
 }
 
 dtype random_dtype(dice& random) {
@@ -232,9 +244,8 @@ TEST_CASE("the gate is right far from zero") {
     const floats gates{-1e30F, -200, -88, -20, -1e-20F, 0, 20, 70, 200, 1e15F};
     const int rows = static_cast<int>(gates.size());
     REQUIRE(device.reserve(limits_for()).ok());
-    const auto weights = must(device.make_matrix({dtype::f32, 2, 1, true}));
     const floats gate_only{1, 0};
-    REQUIRE(device.upload(*weights, 0, std::as_bytes(std::span{gate_only})).ok());
+    const auto weights = make_matrix(device, {dtype::f32, 2, 1, true}, std::as_bytes(std::span{gate_only}), 0);
     const auto bias = must(device.make_vector(floats{0, 1}));
     const auto in = put(device, gates, 1);
     const auto out = must(device.make_activations(rows, 1));

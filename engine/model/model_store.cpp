@@ -1,0 +1,215 @@
+#include "engine/model/model_store.hpp"
+
+#include <unistd.h>
+
+#include <chrono>
+#include <condition_variable>
+#include <map>
+#include <mutex>
+#include <set>
+#include <utility>
+
+#include "base/checksum.hpp"
+#include "engine/hub/cache.hpp"
+#include "engine/hub/hub.hpp"
+#include "engine/hub/settings.hpp"
+#include "engine/model/safetensors.hpp"
+#include "engine/model/weight_loader.hpp"
+#include "kernels/cpu/backend.hpp"
+
+namespace dynamo {
+namespace {
+
+namespace fs = std::filesystem;
+
+/// A replica that dies while it loads lets the next one go at once. This is for one that is frozen in another program.
+constexpr std::chrono::minutes patience{10};
+
+/// Lets the threads of this process share weights that are in no file.
+class unsaved_weights {
+public:
+  static unsaved_weights& instance() {
+    static auto* all = new unsaved_weights;  // Never destroyed: a thread that loads may outlive main.
+    return *all;
+  }
+
+  std::shared_ptr<const packed_model> find(const snapshot_id& id) {
+    const std::lock_guard lock{mutex_};
+    std::erase_if(held_, [](const auto& entry) { return entry.second.expired(); });
+    const auto found = held_.find({id.name, id.key});
+    return found == held_.end() ? nullptr : found->second.lock();
+  }
+
+  void add(const snapshot_id& id, const std::shared_ptr<const packed_model>& model) {
+    const std::lock_guard lock{mutex_};
+    held_[{id.name, id.key}] = model;
+  }
+
+  /// Waits until no other thread has the turn for these weights, which lasts as long as the result. Null if stopped.
+  std::shared_ptr<void> take_turn(const snapshot_id& id, const std::stop_token& stop) {
+    const name wanted{id.name, id.key};
+    std::unique_lock lock{mutex_};
+    if (!turn_ended_.wait(lock, stop, [&] { return !busy_.contains(wanted); }))
+      return nullptr;
+    busy_.insert(wanted);
+    return {this, [this, wanted](void*) {
+              const std::lock_guard ending{mutex_};
+              busy_.erase(wanted);
+              turn_ended_.notify_all();
+            }};
+  }
+
+private:
+  using name = std::pair<std::string, std::string>;
+
+  std::mutex mutex_;
+  std::condition_variable_any turn_ended_;
+  std::map<name, std::weak_ptr<const packed_model>> held_;
+  std::set<name> busy_;
+};
+
+std::string digest_of(const std::string& text) {
+  return fmt::format("{:016x}", checksum(std::as_bytes(std::span{text})));
+}
+
+/// Empty unless all of them can be read. Hosts that mount one file system get the same.
+std::string identify_files(const fs::path& folder) {
+  const auto names = checkpoint_files(folder);
+  if (!names.ok())
+    return "";
+  std::string all;
+  for (const auto& name : *names) {
+    const auto identity = file_identity(folder / name);
+    if (!identity.ok() || ::access((folder / name).c_str(), R_OK) != 0)
+      return "";
+    all += fmt::format("{} {}\n", name, *identity);
+  }
+  return digest_of(all);
+}
+
+std::string revision_of(const fs::path& folder) {
+  const auto name = folder.filename().string();
+  return folder.parent_path().filename() == "snapshots" && hub::is_commit(name) ? name : "";
+}
+
+}  // namespace
+
+absl::StatusOr<model_store> model_store::open(settings where) {
+  if (where.folder.empty()) {
+    auto offline = hub::settings_from_environment();
+    offline.offline = true;
+    where.folder = resolve_model(where.source, model_parts::text_only, offline).value_or(model_source{}).folder;
+  }
+  DYNAMO_ASSIGN_OR_RETURN(auto packer, make_cpu_backend({}));
+  model_store store{std::move(where), std::move(packer)};
+  if (!store.where_.folder.empty())
+    if (auto status = store.inspect(); !status.ok() && !absl::IsNotFound(status) && !absl::IsPermissionDenied(status))
+      return status;
+  return store;
+}
+
+model_store::model_store(settings where, std::unique_ptr<backend> packer)
+    : where_{std::move(where)}, packer_{std::move(packer)} {}
+
+absl::Status model_store::inspect() {
+  DYNAMO_ASSIGN_OR_RETURN(auto config, load_model_config(where_.folder));
+  origin_.set_architecture(digest_of(architecture_bytes(config)));
+  origin_.set_revision(revision_of(where_.folder));
+  origin_.set_files(identify_files(where_.folder));
+  config_ = std::move(config);
+  return absl::OkStatus();
+}
+
+pb::WeightsKey model_store::wanted() const {
+  pb::WeightsKey key;
+  if (!origin_.files().empty())
+    key.set_standing(pb::WeightsKey::LOADS);
+  else if (can_download(where_.source, hub::settings_from_environment()))
+    key.set_standing(pb::WeightsKey::DOWNLOADS);
+  key.set_layout(packed_layout(*packer_));
+  *key.mutable_origin() = origin_;
+  key.set_since_us(std::chrono::system_clock::now().time_since_epoch() / std::chrono::microseconds{1});
+  return key;
+}
+
+std::optional<held_weights> model_store::restore() const {
+  return identifies_weights(origin_) ? find(id_for(origin_)) : std::nullopt;
+}
+
+absl::StatusOr<held_weights> model_store::load(const std::stop_token& stop) {
+  if (origin_.files().empty()) {
+    auto options = hub::settings_from_environment();
+    options.stop = stop;
+    DYNAMO_ASSIGN_OR_RETURN(const auto found, resolve_model(where_.source, model_parts::everything, options));
+    where_.folder = found.folder;
+  }
+  DYNAMO_RETURN_IF_ERROR(inspect());
+  const auto pack = [&](snapshot_draft& draft) {
+    return pack_checkpoint(where_.folder, config_.value(), *packer_, {where_.threads, stop}, draft);
+  };
+  return obtain(id_for(origin_), pb::Replica::FROM_STORAGE, pack, stop);
+}
+
+absl::StatusOr<held_weights> model_store::receive(const pb::WeightsKey& theirs, snapshot_store::builder fetch,
+                                                  const std::stop_token& stop) const {
+  if (identifies_weights(origin_))
+    return obtain(id_for(origin_), pb::Replica::FROM_PEER, fetch, stop);
+  auto id = id_for(theirs.origin());
+  auto held = find(id);  // The peer may be on this host, and have made its snapshot from files that are gone.
+  if (!held) {
+    // Peers with equal weights may have them from different files.
+    id.key = fmt::format("architecture {}, fingerprint {}", theirs.origin().architecture(), theirs.fingerprint());
+    DYNAMO_ASSIGN_OR_RETURN(held, obtain(id, pb::Replica::FROM_PEER, fetch, stop));
+  }
+  held->key.set_standing(pb::WeightsKey::ON_TRUST);
+  *held->key.mutable_origin() = theirs.origin();
+  return *std::move(held);
+}
+
+snapshot_id model_store::id_for(const pb::WeightsOrigin& origin) const {
+  return {.kind = "weights",
+          .version = packed_model::version,
+          .name = fmt::format("{}\n{}", where_.source, packer_->matrix_layout()),
+          .key = fmt::format("architecture {}, revision {}, files {}", origin.architecture(), origin.revision(),
+                             origin.files())};
+}
+
+std::optional<held_weights> model_store::find(const snapshot_id& id) const {
+  if (auto shared = unsaved_weights::instance().find(id))
+    return hold(std::move(shared), pb::Replica::FROM_PEER);
+  auto image = where_.snapshots.open(id);
+  auto model = image.ok() ? packed_model::open(*std::move(image), *packer_) : image.status();
+  if (!model.ok())
+    return std::nullopt;
+  return hold(std::make_shared<packed_model>(*std::move(model)), pb::Replica::FROM_SNAPSHOT);
+}
+
+absl::StatusOr<held_weights> model_store::obtain(const snapshot_id& id, pb::Replica::Weights source,
+                                                 snapshot_store::builder build, const std::stop_token& stop) const {
+  auto& unsaved = unsaved_weights::instance();
+  const auto turn = unsaved.take_turn(id, stop);
+  if (!turn)
+    return absl::CancelledError("the load was stopped");
+  if (auto shared = unsaved.find(id))
+    return hold(std::move(shared), pb::Replica::FROM_PEER);
+  const auto gives_up = [&stop, deadline = std::chrono::steady_clock::now() + patience] {
+    return stop.stop_requested() || std::chrono::steady_clock::now() > deadline;
+  };
+  DYNAMO_ASSIGN_OR_RETURN(const auto image, where_.snapshots.open_or_build(id, build, gives_up));
+  DYNAMO_ASSIGN_OR_RETURN(auto opened, packed_model::open(image, *packer_));
+  auto model = std::make_shared<const packed_model>(std::move(opened));
+  if (image.file.empty())
+    unsaved.add(id, model);
+  return hold(std::move(model), image.restored ? pb::Replica::FROM_SNAPSHOT : source);
+}
+
+held_weights model_store::hold(std::shared_ptr<const packed_model> model, pb::Replica::Weights source) const {
+  held_weights held{std::move(model), source};
+  held.key.set_standing(pb::WeightsKey::CHECKED);
+  held.key.set_layout(packed_layout(*packer_));
+  *held.key.mutable_origin() = origin_;
+  held.key.set_fingerprint(held.model->fingerprint());
+  return held;
+}
+
+}  // namespace dynamo
