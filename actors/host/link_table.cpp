@@ -9,6 +9,7 @@
 #include <tuple>
 #include <utility>
 
+#include "actors/weights/unfinished.hpp"
 #include "transport/protocol.hpp"
 
 namespace dynamo::host {
@@ -275,12 +276,18 @@ pb::Process link_table::roster() const {
 link_table::merged link_table::merge(time_point now) const {
   merged result;
   auto& members = result.members;
+  absl::flat_hash_set<replica_id> unfinished;
+  const auto add = [&](const pb::Replica& record) {
+    *(is_unfinished(record) ? members.add_expected() : members.add_replicas()) = record;
+    if (is_unfinished(record))
+      unfinished.insert(record.id());
+  };
   for (const auto& [id, record] : locals_)
-    *members.add_replicas() = record;
+    add(record);
   for (const auto& [process, other] : peers_)
     for (const auto& [id, record] : other.roster)
       if (!locals_.contains(id) && result.links.emplace(id, other.link).second)
-        *members.add_replicas() = record;
+        add(record);
 
   const auto is_absent = [&](const pb::Replica& each) {
     return !locals_.contains(each.id()) && !result.links.contains(each.id());
@@ -298,11 +305,13 @@ link_table::merged link_table::merge(time_point now) const {
         *members.add_expected() = successor_of(replica);
         continue;
       }
+      if (unfinished.contains(replica.id()) && !is_unfinished(replica))
+        members.set_linking(true);  // Its next roster is on the way.
       if (gone || !is_absent(replica))
         continue;
       members.set_linking(members.linking() || awaited_.at(replica.id()) > now);
       if (!here && replica.state() != pb::Replica::DRAINING)
-        *members.add_expected() = replica;
+        (*members.add_expected() = replica).clear_weights_key();  // It cannot be asked for them.
     }
   }
   for (auto& replica : *members.mutable_expected())

@@ -20,6 +20,14 @@ void pack(pb::Parcel& parcel, pb::ToWorker& message) {
   *parcel.mutable_to_worker() = std::move(message);
 }
 
+template <class Message>
+bool is_about_weights(const Message& message) {
+  if constexpr (std::is_same_v<Message, pb::ToWorker>)
+    return message.has_weights_ask() || message.has_weights_offer() || message.has_weights_done();
+  else
+    return false;
+}
+
 }  // namespace
 
 template <class Call>
@@ -133,7 +141,9 @@ void shell::receive(std::uint64_t version, envelope message) {
       return;
     }
     const auto hand_over = [this]<class Message>(Message& typed) {
-      if (members_.has(typed.header().from()))
+      const auto from = typed.header().from();
+      // An unfinished worker has a route, but is no member.
+      if (members_.has(from) || (is_about_weights(typed) && view_ && view_->routes.contains(from)))
         std::get<std::shared_ptr<node<Message>>>(logic_)->receive(typed);
     };
     std::visit(hand_over, message);

@@ -27,8 +27,8 @@ constexpr std::array<probe, 4> probes{{{1, 1, 0}, {1, 1, 0}, {8, 1, 31}, {1, 32,
 
 /// Cut down to what the device has room for.
 batch_plan plan_for(const probe& wanted, const executor_info& info, const executor_options& limits) {
-  const auto room = static_cast<int>(
-      std::min<std::int64_t>(info.context_length, std::int64_t{info.kv.blocks} * info.kv.block_size));
+  const auto room =
+      static_cast<int>(std::min<std::int64_t>(info.context_length, std::int64_t{info.kv.blocks} * info.kv.block_size));
   const int tokens = std::min({wanted.tokens, limits.max_step_tokens, room});
   const int first_position = std::min(wanted.first_position, room - tokens);
   const int blocks = (first_position + tokens - 1) / info.kv.block_size + 1;

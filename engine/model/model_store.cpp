@@ -72,6 +72,10 @@ std::string digest_of(const std::string& text) {
   return fmt::format("{:016x}", checksum(std::as_bytes(std::span{text})));
 }
 
+bool is_readable(const fs::path& file) {
+  return ::access(file.c_str(), R_OK) == 0;
+}
+
 /// Empty unless all of them can be read. Hosts that mount one file system get the same.
 std::string identify_files(const fs::path& folder) {
   const auto names = checkpoint_files(folder);
@@ -80,7 +84,7 @@ std::string identify_files(const fs::path& folder) {
   std::string all;
   for (const auto& name : *names) {
     const auto identity = file_identity(folder / name);
-    if (!identity.ok() || ::access((folder / name).c_str(), R_OK) != 0)
+    if (!identity.ok() || !is_readable(folder / name))
       return "";
     all += fmt::format("{} {}\n", name, *identity);
   }
@@ -102,9 +106,8 @@ absl::StatusOr<model_store> model_store::open(settings where) {
   }
   DYNAMO_ASSIGN_OR_RETURN(auto packer, make_cpu_backend({}));
   model_store store{std::move(where), std::move(packer)};
-  if (!store.where_.folder.empty())
-    if (auto status = store.inspect(); !status.ok() && !absl::IsNotFound(status) && !absl::IsPermissionDenied(status))
-      return status;
+  if (const auto& folder = store.where_.folder; !folder.empty() && is_readable(folder / "config.json"))
+    DYNAMO_RETURN_IF_ERROR(store.inspect());
   return store;
 }
 
@@ -196,8 +199,13 @@ absl::StatusOr<held_weights> model_store::obtain(const snapshot_id& id, pb::Repl
     return stop.stop_requested() || std::chrono::steady_clock::now() > deadline;
   };
   DYNAMO_ASSIGN_OR_RETURN(const auto image, where_.snapshots.open_or_build(id, build, gives_up));
-  DYNAMO_ASSIGN_OR_RETURN(auto opened, packed_model::open(image, *packer_));
-  auto model = std::make_shared<const packed_model>(std::move(opened));
+  auto opened = packed_model::open(image, *packer_);
+  if (!opened.ok()) {
+    std::error_code ignored;
+    fs::remove(image.file, ignored);  // Its checksums hold, so it would never be rebuilt.
+    return opened.status();
+  }
+  auto model = std::make_shared<const packed_model>(*std::move(opened));
   if (image.file.empty())
     unsaved.add(id, model);
   return hold(std::move(model), image.restored ? pb::Replica::FROM_SNAPSHOT : source);

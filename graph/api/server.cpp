@@ -85,7 +85,7 @@ struct server::state {
       if (node->role() == pb::GATEWAY)
         gateways.push_back(
             {node->name(), require(gateway_service::listen(spec, *node, set_count, wanted), error_kind::failed)});
-    require(find_models(spec, local, stopping.get_token()), error_kind::failed);
+    require(find_models(spec, local, !where.discovery.empty(), stopping.get_token()), error_kind::failed);
 
     const auto make_gateway = [this](const std::string& name, std::shared_ptr<node_context> context) {
       return std::ranges::find(gateways, name, &gateway::name)->service->make_node(std::move(context));
@@ -108,7 +108,7 @@ struct server::state {
     require_running();
     const auto local = runnable_nodes(spec, where);
     check_same_gateways(local);
-    require(find_models(spec, local, stopping.get_token()), error_kind::failed);
+    require(find_models(spec, local, !where.discovery.empty(), stopping.get_token()), error_kind::failed);
     const auto catalogs = prepare(spec, error_kind::bad_graph);
     require(replicas->begin_trial(plan_host(spec, local)), error_kind::bad_graph);
     const auto started = require(replicas->await_trial(), error_kind::failed);

@@ -61,11 +61,19 @@ host_plan plan_host(const pb::GraphSpec& graph, std::span<const pb::NodeSpec* co
 }
 
 bool same_recipe(const pb::Launch& a, const pb::Launch& b) {
-  return canonical_bytes(a) == canonical_bytes(b);
+  // A model that was absent at the start, and has been downloaded since, is the same model.
+  auto found = a;
+  if (a.models_size() == 1 && b.models_size() == 1 && a.models(0).folder().empty())
+    found.mutable_models(0)->set_folder(b.models(0).folder());
+  return canonical_bytes(found) == canonical_bytes(b);
 }
 
 bool computes(const pb::NodeSpec& node) {
   return is_worker(node.role()) && node.worker().engine() == pb::NATIVE;
+}
+
+bool streams_weights(const pb::NodeSpec& node) {
+  return computes(node) && node.worker().peer_weights();
 }
 
 }  // namespace dynamo

@@ -30,9 +30,13 @@ absl::StatusOr<std::vector<const pb::NodeSpec*>> local_nodes(const pb::GraphSpec
 /// `local` points into `graph`, whose models have their folders.
 host_plan plan_host(const pb::GraphSpec& graph, std::span<const pb::NodeSpec* const> local);
 
+/// `a` is the earlier one.
 bool same_recipe(const pb::Launch& a, const pb::Launch& b);
 
 /// Whether the node's replicas run a model on this host's cores.
 bool computes(const pb::NodeSpec& node);
+
+/// Whether they also take their weights from peers, and give them.
+bool streams_weights(const pb::NodeSpec& node);
 
 }  // namespace dynamo

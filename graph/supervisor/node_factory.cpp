@@ -4,6 +4,7 @@
 
 #include "actors/router/router.hpp"
 #include "actors/stage/stage_node.hpp"
+#include "actors/weights/weights_node.hpp"
 #include "base/task_thread.hpp"
 #include "engine/echo_executor.hpp"
 #include "engine/model/native_executor.hpp"
@@ -15,6 +16,7 @@ namespace dynamo {
 namespace {
 
 using context_ptr = std::shared_ptr<node_context>;
+using announcer = std::function<void(pb::Replica)>;
 
 absl::StatusOr<any_node> make_stage(const pb::Launch& launch, context_ptr context) {
   const auto& spec = launch.node();
@@ -49,29 +51,64 @@ absl::StatusOr<any_node> make_router(const pb::Launch& launch, context_ptr conte
   return std::make_shared<router>(std::move(context), keys, std::move(policy));
 }
 
-absl::StatusOr<any_node> make_worker(const pb::Launch& launch, context_ptr context, pb::Replica& record) {
+absl::StatusOr<any_node> make_native_worker(const pb::Launch& launch, const executor_options& options,
+                                            context_ptr context, pb::Replica& record, announcer announce) {
+  const auto& spec = launch.node();
+  const auto& model = launch.models().empty() ? pb::Model::default_instance() : launch.models(0);
+  const snapshot_store snapshots{spec.snapshot(), spec.snapshot_dir()};
+  DYNAMO_ASSIGN_OR_RETURN(auto store,
+                          model_store::open({model.source(), model.folder(), snapshots, options.cpu.threads}));
+  if (const auto& config = store.config())
+    DYNAMO_RETURN_IF_ERROR(check_native_options(*config, options));
+
+  auto build = [launch, options, snapshots, source = model.source()](
+                   const held_weights& weights, context_ptr inner) -> absl::StatusOr<built_worker> {
+    // A folder that could not take the weights has had its line in the log.
+    const calibration_options timing{weights.model->image().file.empty() ? snapshot_store{} : snapshots, source,
+                                     launch.may_calibrate()};
+    DYNAMO_ASSIGN_OR_RETURN(auto device, make_native_executor(*weights.model, options, timing));
+    built_worker built;
+    DYNAMO_ASSIGN_OR_RETURN(built.logic, assemble_worker(launch, std::move(inner), std::move(device), built.record));
+    return built;
+  };
+  return start_with_weights(std::move(context), std::move(store),
+                            {.name = spec.name(),
+                             .model = spec.model(),
+                             .host = launch.network().host(),
+                             .timeout = std::chrono::milliseconds{spec.worker().kv_lease_ms()},
+                             .gives = spec.worker().peer_weights(),
+                             .seeks = spec.worker().peer_weights() && launch.peers_may_have_weights(),
+                             .build = std::move(build),
+                             .announce = std::move(announce)},
+                            record);
+}
+
+absl::StatusOr<any_node> make_worker(const pb::Launch& launch, context_ptr context, pb::Replica& record,
+                                     announcer announce) {
   const auto& keys = launch.node().worker();
   const auto folder = launch.models().empty() ? std::string{} : launch.models(0).folder();
   auto options = executor_options_for(keys);
   options.cpu = {.threads = static_cast<int>(launch.threads()),
                  .cores = {launch.cores().begin(), launch.cores().end()},
                  .may_spin = launch.may_spin()};
+  if (keys.engine() == pb::NATIVE)
+    return make_native_worker(launch, options, std::move(context), record, std::move(announce));
   std::unique_ptr<executor> device;
   if (keys.engine() == pb::SIM) {
     const sim_timer timer = std::bind_front(&node_context::post_after, context);
     DYNAMO_ASSIGN_OR_RETURN(device, make_sim_executor(folder, options, keys.sim(), timer));
   } else {
-    auto made = keys.engine() == pb::ECHO ? make_echo_executor(options) : make_native_executor(folder, options);
-    DYNAMO_ASSIGN_OR_RETURN(device, std::move(made));
+    DYNAMO_ASSIGN_OR_RETURN(device, make_echo_executor(options));
   }
   return assemble_worker(launch, std::move(context), std::move(device), record);
 }
 
 }  // namespace
 
-absl::StatusOr<any_node> make_node(const pb::Launch& launch, context_ptr context, pb::Replica& record) {
+absl::StatusOr<any_node> make_node(const pb::Launch& launch, context_ptr context, pb::Replica& record,
+                                   announcer announce) {
   if (is_worker(launch.node().role()))
-    return make_worker(launch, std::move(context), record);
+    return make_worker(launch, std::move(context), record, std::move(announce));
   return launch.node().role() == pb::STAGE ? make_stage(launch, std::move(context))
                                            : make_router(launch, std::move(context));
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 
 #include "actors/node.hpp"
@@ -8,9 +9,9 @@
 namespace dynamo {
 
 /// Builds the logic of a stage, router or worker, which for a worker means loading the model. Adds to `record` what
-/// others need to know of it.
-absl::StatusOr<any_node> make_node(const pb::Launch& launch, std::shared_ptr<node_context> context,
-                                   pb::Replica& record);
+/// others need to know of it. A worker that seeks its weights among its peers gives the rest to `announce` later.
+absl::StatusOr<any_node> make_node(const pb::Launch& launch, std::shared_ptr<node_context> context, pb::Replica& record,
+                                   std::function<void(pb::Replica)> announce);
 
 /// Runs an embedding program's code, and turns what it throws into an error.
 template <class Call>

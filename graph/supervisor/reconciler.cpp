@@ -6,6 +6,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "actors/weights/unfinished.hpp"
+#include "actors/weights/weights_search.hpp"
 #include "base/log.hpp"
 
 namespace dynamo {
@@ -55,11 +57,13 @@ void reconciler::on_spawned(replica_id id, int pid) {
 }
 
 void reconciler::on_started(const pb::Replica& record) {
-  if (auto* spot = find(record.id()).spot; spot != nullptr && spot->stage == phase::loading) {
-    spot->stage = phase::started;
+  auto* spot = find(record.id()).spot;
+  if (spot == nullptr || spot->stage >= phase::started)
+    return;
+  spot->stage = is_unfinished(record) ? phase::seeking : phase::started;
+  if (spot->stage == phase::started || may_download(record))  // A download has timeouts of its own.
     spot->due = time_point::max();
-    spot->record = record;
-  }
+  spot->record = record;
 }
 
 void reconciler::on_ready(replica_id id, time_point now) {
@@ -167,6 +171,8 @@ reconciler::snapshot reconciler::view() const {
           member.set_state(pb::Replica::DRAINING);
         else if (spot.stage == phase::ready && spot.rank != standing::on_trial)
           member.set_state(pb::Replica::READY);
+      } else if (!spot.record.weights_key().empty()) {
+        result.members.emplace_back(spot.record).clear_kv_format();  // Unfinished, so that weights can move meanwhile.
       } else if (!loops) {
         *result.directory.add_expected() = spot.record;
       }
@@ -194,6 +200,14 @@ bool reconciler::only_gateways_live() const {
   });
 }
 
+bool reconciler::has_weights(const std::string& model) const {
+  return std::ranges::any_of(nodes_, [&](const auto& entry) {
+    return std::ranges::any_of(entry.second.slots, [&](const slot& spot) {
+      return spot.record.model() == model && !spot.record.weights_key().empty();
+    });
+  });
+}
+
 reconciler::place reconciler::find(replica_id id) {
   for (auto& [name, each] : nodes_)
     for (auto& spot : each.slots)
@@ -212,6 +226,8 @@ void reconciler::end_life(slot& spot, time_point next_launch) {
   spot.record.set_pid(0);
   spot.record.clear_kv_format();
   spot.record.clear_load();
+  spot.record.clear_weights();
+  spot.record.clear_weights_key();
 }
 
 void reconciler::retire(slot& spot, time_point now) {
@@ -227,7 +243,7 @@ void reconciler::retire(slot& spot, time_point now) {
 void reconciler::fail_slow_loads(time_point now) {
   for (auto& [name, each] : nodes_)
     for (auto& spot : each.slots)
-      if (spot.stage == phase::loading && spot.due <= now)
+      if ((spot.stage == phase::loading || spot.stage == phase::seeking) && spot.due <= now)
         on_failed(spot.record.id(),
                   make_error(absl::StatusCode::kDeadlineExceeded, "it has not loaded within its start_timeout of {}ms",
                              spot.recipe->node().start_timeout_ms()),
@@ -309,6 +325,7 @@ void reconciler::launch(slot& spot, time_point now) {
     order.set_threads(spot.cpu.threads);
     order.mutable_cores()->Assign(spot.cpu.cores.begin(), spot.cpu.cores.end());
     order.set_may_spin(spot.cpu.may_spin);
+    order.set_may_calibrate(std::ranges::none_of(nodes_, [](const auto& entry) { return bool{entry.second.recipe}; }));
   }
   spot.stage = phase::loading;
   const milliseconds timeout{order.node().start_timeout_ms()};

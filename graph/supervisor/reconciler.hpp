@@ -71,8 +71,11 @@ public:
   bool is_alive(replica_id id) { return find(id).spot != nullptr; }
   bool only_gateways_live() const;
 
+  /// Whether a replica here can give that model's weights to another.
+  bool has_weights(const std::string& model) const;
+
 private:
-  enum class phase : std::uint8_t { vacant, loading, started, ready };
+  enum class phase : std::uint8_t { vacant, loading, seeking, started, ready };
   enum class standing : std::uint8_t { on_trial, current, outgoing, draining };
 
   /// A place for one replica, which outlasts its lives.
@@ -83,7 +86,8 @@ private:
     backoff restarts;
     phase stage = phase::vacant;
     pb::Replica record;
-    time_point due;  // Vacant: of the launch. Loading: of giving up. Ready: of settling. Draining: of the end.
+    // Vacant: of the launch. Loading or seeking: of giving up. Ready: of settling. Draining: of the end.
+    time_point due;
     time_point obeys_signal = time_point::max();
 
     pb::Role role() const { return recipe->node().role(); }

@@ -15,22 +15,28 @@ namespace dynamo {
 
 void start_replica(const actor_host::starter& start, const pb::Launch& launch, const actor_host::event_sink& events,
                    const actor_host::node_factory& make_gateway) {
-  pb::ToSupervisor event;
-  auto& record = *event.mutable_started();
   const auto role = launch.node().role();
-  const auto make = [&](std::shared_ptr<node_context> context) {
-    return role == pb::GATEWAY ? make_gateway(std::move(context)) : make_node(launch, std::move(context), record);
-  };
-  const auto status = guarded(launch.node().name(), [&] { return start(make); });
-  if (status.ok()) {
-    record.set_id(launch.id());
-    record.set_node(launch.node().name());
+  const auto announce = [events, id = launch.id(), name = launch.node().name(), role](pb::Replica record) {
+    record.set_id(id);
+    record.set_node(name);
     record.set_role(role);
     record.set_pid(::getpid());
+    pb::ToSupervisor event;
+    *event.mutable_started() = std::move(record);
+    events(std::move(event));
+  };
+  pb::Replica record;
+  const auto make = [&](std::shared_ptr<node_context> context) {
+    return role == pb::GATEWAY ? make_gateway(std::move(context))
+                               : make_node(launch, std::move(context), record, announce);
+  };
+  if (const auto status = guarded(launch.node().name(), [&] { return start(make); }); status.ok()) {
+    announce(std::move(record));
   } else {
+    pb::ToSupervisor event;
     *event.mutable_failed() = to_proto(status);
+    events(std::move(event));
   }
-  events(std::move(event));
 }
 
 void prepare_process() {

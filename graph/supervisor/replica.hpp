@@ -6,7 +6,8 @@
 namespace dynamo {
 
 /// Builds a replica in this process and starts its actor, which for a worker means loading the model. `events` gets
-/// `started` or `failed` before this returns. `make_gateway` is used for the gateway alone.
+/// `started` or `failed` before this returns, and later the whole record of a worker that was unfinished.
+/// `make_gateway` is used for the gateway alone.
 void start_replica(const actor_host::starter& start, const pb::Launch& launch, const actor_host::event_sink& events,
                    const actor_host::node_factory& make_gateway = {});
 

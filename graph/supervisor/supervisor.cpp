@@ -14,6 +14,9 @@ namespace {
 /// Every replica reads each directory, so the more there are, the more changes are gathered into one.
 constexpr std::chrono::microseconds pause_for_each_replica{50};
 
+/// Workers look for their weights among the hosts that are known when they start, so etcd gets this long to list them.
+constexpr std::chrono::seconds listing_patience{1};
+
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<supervisor>> supervisor::create(const cluster_options& cluster,
@@ -44,7 +47,10 @@ supervisor::~supervisor() {
 }
 
 absl::Status supervisor::begin_trial(host_plan plan) {
-  const std::lock_guard lock{mutex_};
+  std::unique_lock lock{mutex_};
+  const auto seeks = [](const node_plan& planned) { return streams_weights(planned.recipe.node()); };
+  if (in_cluster_ && std::ranges::any_of(plan.nodes, seeks))
+    stepped_.wait_for(lock, listing_patience, [this] { return knows_hosts_; });
   mark_changed();
   tried_models_ = plan.models;
   tried_nodes_.clear();
@@ -165,6 +171,7 @@ void supervisor::reconcile(std::unique_lock<std::mutex>& lock, time_point now) {
   auto actions = wanted_.step(now);
   for (auto& order : actions.launch) {
     const auto id = order.id();
+    order.set_peers_may_have_weights(in_cluster_ || wanted_.has_weights(order.node().model()));
     lock.unlock();
     const auto pid = runner_->launch(std::move(order), now);
     lock.lock();
@@ -208,6 +215,8 @@ void supervisor::on_hosts(std::vector<pb::Host> others) {
   const std::lock_guard lock{mutex_};
   for (const auto& order : cluster_.update(std::move(others)))
     wanted_.scale(order.node(), std::min(order.replicas(), graph_file::max_replicas));
+  knows_hosts_ = true;
+  stepped_.notify_all();
   log_mismatches();
   mark_changed();
 }

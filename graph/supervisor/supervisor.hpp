@@ -70,6 +70,7 @@ private:
   bool changed_ = false;
   bool ordered_ = false;  // An order has yet to be announced.
   bool in_cluster_ = false;
+  bool knows_hosts_ = false;
   bool finished_ = false;
 
   // The rest belongs to the thread.
