@@ -61,7 +61,7 @@ class Server:
             while not self._healthy():
                 if self._process.poll() is not None or time.perf_counter() - started > START_LIMIT_SECONDS:
                     raise BenchmarkError(f"the server did not become ready:\n{self.log()[-2000:]}")
-                time.sleep(0.01)
+                time.sleep(0.002)
         except BaseException:
             self.__exit__()
             raise

@@ -169,8 +169,8 @@ private:
     worker_ = std::move(built_.logic);
     built_.record.set_weights(weights_.source);
     if (settings_.gives) {
-      source_.emplace(*context_, weights_, settings_.host);
       built_.record.set_weights_key(weights_.key.SerializeAsString());
+      source_.emplace(*context_, weights_.model->image(), built_.record.weights_key(), settings_.host);
     }
     const bool streamed = peer != 0 && weights_.source == pb::Replica::FROM_PEER;
     log(spdlog::level::info,

@@ -16,11 +16,8 @@ constexpr std::size_t pieces_in_flight = 2;
 
 }  // namespace
 
-weights_source::weights_source(node_context& context, const held_weights& weights, std::string host)
-    : context_{context},
-      image_{weights.model->image()},
-      key_{weights.key.SerializeAsString()},
-      host_{std::move(host)} {}
+weights_source::weights_source(node_context& context, snapshot image, std::string key, std::string host)
+    : context_{context}, image_{std::move(image)}, key_{std::move(key)}, host_{std::move(host)} {}
 
 void weights_source::on_ask(replica_id from, const std::string& key) {
   if (key != key_) {

@@ -11,8 +11,8 @@
 #include <string>
 
 #include "actors/node.hpp"
+#include "base/snapshot.hpp"
 #include "base/task_thread.hpp"
-#include "engine/model/model_store.hpp"
 #include "transport/bulk.hpp"
 
 namespace dynamo {
@@ -24,7 +24,7 @@ public:
   /// Others are told to wait. Each reader becomes a source, so the weights spread as a tree.
   static constexpr std::size_t max_readers = 2;
 
-  weights_source(node_context& context, const held_weights& weights, std::string host);
+  weights_source(node_context& context, snapshot image, std::string key, std::string host);
 
   void on_ask(replica_id from, const std::string& key);
   void on_done(replica_id from);

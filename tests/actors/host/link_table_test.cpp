@@ -282,4 +282,24 @@ TEST_CASE_FIXTURE(table_rig, "members are ordered by role, node and id, without 
   CHECK(expected().empty());
 }
 
+TEST_CASE_FIXTURE(table_rig, "a worker that is unfinished can be reached, but is no member until its record is whole") {
+  auto peer = process(1, 1, {7});
+  peer.mutable_replicas(0)->set_weights_key("key");
+  table.set_directory(directory({peer}), now);
+  CHECK(merged().expected(0).weights_key().empty());
+  const auto link = answer(peer);
+  CHECK(members().empty());
+  REQUIRE(expected() == ids{7});
+  CHECK(merged().expected(0).weights_key() == "key");
+  CHECK(table.merge(now).links.contains(7));
+  CHECK_FALSE(merged().linking());
+
+  peer.mutable_replicas(0)->mutable_kv_format();
+  table.set_directory(directory({peer}), now);
+  CHECK(merged().linking());
+  table.set_roster(link, peer, now);
+  CHECK(members() == ids{7});
+  CHECK((expected().empty() && !merged().linking()));
+}
+
 }  // namespace dynamo::test

@@ -1,7 +1,9 @@
 #include <random>
 #include <set>
 
+#include "actors/weights/unfinished.hpp"
 #include "graph/supervisor/reconciler_rig.hpp"
+#include "transport/proto/weights.pb.h"
 
 namespace dynamo::test {
 namespace {
@@ -389,6 +391,53 @@ TEST_CASE("after any history the replicas converge on the last graph") {
     }
     CHECK(rig.live.size() == total);
   }
+}
+
+TEST_CASE("workers can give and seek weights while their trial loads, and only a download escapes start_timeout") {
+  reconciler_rig rig;
+  rig.try_graph(paired_graph().set("decode", "start_timeout", "1s"));
+  const auto announce = [&](replica_id id, pb::WeightsKey::Standing standing) {
+    pb::WeightsKey key;
+    key.set_standing(standing);
+    pb::Replica record;
+    record.set_id(id);
+    record.set_model("model");
+    record.set_weights_key(key.SerializeAsString());
+    if (standing == pb::WeightsKey::CHECKED)
+      record.mutable_kv_format();
+    rig.subject.on_started(record);
+    rig.step();
+  };
+  CHECK(rig.live.at(rig.of("decode")[0]).may_calibrate());
+  CHECK_FALSE(rig.subject.has_weights("model"));
+  announce(rig.of("prefill")[0], pb::WeightsKey::CHECKED);
+  CHECK(rig.subject.has_weights("model"));
+  announce(rig.of("decode")[0], pb::WeightsKey::DOWNLOADS);
+
+  SUBCASE("downloading") {
+    announce(rig.of("decode")[1], pb::WeightsKey::DOWNLOADS);
+    rig.pass(1min);
+    CHECK(std::ranges::count_if(rig.view.members, is_unfinished) == 3);
+    rig.pass_trial();
+    CHECK(std::ranges::none_of(rig.view.members, is_unfinished));
+    rig.kill(rig.of("decode")[0]);
+    CHECK_FALSE(rig.live.at(rig.of("decode")[1]).may_calibrate());
+  }
+  SUBCASE("loading") {
+    announce(rig.of("decode")[1], pb::WeightsKey::LOADS);
+    rig.pass(1s);
+    CHECK(fails_with(rig.subject.trial_outcome().value_or(absl::OkStatus()), "start_timeout"));
+  }
+}
+
+TEST_CASE("a model that has been downloaded since the start does not roll its workers") {
+  auto absent = plan_of(paired_graph()).nodes.back().recipe;
+  auto found = absent;
+  found.mutable_models(0)->set_folder("/cache/one");
+  auto moved = absent;
+  moved.mutable_models(0)->set_folder("/cache/two");
+  CHECK(same_recipe(absent, found));
+  CHECK_FALSE(same_recipe(found, moved));
 }
 
 }  // namespace dynamo::test
