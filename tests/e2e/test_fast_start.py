@@ -272,14 +272,16 @@ def test_a_host_with_an_empty_cache_and_no_hub_joins_a_disaggregated_graph(room,
 
 @pytest.mark.parametrize("fault", ["killed", "frozen", "damaged"])
 def test_a_source_that_fails_in_mid_stream_is_followed_by_storage(room, real_model, expected, fault):
+    """Over TCP, as between hosts. On one host a source that is frozen can still be read."""
     cause = {"killed": "left the graph|UCX", "frozen": "stalled", "damaged": "fails the checksum"}[fault]
     with Hosts(room, real_model) as hosts:
         front = hosts.front()
-        source = hosts.add("decode", files=True).wait()
+        source = hosts.add("decode", files=True, UCX_TLS="tcp").wait()
         if fault == "damaged":
             flip_bytes(weights_file(source.home / "saved"), 100 << 20)
         for _ in range(5):
-            reader = hosts.add("decode", *settings(f"decode.kv_lease={3 if fault == 'frozen' else 60}s"), files=True)
+            lease = settings(f"decode.kv_lease={3 if fault == 'frozen' else 60}s")
+            reader = hosts.add("decode", *lease, files=True, UCX_TLS="tcp")
             if fault == "damaged" or catch_saving(reader.process, reader.home / "saved"):
                 break
             reader.kill()
