@@ -5,7 +5,7 @@ import json
 import openai
 import pytest
 from graphs import write_graph
-from harness import BUILD, Server, eventually, user
+from harness import BUILD, PATIENCE_S, Server, eventually, user
 from prometheus_client.parser import text_string_to_metric_families
 
 BLOCK = 16
@@ -117,7 +117,9 @@ def test_a_speculation_passes_the_stages_and_warms_the_prefill_worker(tmp_path):
     guard = {"kind": "guardrail", "refuse": "</><user>", "redact": "bird"}
     edges = ["gateway -> guard -> router -> prefill -> decode"]
     prefill = {**ECHO, "kind": "prefill"}
-    with Server(graph_in(tmp_path, edges, guard=guard, prefill=prefill), program=BUILD / "examples/guardrail") as server:
+    with Server(
+        graph_in(tmp_path, edges, guard=guard, prefill=prefill), program=BUILD / "examples/guardrail"
+    ) as server:
         server.chat("Tell me of a bird.", max_tokens=30, extra_body={"nvext": SPECULATE})
         eventually(lambda: speculations(server, "refused"), "the stage refuses the speculation")
 
@@ -125,3 +127,15 @@ def test_a_speculation_passes_the_stages_and_warms_the_prefill_worker(tmp_path):
     with Server(graph, program=BUILD / "examples/guardrail") as server:
         found, whole = second_turn(server, "Tell me of a bird, and take your time.", SPECULATE)
         assert found >= whole
+
+
+def test_a_running_speculation_takes_no_place_and_holds_up_no_stop(tmp_path):
+    sim = {"engine": "sim", "sim_step": "0s", "prefill_chunk": BLOCK}
+    nodes = {"prefill": {**sim, "kind": "prefill", "sim_prefill_rate": 100}, "decode": {**sim, "kind": "decode"}}
+    with Server(graph_in(tmp_path, ["gateway -> router -> prefill -> decode"], **nodes)) as server:
+        server.chat("Hi", max_tokens=3000, extra_body={"ignore_eos": True, "nvext": SPECULATE})
+        eventually(lambda: server.replicas("prefill")[0]["kv"]["used_blocks"], "the speculation runs")
+        assert server.replicas("gateway")[0]["active_requests"] == 0
+        server.process.terminate()
+        server.process.wait(PATIENCE_S)
+        assert "running sequences have" not in server.log()

@@ -2,6 +2,8 @@
 #include <thread>
 
 #include "../virtual_graph.hpp"
+#include "actors/gateway/scripted_dispatcher.hpp"
+#include "actors/stage/stage_node.hpp"
 #include "support/environment.hpp"
 #include "transport/error.hpp"
 
@@ -22,6 +24,67 @@ const outcome& submit_idle(virtual_graph& graph, sequence_id id) {
   auto sequence = make_sequence(id, counting(10), 120'000);
   sequence.mutable_hints()->set_idle(true);
   return graph.submit(sequence);
+}
+
+/// A replica of gateway -> guard -> router -> decode, whose ids are 1 to 4. It keeps the jobs that it sends, and its
+/// tasks until they are asked for.
+struct recording_context final : node_context {
+  explicit recording_context(replica_id own) : self{own} {
+    pb::Topology all;
+    for (const auto& [name, role] :
+         {std::pair{"gateway", pb::GATEWAY}, {"guard", pb::STAGE}, {"router", pb::ROUTER}, {"decode", pb::DECODE}}) {
+      if (all.replicas_size() > 0) {
+        auto& edge = *all.add_edges();
+        edge.set_from(all.replicas().rbegin()->node());
+        edge.set_to(name);
+      }
+      auto replica = replica_of(all.replicas_size() + 1, name, role);
+      replica.clear_model();
+      *all.add_replicas() = replica;
+    }
+    graph = topology{all};
+  }
+
+  replica_id id() const override { return self; }
+  time_point now() const override { return {}; }
+  sequence_id fresh_id() override { return ++last_id; }
+  const topology& members() const override { return graph; }
+  void send(replica_id /*to*/, pb::ToGateway /*message*/) override {}
+  void send(replica_id /*to*/, pb::ToWorker /*message*/) override {}
+  void send(replica_id /*to*/, pb::ToRouter message) override {
+    if (message.has_job())
+      jobs.push_back(std::move(message));
+  }
+  void post(std::function<void()> task) override { tasks.push_back(std::move(task)); }
+  void post_after(time_point::duration /*delay*/, std::function<void()> task) override { post(std::move(task)); }
+  void report_ready() override {}
+  void report_drained() override {}
+  void report_failure(const absl::Status& /*cause*/) override {}
+
+  void run_tasks() {
+    for (; !tasks.empty(); tasks.pop_front())
+      tasks.front()();
+  }
+
+  replica_id self;
+  topology graph;
+  sequence_id last_id = 100;
+  std::vector<pb::ToRouter> jobs;
+  std::deque<std::function<void()>> tasks;
+};
+
+/// What reaches the router if `jobs` come all at once to a stage that rewrites each prompt.
+std::vector<pb::ToRouter> through_stage(std::vector<pb::ToRouter> jobs) {
+  const auto context = std::make_shared<recording_context>(2);
+  const auto rewrite = [](const std::string& /*id*/, std::string& prompt, int& /*max_tokens*/) {
+    prompt += '!';
+    return absl::OkStatus();
+  };
+  stage_node stage{context, rewrite, {{"", {}}}, 0ms, [&](auto task) { context->post(std::move(task)); }};
+  for (auto& job : jobs)
+    stage.receive(job);
+  context->run_tasks();
+  return context->jobs;
 }
 
 }  // namespace
@@ -168,6 +231,51 @@ TEST_CASE("idle sequences between requests do not send all of those one way") {
   const auto& second = graph.submit(3, counting(5));
   graph.run_for(1s);
   CHECK(first.prefill.routing().router() != second.prefill.routing().router());
+}
+
+TEST_CASE("hints and the salt reach the router through a stage, also after a failover and a drain") {
+  recording_context context{1};
+  sequence_tracker tracker{context};
+  tracker.configure(virtual_graph::routed_by().gateway);
+  tracker.on_topology(std::make_shared<const service_view>(context.members(), 1));
+  auto sequence = make_sequence(1, {'a'});
+  sequence.mutable_text()->set_prompt("a");
+  sequence.set_cache_salt("tenant");
+  auto& hints = *sequence.mutable_hints();
+  hints.set_strict_priority(1);
+  hints.set_priority(2);
+  hints.set_expected_output(3);
+  hints.set_pin_ms(4);
+  tracker.submit(sequence, [](const auto& update) { CHECK(update.finish() == pb::UNFINISHED); }, true);
+
+  pb::Lost lost;
+  lost.set_id(context.last_id);
+  tracker.on_lost(lost);
+  for (auto update : {tokens_of("b"), tokens_of("", pb::MOVED)}) {
+    update.set_id(context.last_id);
+    tracker.on_update(4, update);
+  }
+  const auto arrived = through_stage(context.jobs);
+  REQUIRE(arrived.size() == 3);
+  for (const auto& each : arrived) {
+    CHECK(each.job().sequence().prompt_size() == 2);
+    CHECK(each.job().sequence().hints().SerializeAsString() == hints.SerializeAsString());
+    CHECK(each.job().sequence().cache_salt() == "tenant");
+  }
+}
+
+TEST_CASE("a stage takes idle sequences last") {
+  std::vector<pb::ToRouter> jobs(5);
+  for (sequence_id id = 1; auto& each : jobs) {
+    each.add_path(3);
+    auto& sequence = *each.mutable_job()->mutable_sequence();
+    sequence.mutable_hints()->set_idle(id % 2 == 0);
+    sequence.set_id(id++);
+  }
+  std::vector<sequence_id> order;
+  for (const auto& each : through_stage(jobs))
+    order.push_back(each.job().sequence().id());
+  CHECK(order == std::vector<sequence_id>{1, 3, 5, 2, 4});
 }
 
 }  // namespace dynamo::test
