@@ -1,61 +1,23 @@
 #include "discovery/local_etcd.hpp"
 
 #include <absl/strings/escaping.h>
-#include <absl/strings/str_split.h>
-#include <fcntl.h>
-#include <netinet/in.h>
-#include <sys/prctl.h>
-#include <sys/wait.h>
 
-#include <csignal>
 #include <nlohmann/json.hpp>
-#include <thread>
 
 #include "base/files.hpp"
 #include "graph/discovery/etcd_connection.hpp"
+#include "support/process.hpp"
 #include "transport/certificates.hpp"
 
 namespace dynamo::test {
-namespace {
 
 namespace fs = std::filesystem;
 using namespace std::chrono_literals;
 
-fs::path etcd_program() {
-  const char* path = std::getenv("PATH");
-  std::vector<std::string> folders = absl::StrSplit(path != nullptr ? path : "", ':');
-  folders.insert(folders.begin(), source_path(".cache/bin"));
-  for (const fs::path folder : folders) {
-    if (::access((folder / "etcd").c_str(), X_OK) == 0)
-      return folder / "etcd";
-  }
-  return {};
-}
-
-/// The child dies with this thread, so that a test that crashes leaves nothing running.
-pid_t spawn(std::vector<std::string> words, const fs::path& log) {
-  std::vector<char*> arguments(words.size() + 1);
-  std::ranges::transform(words, arguments.begin(), [](auto& word) { return word.data(); });
-  const unique_fd output{::open(log.c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0600)};
-  const pid_t pid = ::fork();
-  if (pid == 0) {
-    ::prctl(PR_SET_PDEATHSIG, SIGKILL);
-    ::dup2(output.get(), STDOUT_FILENO);
-    ::dup2(output.get(), STDERR_FILENO);
-    ::close_range(STDERR_FILENO + 1, ~0U, 0);
-    ::execv(arguments.front(), arguments.data());
-    ::_exit(EXIT_FAILURE);
-  }
-  REQUIRE(pid > 0);
-  return pid;
-}
-
-}  // namespace
-
 bool has_etcd() {
-  if (etcd_program().empty())
+  if (find_program("etcd").empty())
     skip("etcd is neither in .cache/bin nor on the PATH");
-  return !etcd_program().empty();
+  return !find_program("etcd").empty();
 }
 
 local_etcd::local_etcd(fs::path certificates) : certificates_{std::move(certificates)} {
@@ -64,7 +26,7 @@ local_etcd::local_etcd(fs::path certificates) : certificates_{std::move(certific
 
 void local_etcd::start() {
   const auto peer = fmt::format("http://127.0.0.1:{}", peer_.number);
-  std::vector<std::string> words{etcd_program(),
+  std::vector<std::string> words{find_program("etcd"),
                                  "--data-dir=" + data().string(),
                                  "--listen-client-urls=" + origin(),
                                  "--advertise-client-urls=" + origin(),
@@ -83,10 +45,7 @@ void local_etcd::start() {
 }
 
 void local_etcd::kill() {
-  if (pid_ == 0)
-    return;
-  ::kill(pid_, SIGKILL);
-  ::waitpid(std::exchange(pid_, 0), nullptr, 0);
+  kill_child(pid_);
 }
 
 std::string local_etcd::origin() const {

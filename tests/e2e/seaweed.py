@@ -108,7 +108,7 @@ class Bucket:
                 sizes[each.findtext("{*}Key").removeprefix(self.prefix)] = int(each.findtext("{*}Size"))
             if page.findtext("{*}IsTruncated") != "true":
                 return sizes
-            query["continuation-token"] = page.findtext("{*}NextContinuationToken")
+            query["start-after"] = self.prefix + next(reversed(sizes))
 
     def total_bytes(self):
         return sum(self.objects().values())

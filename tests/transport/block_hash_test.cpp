@@ -32,6 +32,16 @@ TEST_CASE("at every block size, each token and each half of the parent count") {
   }
 }
 
+TEST_CASE("hashes keep their values, which name stored blocks") {
+  const auto root = root_hash("weights", "salt");
+  CHECK(root == block_hash{.low = 0x24cb9b2ec9c80352, .high = 0xd238d1ab61e37189});
+  const std::vector<token_id> tokens{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  const auto first = child_hash(root, tokens);
+  CHECK(first == block_hash{.low = 0xbde876ea676754e6, .high = 0xcafa74017debccdf});
+  CHECK(child_hash(first, std::span{tokens}.first(4)) ==
+        block_hash{.low = 0x9964544e1887b401, .high = 0xf75f35f13489af8c});
+}
+
 TEST_CASE("text cannot move between the model and the salt unnoticed") {
   CHECK(root_hash("ab", "c") != root_hash("a", "bc"));
   CHECK(root_hash("a", "") != root_hash("", "a"));

@@ -27,6 +27,7 @@ struct disk_store {
 };
 
 /// Takes a folder under `disk_dir` that no running replica has, and that one of `node` had before if there is one.
+/// Files of other formats and beyond the cap are deleted in the background, before the first write.
 absl::StatusOr<disk_store> open_disk_store(const pb::TierSettings& settings, const std::string& node,
                                            const host_blocks& blocks);
 

@@ -27,6 +27,7 @@ inline std::string sha256_hex(const std::string& content) {
 class loopback_server {
 public:
   explicit loopback_server(httplib::Server::Handler handler) {
+    server_.Put(".*", handler);
     server_.Get(".*", std::move(handler));
     port_ = server_.bind_to_any_port("127.0.0.1");
     REQUIRE(port_ > 0);
