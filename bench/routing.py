@@ -56,7 +56,7 @@ def take_turn(server: Server, chat: Chat) -> Turn:
     return Turn(events[0][0] - started, usage["prompt_tokens"], usage["prompt_tokens_details"]["cached_tokens"])
 
 
-def measure(policy: str, seed: int) -> list[Turn]:
+def measure(policy: str, seed: int, *, pulls: bool) -> list[Turn]:
     """Each client takes the next turn of a chat that is not under way. Chats come in a new order in each round."""
     order = random.Random(seed)
     idle: queue.PriorityQueue[tuple[float, int]] = queue.PriorityQueue()
@@ -73,6 +73,7 @@ def measure(policy: str, seed: int) -> list[Turn]:
             idle.put((places[index][min(len(chats[index].messages) // 2, TURNS)], index))
 
     settings = [f"router.policy={policy}", f"decode.replicas={WORKERS}", f"decode.kv_cache={KV_CACHE}"]
+    settings.append(f"decode.peer_pull={str(pulls).lower()}")
     with Server(ROOT / "configs/aggregated.yaml", *settings) as server, ThreadPoolExecutor(CLIENTS) as clients:
         return list(clients.map(next_turn, range(CHATS * TURNS)))
 
@@ -80,23 +81,28 @@ def measure(policy: str, seed: int) -> list[Turn]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--policies", nargs="*", default=["dynamo", "product"], help="beside round-robin and cost")
+    parser.add_argument("--pulling", nargs="*", default=["cost"], help="policies to run with peer_pull too")
     parser.add_argument("--rounds", type=int, default=1)
     options = parser.parse_args()
     means = {}
     try:
-        for policy in ["round-robin", "cost", *options.policies]:
-            turns = [turn for seed in range(options.rounds) for turn in measure(policy, seed)]
-            means[policy] = statistics.mean(turn.first_token_seconds for turn in turns)
+        # A pull would hide a policy's misses, so the policies are compared without any.
+        runs = [(policy, False) for policy in ["round-robin", "cost", *options.policies]]
+        for policy, pulls in [*runs, *((policy, True) for policy in options.pulling)]:
+            name = f"{policy} with pulls" if pulls else policy
+            turns = [turn for seed in range(options.rounds) for turn in measure(policy, seed, pulls=pulls)]
+            means[name] = statistics.mean(turn.first_token_seconds for turn in turns)
             hit_rate = sum(turn.cached_tokens for turn in turns) / sum(turn.prompt_tokens for turn in turns)
             print(
-                f"{policy:12} mean TTFT {1000 * means[policy]:5.0f} ms, {hit_rate:.0%} of prompt tokens cached, "
-                f"{means['round-robin'] / means[policy]:.2f}x lower than round-robin",
+                f"{name:22} mean TTFT {1000 * means[name]:5.0f} ms, {hit_rate:.0%} of prompt tokens cached, "
+                f"{means['round-robin'] / means[name]:.2f}x lower than round-robin",
                 flush=True,
             )
     except BenchmarkError as error:
         say(str(error))
         return 1
-    return 0 if means["round-robin"] >= MIN_GAIN * means["cost"] else 1
+    slowest = max(means["cost"], means.get("cost with pulls", 0))
+    return 0 if means["round-robin"] >= MIN_GAIN * slowest else 1
 
 
 if __name__ == "__main__":

@@ -1,14 +1,17 @@
 #include "actors/router/lenders.hpp"
 
 #include <algorithm>
-#include <limits>
-#include <tuple>
 
 namespace dynamo {
 namespace {
 
 bool are_akin(const pb::Replica& a, const pb::Replica& b) {
   return a.model() == b.model() && check_same_format(a.kv_format(), b.kv_format()).ok();
+}
+
+/// About what a pull saves, which is a little less for each tier down.
+std::uint64_t merit_of(const holding& held) {
+  return std::uint64_t{64} * held.blocks() - held.host - std::uint64_t{4} * held.disk;
 }
 
 }  // namespace
@@ -36,30 +39,18 @@ lender lenders::find(const pb::Replica& borrower, const pb::Job& job, std::span<
       std::ranges::find_if(families_, [&](const family& each) { return are_akin(*each.sample, borrower); });
   if (kin == families_.end() || !kin->pulls)
     return {};
-  const auto is_avoided = [&](worker_slot slot) {
-    return std::find(job.avoid().begin(), job.avoid().end(), ids_[slot]) != job.avoid().end();
-  };
-  std::uint32_t longest = 0;
-  auto shortest = std::numeric_limits<std::uint32_t>::max();
-  for (const auto slot : kin->slots) {
-    const auto blocks = holdings[slot].blocks();
-    shortest = std::min(shortest, blocks);
-    if (blocks > longest && !is_avoided(slot))
-      longest = blocks;
-  }
-  if (longest < shortest + lender::least_blocks)
-    return {};
-
-  const auto distance = [&](worker_slot slot) {
-    const auto& held = holdings[slot];
-    return std::tuple{held.disk, held.host, longest - held.blocks(), last_loans_[slot]};
-  };
   const worker_slot* best = nullptr;
-  for (const auto& slot : kin->slots)
-    if (holdings[slot].blocks() + lender::least_blocks > longest &&
-        (best == nullptr || distance(slot) < distance(*best)) && !is_avoided(slot))
+  std::uint64_t most = 1;
+  for (const auto& slot : kin->slots) {
+    const auto merit = merit_of(holdings[slot]);
+    if (merit < most || (merit == most && best != nullptr && last_loans_[slot] >= last_loans_[*best]))
+      continue;
+    if (std::find(job.avoid().begin(), job.avoid().end(), ids_[slot]) == job.avoid().end()) {
       best = &slot;
-  return {ids_[*best], holdings[*best]};
+      most = merit;
+    }
+  }
+  return best == nullptr ? lender{} : lender{ids_[*best], holdings[*best]};
 }
 
 }  // namespace dynamo

@@ -29,8 +29,8 @@ public:
   /// `map` must last until the next call.
   void on_topology(const route_map& map, const worker_table& workers);
 
-  /// Of the workers akin to `borrower` that hold about the longest prefix, the one with the nearest tiers, and of
-  /// equals the one that was asked longest ago.
+  /// Of the workers akin to `borrower`, the one with the longest prefix, unless one with nearer tiers has almost as
+  /// much. Of equals, the one that was asked longest ago.
   lender find(const pb::Replica& borrower, const pb::Job& job, std::span<const holding> holdings) const;
 
   void note_loan(worker_slot slot) { last_loans_[slot] = ++loans_; }

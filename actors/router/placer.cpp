@@ -54,29 +54,32 @@ void placer::note_output(const std::string& model, int tokens) {
     found->second += (tokens - found->second) / outputs_remembered;
 }
 
-inline placer::prospect placer::prospect_of(const worker_view& worker, worker_task part) const {
+inline placer::prospect placer::screen::operator()(const worker_view& worker) const {
   using enum prospect::rank;
   if (!worker.heard)
     return {none};
-  if (const auto only = only_for(part); only != 0)
-    return worker.id == only ? prospect{ready, worker.is_full() && only != job_->kv_source()} : prospect{none};
-  if (!job_->avoid().empty() && is_avoided(worker.id))
+  if (only != 0)
+    return worker.id == only ? prospect{ready, worker.is_full() && only != source} : prospect{none};
+  if (!shunned.empty() && std::ranges::find(shunned, worker.id) != shunned.end())
     return {avoided, worker.is_full()};
   return {worker.draining ? draining : ready, worker.is_full()};
 }
 
-bool placer::is_avoided(replica_id worker) const {
-  return std::find(job_->avoid().begin(), job_->avoid().end(), worker) != job_->avoid().end();
+placer::screen placer::screen_for(worker_task part) const {
+  return {.only = part == pb::Candidate::PREFILL ? open_.only_prefill : open_.only_decode,
+          .source = job_->kv_source(),
+          .shunned = {job_->avoid().data(), static_cast<std::size_t>(job_->avoid_size())}};
 }
 
 placer::prospect placer::survey(worker_task part, const group_list& groups) const {
-  if (const auto only = only_for(part); only != 0 && !groups.empty())
-    return prospect_of(views_[workers_.slot_of(only)], part);
+  const auto rate = screen_for(part);
+  if (rate.only != 0 && !groups.empty())
+    return rate(views_[workers_.slot_of(rate.only)]);
   constexpr prospect perfect{prospect::rank::ready};
   prospect best;
   for (const auto* group : groups)
     for (const auto slot : slots_.at(group))
-      if (best = std::min(best, prospect_of(views_[slot], part)); best == perfect)
+      if (best = std::min(best, rate(views_[slot])); best == perfect)
         return best;
   return best;
 }
@@ -88,6 +91,8 @@ absl::StatusOr<placement> placer::place(const pb::Job& job, std::uint64_t number
   if (passes != 0 && !workers_.outranks_some(standing_.worth))
     return absl::ResourceExhaustedError("");
   views_ = workers_.views_for(standing_, own_views_);
+  if (!outlooks_.empty())
+    spare_holdings_ = std::move(outlooks_.front().holdings);
   outlooks_.clear();
   routing_.Clear();
   DYNAMO_ASSIGN_OR_RETURN(open_, filter_.routes_for(job));
@@ -166,28 +171,55 @@ std::optional<placer::choice> placer::choose_disaggregated(prospect best) {
       predict_seconds(pb::Candidate::PREFILL, prefill->first) + predict_seconds(pb::Candidate::DECODE, decode->first)};
 }
 
+std::size_t placer::gather(worker_task part, const replica_group& group, prospect best, std::span<candidate> options,
+                           std::vector<candidate>* full) {
+  const auto& seen = outlook_for(*group.sample);
+  const auto rate = screen_for(part);
+  const auto* views = views_.data();
+  const auto* holdings = seen.holdings.data();
+  const int blocks = seen.wanted.blocks();
+  const auto fill = [&](const auto& candidate_of) {
+    auto* next = options.data();
+    const auto& slots = slots_.at(&group);
+    // Most jobs need none of the tests further down.
+    const bool is_plain = rate.only == 0 && rate.source == 0 && rate.shunned.empty() && full == nullptr &&
+                          best == prospect{prospect::rank::ready};
+    if (is_plain) {
+      for (const auto slot : slots)
+        if (const auto& worker = views[slot]; worker.heard && !worker.draining && !worker.is_full() &&
+                                              worker.has_room_for(blocks - static_cast<int>(holdings[slot].device)))
+          *next++ = candidate_of(worker, holdings[slot]);
+      return next - options.data();
+    }
+    for (const auto slot : slots) {
+      const auto& worker = views[slot];
+      const auto option = candidate_of(worker, holdings[slot]);
+      const auto own = rate(worker);
+      if (own == best && (worker.has_room_for(option.new_blocks()) || worker.id == rate.source))
+        *next++ = option;
+      else if (full != nullptr && own.best == best.best)
+        full->push_back(option);
+    }
+    return next - options.data();
+  };
+  const auto* wanted = &seen.wanted;
+  if (part == pb::Candidate::DECODE)
+    return fill(
+        [wanted](const worker_view& worker, const holding& held) { return candidate{&worker, wanted, held.device}; });
+  return fill([wanted, peer = seen.peer](const worker_view& worker, const holding& held) {
+    return candidate{&worker, wanted, held.device, held.host, held.disk, worker.pulls ? peer.adds_to(held) : 0};
+  });
+}
+
 std::optional<std::pair<candidate, const replica_group*>> placer::choose(worker_task part, const group_list& groups) {
   const auto best = survey(part, groups);
   const bool explains = job_->sequence().explain_routing();
-  const auto source = job_->kv_source();
   std::vector<candidate> full;
   std::vector<std::size_t> ends;
   options_.resize(views_.size());
   std::size_t count = 0;
   for (const auto* group : groups) {
-    const auto& seen = outlook_for(*group->sample);
-    const bool restores = part != pb::Candidate::DECODE;
-    const int blocks = seen.wanted.blocks();
-    for (const auto slot : slots_.at(group)) {
-      const auto& worker = views_[slot];
-      const auto held = restores ? seen.holdings[slot] : holding{seen.holdings[slot].device};
-      const auto pulled = restores && worker.pulls ? seen.peer.adds_to(held) : 0;
-      const auto own = prospect_of(worker, part);
-      if (own == best && (worker.has_room_for(blocks - static_cast<int>(held.device)) || worker.id == source))
-        options_[count++] = {&worker, &seen.wanted, held.device, held.host, held.disk, pulled};
-      else if (explains && own.best == best.best)
-        full.push_back({&worker, &seen.wanted, held.device, held.host, held.disk, pulled});
-    }
+    count += gather(part, *group, best, std::span{options_}.subspan(count), explains ? &full : nullptr);
     ends.push_back(count);
   }
   const auto options = std::span{options_}.first(count);
@@ -213,7 +245,7 @@ const placer::outlook& placer::outlook_for(const pb::Replica& worker) {
   const auto started = now_();
   auto chain = std::make_shared<const block_chain>(hash_blocks(sequence, format));
   const auto hashed = now_();
-  auto& added = outlooks_.emplace_back(outlook{.format = &format});
+  auto& added = outlooks_.emplace_back(outlook{.format = &format, .holdings = std::exchange(spare_holdings_, {})});
   workers_.match(*chain, added.holdings);
   // A peer can lend only what it has now.
   added.peer = lenders_.find(worker, *job_, added.holdings);

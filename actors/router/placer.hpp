@@ -63,6 +63,15 @@ private:
     auto operator<=>(const prospect&) const = default;
   };
 
+  /// Gives each worker its prospect for one task. A copy is kept in registers while a thousand pass.
+  struct screen {
+    replica_id only = 0;  ///< 0 if any will do.
+    replica_id source = 0;
+    std::span<const replica_id> shunned;
+
+    [[gnu::always_inline]] inline prospect operator()(const worker_view& worker) const;
+  };
+
   struct choice {
     std::optional<candidate> prefill;
     candidate decode;
@@ -70,13 +79,12 @@ private:
   };
 
   absl::StatusOr<choice> decide();
-  replica_id only_for(worker_task part) const {
-    return part == pb::Candidate::PREFILL ? open_.only_prefill : open_.only_decode;
-  }
-  [[gnu::always_inline]] inline prospect prospect_of(const worker_view& worker, worker_task part) const;
-  bool is_avoided(replica_id worker) const;
+  screen screen_for(worker_task part) const;
   prospect prospect_of(const worker_route& route) const;
   prospect survey(worker_task part, const group_list& groups) const;
+  /// Puts those of the group whose prospect is `best` and that have room in `options`, and returns how many there are.
+  std::size_t gather(worker_task part, const replica_group& group, prospect best, std::span<candidate> options,
+                     std::vector<candidate>* full);
   /// Nothing if none has the blocks for the job.
   std::optional<std::pair<candidate, const replica_group*>> choose(worker_task part, const group_list& groups);
   std::optional<choice> choose_disaggregated(prospect best);
@@ -102,6 +110,7 @@ private:
   std::vector<worker_view> own_views_;
   open_routes open_;
   std::deque<outlook> outlooks_;
+  std::vector<holding> spare_holdings_;
   std::vector<candidate> options_;
   pb::Routing routing_;
 };

@@ -15,7 +15,7 @@ constexpr double disk_credit = 0.25;
 
 /// The tokens to compute, less the credits. A peer earns none, or all workers would look alike.
 double weighted_tokens(const candidate& option) {
-  if (option.host + option.disk == 0)
+  if (!option.has_lower_blocks())
     return option.new_tokens();
   return option.new_tokens() - (host_credit * option.host + disk_credit * option.disk) * option.wanted->block_size;
 }
@@ -106,21 +106,21 @@ restoration predict_restore(const candidate& option) {
   const auto& costs = option.worker->costs;
   const auto& wanted = *option.wanted;
   restoration result;
-  int position = option.cached_tokens();
   const auto restore = [&](std::uint32_t blocks, double token_seconds) {
-    if (blocks == 0)
-      return 0;
     const int tokens = static_cast<int>(blocks) * wanted.block_size;
-    position += tokens;
-    if (token_seconds >= costs.prompt_token + costs.prompt_context * (position - 0.5 * tokens))
+    const int middle = option.cached_tokens() + result.tokens + tokens / 2;
+    if (token_seconds >= costs.prompt_token + costs.prompt_context * middle)
       return 0;
     result.tokens += tokens;
     result.seconds += token_seconds * tokens;
     return tokens;
   };
-  restore(option.host, costs.host_token);
-  restore(option.disk, costs.disk_token);
-  result.pulled_tokens = restore(option.peer, costs.peer_token + wanted.peer_disk_share * costs.disk_token);
+  if (option.has_lower_blocks()) {
+    restore(option.host, costs.host_token);
+    restore(option.disk, costs.disk_token);
+  }
+  if (option.peer != 0)
+    result.pulled_tokens = restore(option.peer, costs.peer_token + wanted.peer_disk_share * costs.disk_token);
   return result;
 }
 
@@ -139,13 +139,14 @@ double predict_seconds(worker_task part, const candidate& option) {
     seconds += costs.transfer_token * option.new_tokens();
   } else {
     int first = option.cached_tokens();
-    if ((option.host | option.disk | option.peer) != 0) {
+    if (option.has_lower_blocks() || option.peer != 0) {
       const auto restored = predict_restore(option);
       first += restored.tokens;
       seconds += restored.seconds;
       // What its own tiers hold takes no new room. A second copy of a prefix uses up room even while some is free.
-      const double own_tokens = (option.host + option.disk) * static_cast<double>(wanted.block_size);
-      evicted_tokens = std::max(evicted_tokens - own_tokens, double{worker.filled} * restored.pulled_tokens);
+      if (option.has_lower_blocks())
+        evicted_tokens -= (option.host + option.disk) * static_cast<double>(wanted.block_size);
+      evicted_tokens = std::max(evicted_tokens, double{worker.filled} * restored.pulled_tokens);
     }
     step_work prompt;
     prompt.add_prompt(first, wanted.tokens);

@@ -34,6 +34,7 @@ struct candidate {
   std::uint32_t peer = 0;
   double cost = 0;
 
+  bool has_lower_blocks() const { return (host | disk) != 0; }
   int cached_tokens() const { return static_cast<int>(overlap) * wanted->block_size; }
   int new_blocks() const { return wanted->blocks() - static_cast<int>(overlap); }
   int new_tokens() const { return wanted->tokens - cached_tokens(); }
