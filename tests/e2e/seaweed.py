@@ -94,6 +94,7 @@ class Bucket:
         self.server, self.prefix = server, f"{uuid.uuid4().hex}/"
         self.url = f"http://{server.host}{BUCKET}/{self.prefix}"
         self.env = {"AWS_ACCESS_KEY_ID": ACCESS_KEY, "AWS_SECRET_ACCESS_KEY": SECRET_KEY, "AWS_SESSION_TOKEN": ""}
+        self.env["no_proxy"] = "127.0.0.1"
 
     @property
     def pid(self):

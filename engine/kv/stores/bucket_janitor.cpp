@@ -112,7 +112,7 @@ void bucket_janitor::settle(int blocks) {
 }
 
 void bucket_janitor::serve_waiting() {
-  for (; !waiting_.empty() && uncounted_ < allowance_; waiting_.pop_front()) {
+  for (; is_listable_ && !waiting_.empty() && uncounted_ < allowance_; waiting_.pop_front()) {
     const auto& [wanted, granted] = waiting_.front();
     const auto blocks = std::min(static_cast<std::uint64_t>(wanted), allowance_ - uncounted_);
     uncounted_ += blocks;
@@ -137,15 +137,20 @@ void bucket_janitor::list(const std::shared_ptr<census>& count) {
                                  ? absl::OkStatus()
                                  : absl::UnavailableError(url_.bucket + " did not answer with a list of objects");
                     },
-                .done =
-                    [this, count](const transfer_result& result) {
-                      if (!result.status.ok())
-                        end_sweep(result.status, *count);
-                      else if (count->has_more)
-                        list(count);
-                      else
-                        delete_excess(count);
-                    }});
+                .done = [this, count](const transfer_result& result) { end_page(result.status, count); }});
+}
+
+void bucket_janitor::end_page(const absl::Status& status, const std::shared_ptr<census>& count) {
+  is_listable_ = status.ok();
+  if (!status.ok()) {
+    end_sweep(status, *count);
+    return;
+  }
+  serve_waiting();
+  if (count->has_more)
+    list(count);
+  else
+    delete_excess(count);
 }
 
 void bucket_janitor::delete_excess(const std::shared_ptr<census>& count) {
@@ -167,7 +172,7 @@ void bucket_janitor::end_sweep(const absl::Status& status, const census& count) 
   if (!status.ok()) {
     // The next write tries again.
     const auto failure = make_error(absl::IsNotFound(status) ? absl::StatusCode::kUnavailable : status.code(),
-                                    "cannot make room in object_cache: {}", message_of(status));
+                                    "cannot write to object_cache: {}", message_of(status));
     for (const auto& [wanted, granted] : std::exchange(waiting_, {}))
       granted(failure);
     return;

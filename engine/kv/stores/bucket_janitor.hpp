@@ -34,6 +34,7 @@ private:
   struct census;
 
   void list(const std::shared_ptr<census>& count);
+  void end_page(const absl::Status& status, const std::shared_ptr<census>& count);
   void delete_excess(const std::shared_ptr<census>& count);
   void end_sweep(const absl::Status& status, const census& count);
   void serve_waiting();
@@ -44,6 +45,7 @@ private:
   std::uint64_t uncounted_ = 0;
   std::uint64_t settled_ = 0;  // Of the uncounted.
   std::uint64_t target_bytes_;
+  bool is_listable_ = false;  // Writes wait for this, since some servers create a missing bucket on a write.
   bool is_sweeping_ = false;
   bool is_overdue_ = false;
   std::deque<std::pair<int, grant>> waiting_;

@@ -121,6 +121,11 @@ private:
     return folder_;
   }
 
+  void replace_folder(replica_folder folder) {
+    const std::scoped_lock lock{mutex_};
+    folder_ = std::make_shared<const replica_folder>(std::move(folder));
+  }
+
   void finish(const completion& done, transfer_result result) const {
     if (!stop_.stop_requested())
       done(std::move(result));
@@ -200,11 +205,11 @@ private:
   /// For when somebody has deleted the folder, or there was no room for one.
   absl::Status write_in_new_folder(const block_descriptor& block, use_stamper& stamper) {
     auto made = replica_folder::make(wanted_);
+    auto status = made.status();
     if (made.ok()) {
-      const std::scoped_lock lock{mutex_};
-      folder_ = std::make_shared<const replica_folder>(*std::move(made));
+      replace_folder(*std::move(made));
+      status = write_block(block, stamper);
     }
-    const auto status = made.ok() ? write_block(block, stamper) : made.status();
     return absl::IsNotFound(status) ? absl::UnavailableError(status.message()) : status;
   }
 

@@ -74,8 +74,9 @@ public:
 
   absl::Status failure(StatusCode code, std::string_view cause) const {
     constexpr std::array actions{"find", "read", "write", "delete"};
-    return make_error(code, "cannot {} {}: {}", actions.at(static_cast<std::size_t>(request_.method)),
-                      request_.url.substr(0, request_.url.find('?')), cause);
+    const auto query = request_.url.find('?');
+    const auto* action = query != std::string::npos ? "list" : actions.at(static_cast<std::size_t>(request_.method));
+    return make_error(code, "cannot {} {}: {}", action, request_.url.substr(0, query), cause);
   }
 
   absl::Status outcome(CURLcode code) const {

@@ -63,6 +63,7 @@ private:
   local_seaweed() = default;
 
   void start() {
+    ::setenv("no_proxy", "127.0.0.1", 1);
     const auto data = source_path("tests/data/seaweedfs").string();
     std::vector<std::string> words{find_program("weed"), "server", "-options=" + data + "/options",
                                    "-s3.config=" + data + "/s3.json"};

@@ -22,6 +22,7 @@ public:
     ::setenv("AWS_ACCESS_KEY_ID", local_seaweed::access_key, 1);
     ::setenv("AWS_SECRET_ACCESS_KEY", local_seaweed::secret_key, 1);
     ::setenv("AWS_SESSION_TOKEN", "", 1);
+    ::setenv("no_proxy", "127.0.0.1", 1);
   }
 
   absl::StatusOr<std::unique_ptr<block_medium>> try_open(std::uint64_t capacity) const {
@@ -105,13 +106,13 @@ TEST_CASE("a refusal or a missing bucket is explained, and no secret is repeated
   if (server == nullptr)
     return;
   const object_rig absent{server->origin() + "/absent"};
+  CHECK(fails_with(absent.write(*absent.open(), 0, 1).status, "the bucket does not exist"));
   CHECK(fails_with(absent.read(*absent.open(), 0, 1).status, "the bucket does not exist"));
 
   const object_rig rig{server->bucket()};
   ::setenv("AWS_SECRET_ACCESS_KEY", "hunter2", 1);
   const auto refused = rig.write(*rig.open(), 0, 2).status;
-  CHECK(
-      fails_with(refused, rig.url_of(0) + ": the answer was HTTP 403 SignatureDoesNotMatch; check AWS_ACCESS_KEY_ID"));
+  CHECK(fails_with(refused, rig.bucket + ": the answer was HTTP 403 SignatureDoesNotMatch; check AWS_ACCESS_KEY_ID"));
   CHECK(absl::IsPermissionDenied(store_rig::find(*rig.open(), 0, 2).status));
   ::setenv("AWS_SECRET_ACCESS_KEY", "hunter2\n", 1);
   CHECK(message_of(rig.try_open(1).status()) ==
@@ -156,13 +157,21 @@ TEST_CASE("the bucket keeps to its cap across runs and formats, losing its oldes
     CHECK(local_seaweed::call(verb::head, rig.url_of(key)).ok());
 }
 
-TEST_CASE("a sweep counts every page of the listing") {
+TEST_CASE("a read overtakes a long write, and a sweep counts every page of the listing") {
   const auto* server = local_seaweed::shared();
   if (server == nullptr)
     return;
   const object_rig rig{server->bucket(), 1020, 8};
-  REQUIRE(rig.write(*rig.open(), 0, 1020).blocks == 1020);
-  const auto store = rig.open(1120);
+  auto store = rig.open();
+  rig.write(*store, 0, 1);
+  std::atomic<int> written = -1;
+  store->write(store_rig::batch_of(1, 1020), [&](const transfer_result& result) { written = result.blocks; });
+  CHECK(store_rig::find(*store, 0, 1).blocks == 1);
+  CHECK(rig.read(*store, 0, 1).blocks == 1);
+  CHECK(written == -1);
+  CHECK(eventually([&] { return written != -1; }));
+  store = rig.open(1120);
+  REQUIRE(written == 1019);
   CHECK(eventually([&] { return rig.objects() == 1120 - 1120 / 8; }));
 }
 
@@ -227,6 +236,10 @@ TEST_CASE("writes stop when the bucket cannot be kept to its cap, and a redirect
     puts += request.method == "PUT" ? 1 : 0;
     response.status = request.method == "PUT" ? 200 : 403;
     response.set_content("<Error><Code>AccessDenied</Code><Message>hunter2</Message></Error>", "text/xml");
+    if (request.has_param("list-type") && puts == 0) {
+      response.status = 200;
+      response.set_content("<ListBucketResult/>", "text/xml");
+    }
     if (request.method == "GET" && !request.has_param("list-type"))
       response.set_redirect("/elsewhere", 307);
   }};
@@ -235,7 +248,7 @@ TEST_CASE("writes stop when the bucket cannot be kept to its cap, and a redirect
   const auto store = rig.open(32);
   const auto result = rig.write(*store, 0, 32);
   CHECK(result.blocks == 4);
-  CHECK(fails_with(result.status, "cannot make room in object_cache: cannot read " + rig.bucket));
+  CHECK(fails_with(result.status, "cannot write to object_cache: cannot list " + rig.bucket));
   CHECK(message_of(result.status).find("hunter2") == std::string::npos);
   CHECK(rig.write(*store, 0, 32).blocks == 0);
   CHECK(puts == 4);
