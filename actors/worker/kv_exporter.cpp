@@ -4,61 +4,16 @@
 
 #include <utility>
 
-#include "transport/error.hpp"
-
 namespace dynamo {
 
 void kv_exporter::on_topology() {
   const auto& members = parts_.context.members();
-  const auto& self = *members.find(parts_.context.id());
-  if (self.role() == pb::PREFILL)
-    for (const auto* peer : members.after(self))
-      if (peer->role() == pb::DECODE && peer->model() == self.model())
-        greet(peer->id());
-  std::erase_if(greeted_, [&](const auto& entry) {
-    if (members.has(entry.first))
-      return false;
-    parts_.transport.remove_reader(entry.first);
-    return true;
-  });
   for (auto next = exports_.begin(); next != exports_.end();) {
     if (const auto& [id, open] = *next++; !members.has(open.peer)) {
       parts_.jobs.give_back(id, {open.peer});  // The router may still see the peer, which may never have had the offer.
       close(id, pb::KvClosed::CANCELLED);
     }
   }
-}
-
-void kv_exporter::greet(replica_id peer) {
-  if (!greeted_.try_emplace(peer).second)
-    return;
-  const auto memory = parts_.transport.add_reader(peer);
-  if (!memory.ok()) {
-    spdlog::warn("worker {} cannot read KV from here: {}", peer, message_of(memory.status()));
-    greeted_[peer] = memory.status();
-    return;
-  }
-  tell<pb::ToWorker>(parts_.context, peer, [&](auto& message) {
-    *message.mutable_kv_hello() = parts_.pool;
-    *message.mutable_kv_hello()->mutable_memory() = *memory;
-  });
-}
-
-void kv_exporter::on_hello_reply(replica_id from, const pb::Error& reply) {
-  if (const auto found = greeted_.find(from); found != greeted_.end())
-    found->second = from_proto(reply);
-}
-
-std::optional<absl::Status> kv_exporter::handshake() const {
-  absl::Status refusal;
-  bool accepted = false;
-  for (const auto& [peer, reply] : greeted_) {
-    if (!reply)
-      return std::nullopt;
-    accepted = accepted || reply->ok();
-    refusal.Update(*reply);
-  }
-  return accepted ? absl::OkStatus() : refusal;
 }
 
 void kv_exporter::offer(pb::Job& job) {
@@ -68,9 +23,13 @@ void kv_exporter::offer(pb::Job& job) {
     parts_.jobs.give_back(id, {parts_.context.id(), peer});
     return;
   }
-  greet(peer);
+  parts_.links.greet(peer);
   const auto now = parts_.context.now();
-  exports_[id] = {.peer = peer, .sequence = job.sequence(), .offered = now, .expires = now + parts_.lease};
+  exports_[id] = {.peer = peer,
+                  .sequence = job.sequence(),
+                  .hint = peer_hint_of(job, parts_.context),
+                  .offered = now,
+                  .expires = now + parts_.lease};
   tell<pb::ToWorker>(parts_.context, peer, [&](auto& message) { *message.mutable_kv_offer() = std::move(job); });
 }
 
@@ -80,7 +39,7 @@ void kv_exporter::on_want(const pb::KvWant& want) {
     return;
   auto& open = found->second;
   open.acknowledged = true;
-  if (!parts_.engine.add(std::exchange(open.sequence, {}), duty::export_kv, 0, open.offered).ok()) {
+  if (!parts_.engine.add(std::exchange(open.sequence, {}), duty::export_kv, 0, open.offered, open.hint).ok()) {
     close(want.id(), pb::KvClosed::LAPSED);  // It does not fit this pool, but the decode worker has found room.
     return;
   }
@@ -125,7 +84,7 @@ void kv_exporter::announce_blocks() {
     for (; next_block < finished; ++next_block)
       chunk.add_blocks(table->blocks()[next_block]);
     if (complete) {
-      *chunk.mutable_prefill() = parts_.engine.prefill_record(id, parts_.context.now());
+      *chunk.mutable_prefill() = parts_.engine.finish_prompt(id, parts_.context.now());
       open.all_announced = true;
       computing_.erase(chunk.id());
     }

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <map>
-#include <optional>
 
 #include "actors/worker/worker_parts.hpp"
 
@@ -17,12 +16,8 @@ public:
 
   bool busy() const { return !exports_.empty(); }
 
-  /// Greets new decode workers and drops what was meant for those that have left.
+  /// Drops what was meant for workers that have left.
   void on_topology();
-  void on_hello_reply(replica_id from, const pb::Error& reply);
-
-  /// Empty while a greeting is unanswered. An error if every decode worker has refused.
-  std::optional<absl::Status> handshake() const;
 
   void offer(pb::Job& job);
   void on_want(const pb::KvWant& want);
@@ -40,17 +35,16 @@ private:
   struct transfer {
     replica_id peer = 0;
     pb::Sequence sequence;  // Until the scheduler has it.
+    peer_hint hint;
     time_point offered;
     time_point expires;
     bool acknowledged = false;  // The peer is known to have had the offer.
     bool all_announced = false;
   };
 
-  void greet(replica_id peer);
   void close(sequence_id id, pb::KvClosed::Outcome outcome);
 
   worker_parts& parts_;
-  std::map<replica_id, std::optional<absl::Status>> greeted_;
   std::map<sequence_id, transfer> exports_;
   /// Those that are wanted and not yet all announced, with the first block that is not.
   std::map<sequence_id, int> computing_;

@@ -2,81 +2,31 @@
 
 #include <spdlog/spdlog.h>
 
-#include <algorithm>
 #include <iterator>
 #include <utility>
 
-#include "transport/error.hpp"
-
 namespace dynamo {
-namespace {
-
-/// Adds the copies that move one block, joining those that continue one another on both sides.
-void add_block_copies(const pb::KvHello& source, block_id from, const pb::KvHello& target, block_id to,
-                      std::vector<bulk_copy>& copies) {
-  for (int layer = 0; layer < target.slices_size(); ++layer) {
-    const auto& theirs = source.slices(layer);
-    const auto& ours = target.slices(layer);
-    const bulk_copy copy{.from = theirs.offset() + from * theirs.block_stride(),
-                         .to = ours.offset() + to * ours.block_stride(),
-                         .bytes = ours.block_bytes()};
-    auto* last = copies.empty() ? nullptr : &copies.back();
-    if (last != nullptr && last->from + last->bytes == copy.from && last->to + last->bytes == copy.to)
-      last->bytes += copy.bytes;
-    else
-      copies.push_back(copy);
-  }
-}
-
-}  // namespace
-
-bool kv_importer::busy() const {
-  const auto is_being_read = [](const auto& entry) { return entry.second.reads_in_flight > 0; };
-  return !imports_.empty() || std::any_of(sources_.begin(), sources_.end(), is_being_read);
-}
 
 void kv_importer::on_topology() {
   const auto& members = parts_.context.members();
   for (auto next = imports_.begin(); next != imports_.end();)
     if (const auto& [id, open] = *next++; !members.has(open.peer))
       compute_here(id, "it has left the graph");
-  std::erase_if(sources_, [&](const auto& entry) {
-    if (members.has(entry.first))
-      return false;
-    parts_.transport.remove_peer(entry.first);
-    return true;
-  });
-}
-
-void kv_importer::on_hello(replica_id from, const pb::KvHello& hello) {
-  const auto* peer = parts_.context.members().find(from);
-  if (peer == nullptr)
-    return;
-  auto verdict = check_same_format(hello.format(), parts_.pool.format());
-  if (verdict.ok()) {
-    sources_[from].pool = hello;
-    parts_.transport.add_peer(from, hello.memory());
-  } else {
-    verdict = make_error(verdict.code(), "{} cannot send its KV to {}: {}", peer->node(),
-                         parts_.context.members().find(parts_.context.id())->node(), message_of(verdict));
-    // Expected while a reload rolls both nodes. A prefill worker that all refuse reports that itself.
-    spdlog::info("{}", message_of(verdict));
-  }
-  tell<pb::ToWorker>(parts_.context, from,
-                     [&](auto& message) { *message.mutable_kv_hello_reply() = to_proto(verdict); });
 }
 
 void kv_importer::on_offer(replica_id from, const pb::Job& job) {
   const auto id = job.sequence().id();
   const auto now = parts_.context.now();
-  if (const auto status = parts_.engine.add(job.sequence(), duty::import_kv, job.credit(), now); !status.ok()) {
+  const auto status =
+      parts_.engine.add(job.sequence(), duty::import_kv, job.credit(), now, peer_hint_of(job, parts_.context));
+  if (!status.ok()) {
     parts_.jobs.fail(id, status);
     send_done(from, id);
     return;
   }
   parts_.jobs.note_arrival(id);
   imports_[id] = {.peer = from, .expires = now + parts_.lease};
-  if (!sources_.contains(from))
+  if (!parts_.links.can_read(from))
     compute_here(id, "it has not passed the handshake");
 }
 
@@ -118,34 +68,14 @@ void kv_importer::on_blocks(const pb::KvBlocks& chunk) {
 }
 
 void kv_importer::read(sequence_id id, transfer& open, const pb::KvBlocks& chunk, std::span<const block_id> targets) {
-  // The read holds its blocks itself, so that nobody else gets one while a late byte could still land in it.
-  auto& from = sources_.at(open.peer);
-  std::vector<bulk_copy> copies;
-  for (int i = 0; i < chunk.blocks_size(); ++i) {
-    parts_.engine.pool().retain(targets[i]);
-    add_block_copies(from.pool, chunk.blocks(i), parts_.pool, targets[i], copies);
-  }
   *open.next_block += chunk.blocks_size();
   open.blocks_read += chunk.blocks_size();
   ++open.reads_in_flight;
-  if (from.reads_in_flight++ == 0)
-    from.reads_due = parts_.context.now() + parts_.lease;
-  const std::vector<block_id> held{targets.begin(), targets.end()};
-  const auto peer = open.peer;
-  parts_.transport.read(peer, std::move(copies), [this, peer, id, held, post = parts_.post](absl::Status status) {
-    post([this, peer, id, held, status = std::move(status)] {
-      for (const auto block : held)
-        parts_.engine.pool().release(block);
-      on_read(peer, id, status);
-    });
-  });
+  parts_.links.read(open.peer, chunk.blocks(), targets,
+                    [this, id](const absl::Status& status) { on_read(id, status); });
 }
 
-void kv_importer::on_read(replica_id peer, sequence_id id, const absl::Status& status) {
-  if (const auto from = sources_.find(peer); from != sources_.end()) {
-    --from->second.reads_in_flight;
-    from->second.reads_due = parts_.context.now() + parts_.lease;
-  }
+void kv_importer::on_read(sequence_id id, const absl::Status& status) {
   const auto found = imports_.find(id);
   if (found == imports_.end())
     return;
@@ -200,12 +130,6 @@ void kv_importer::cancel(sequence_id id) {
 
 void kv_importer::tick() {
   const auto now = parts_.context.now();
-  for (auto& [peer, from] : sources_) {
-    if (from.reads_in_flight > 0 && from.reads_due <= now) {
-      from.reads_due = now + parts_.lease;
-      parts_.transport.abort_reads(peer);
-    }
-  }
   for (auto next = imports_.begin(); next != imports_.end();)
     if (const auto& [id, open] = *next++; open.expires <= now)
       compute_here(id, "it has fallen silent");

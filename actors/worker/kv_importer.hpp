@@ -16,10 +16,9 @@ class kv_importer {
 public:
   explicit kv_importer(worker_parts& parts) : parts_{parts} {}
 
-  bool busy() const;
+  bool busy() const { return !imports_.empty(); }
 
   void on_topology();
-  void on_hello(replica_id from, const pb::KvHello& hello);
 
   void on_offer(replica_id from, const pb::Job& job);
   void on_blocks(const pb::KvBlocks& chunk);
@@ -35,16 +34,10 @@ public:
   /// Asks for the KV of the sequences that the scheduler has given blocks since the last call.
   void request_reserved();
 
-  /// Renews the peers' leases, and gives up on peers that are silent and on reads that have stalled.
+  /// Renews the peers' leases, and gives up on peers that are silent.
   void tick();
 
 private:
-  struct source {
-    pb::KvHello pool;
-    int reads_in_flight = 0;  // Those of cancelled transfers too: they hold their blocks until they end.
-    time_point reads_due;     // When the next of them must have ended.
-  };
-
   struct transfer {
     replica_id peer = 0;
     time_point expires;
@@ -56,12 +49,11 @@ private:
   };
 
   void read(sequence_id id, transfer& open, const pb::KvBlocks& chunk, std::span<const block_id> targets);
-  void on_read(replica_id peer, sequence_id id, const absl::Status& status);
+  void on_read(sequence_id id, const absl::Status& status);
   void confirm_if_complete(sequence_id id, const transfer& open);
   void compute_here(sequence_id id, std::string_view reason);
 
   worker_parts& parts_;
-  std::map<replica_id, source> sources_;
   std::map<sequence_id, transfer> imports_;
 };
 

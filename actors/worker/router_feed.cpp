@@ -1,22 +1,11 @@
 #include "actors/worker/router_feed.hpp"
 
-#include <algorithm>
+#include <optional>
 #include <utility>
 
 #include "actors/worker_status.hpp"
 
 namespace dynamo {
-namespace {
-
-constexpr double transfers_remembered = 32;
-
-/// So that a slow transfer does not keep the router from ever trying another.
-constexpr std::chrono::seconds transfer_memory{30};
-
-/// So that the fixed delay of a few small transfers is not taken for their rate.
-constexpr double least_tokens = 256;
-
-}  // namespace
 
 void router_feed::on_topology() {
   const auto& members = context_.members();
@@ -30,49 +19,60 @@ void router_feed::on_snapshot_wanted(replica_id router) {
     found->second = true;
 }
 
-void router_feed::add_step(const step_work& work, time_point::duration took) {
-  steps_.add(work, to_milliseconds(took) / 1000);
-}
-
-void router_feed::add_transfer(int tokens, time_point::duration took) {
-  const auto now = context_.now();
-  const double kept = now - std::exchange(last_transfer_, now) < transfer_memory ? 1 - 1 / transfers_remembered : 0;
-  transfer_seconds_ = transfer_seconds_ * kept + to_milliseconds(took) / 1000;
-  transfer_tokens_ = transfer_tokens_ * kept + tokens;
-}
-
 void router_feed::flush(const backlog& on_hand, std::map<replica_id, pb::WorkerStatus> statuses) {
-  const auto changes = pool_.take_changes();
-  const std::tuple summary{on_hand.sequences, on_hand.blocks, on_hand.work.prompt_tokens};
-  const bool changed = std::exchange(reported_, summary) != summary || !changes.empty();
-  event_number_ += changes.empty() ? 0 : 1;
+  const auto changes = take_changes();
+  // A quarter of a stream's way to its expected end is news.
+  const std::tuple summary{on_hand.sequences, on_hand.blocks, on_hand.work.prompt_tokens,
+                           static_cast<int>(on_hand.leaving * 4)};
+  const bool changed = std::exchange(reported_, summary) != summary || !changes.events().empty();
 
+  std::optional<pb::WorkerStatus> common;
   for (auto& [router, wants_snapshot] : wants_snapshot_) {
     if (!changed && !wants_snapshot && !statuses.contains(router))
       continue;
+    if (!common)
+      common = describe(on_hand);
     pb::ToRouter message;
     auto& status = *message.mutable_status() = std::move(statuses[router]);
-    describe(on_hand, status);
-    auto& blocks = *status.mutable_blocks();
-    blocks.set_number(event_number_);
-    blocks.set_snapshot(std::exchange(wants_snapshot, false));
-    if (blocks.snapshot())
-      *blocks.add_events() = to_proto(block_run{.stored = true, .hashes = pool_.contents()});
-    else
-      for (const auto& run : changes)
-        *blocks.add_events() = to_proto(run);
+    status.MergeFrom(*common);
+    *status.mutable_blocks() = std::exchange(wants_snapshot, false) ? snapshot() : changes;
     context_.send(router, std::move(message));
   }
 }
 
-void router_feed::describe(const backlog& on_hand, pb::WorkerStatus& status) const {
+pb::BlockEvents router_feed::take_changes() {
+  pb::BlockEvents batch;
+  for (const auto& [tier, pool] : pools_)
+    for (const auto& run : pool->take_changes())
+      if (tier != pb::OBJECT)
+        *batch.add_events() = to_proto(run, tier);
+  event_number_ += batch.events().empty() ? 0 : 1;
+  batch.set_number(event_number_);
+  return batch;
+}
+
+pb::BlockEvents router_feed::snapshot() const {
+  pb::BlockEvents batch;
+  batch.set_number(event_number_);
+  batch.set_snapshot(true);
+  for (const auto& [tier, pool] : pools_)
+    if (tier != pb::OBJECT && pool->stored() > 0)
+      *batch.add_events() = to_proto(block_run{.stored = true, .hashes = pool->contents()}, tier);
+  return batch;
+}
+
+pb::WorkerStatus router_feed::describe(const backlog& on_hand) const {
+  pb::WorkerStatus status;
   *status.mutable_backlog() = to_proto(on_hand);
-  status.mutable_backlog()->set_free_blocks(pool_.free());
+  status.mutable_backlog()->set_free_blocks(pools_.front().second->free());
   auto& costs = *status.mutable_costs() = to_proto(steps_.costs());
   costs.set_has_prompts(steps_.has_seen_prompt());
   costs.set_has_steps(steps_.has_seen_step());
-  if (context_.now() - last_transfer_ < transfer_memory)
-    costs.set_transfer_token(transfer_seconds_ / std::max(transfer_tokens_, least_tokens));
+  costs.set_transfer_token(imports_.seconds_per_unit(context_.now()));
+  costs.set_host_token(cache_.seconds_per_token(pb::HOST));
+  costs.set_disk_token(cache_.seconds_per_token(pb::DISK));
+  costs.set_peer_token(cache_.seconds_per_token(pb::PEER));
+  return status;
 }
 
 }  // namespace dynamo

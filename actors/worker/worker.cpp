@@ -24,58 +24,55 @@ scheduler_limits limits_for(const pb::WorkerSettings& settings, const executor_i
           .eviction = settings.eviction()};
 }
 
-pb::KvHello describe_pool(const executor_info& device) {
-  pb::KvHello pool;
-  const auto& kv = device.kv;
-  auto& format = *pool.mutable_format();
-  format.set_weights(device.weights_fingerprint);
-  format.set_dtype(kv.dtype);
-  format.set_block_size(kv.block_size);
-  format.set_layout(fmt::format("{}, rank {} of {}", kv.arrangement, kv.rank, kv.ranks));
-  for (auto layer = kv.layers.begin(); layer != kv.layers.end();) {
-    const auto next = std::find_if(layer, kv.layers.end(), [&](const kv_layer& other) {
-      return other.heads != layer->heads || other.head_size != layer->head_size;
-    });
-    *format.mutable_layout() += fmt::format(", {} layers of {}x{}", next - layer, layer->heads, layer->head_size);
-    layer = next;
-  }
-  for (const auto& layer : kv.layers) {
-    auto& slice = *pool.add_slices();
-    slice.set_offset(layer.offset);
-    slice.set_block_stride(layer.block_stride);
-    slice.set_block_bytes(layer.block_bytes);
-  }
-  return pool;
-}
-
 }  // namespace
 
-worker::worker(std::shared_ptr<node_context> context, const pb::WorkerSettings& settings,
-               std::unique_ptr<executor> device, std::unique_ptr<bulk_transport> transport)
+worker::worker(std::shared_ptr<node_context> context, const pb::WorkerSettings& settings, worker_hardware hardware)
     : context_{std::move(context)},
-      engine_{limits_for(settings, device->info())},
-      device_{std::move(device)},
-      transport_{std::move(transport)},
+      home_{make_home()},
+      peer_pull_{settings.peer_pull()},
+      engine_{limits_for(settings, hardware.device->info())},
+      device_{std::move(hardware.device)},
+      cache_{home_,
+             std::move(hardware.tiers),
+             {.device = engine_.pool(),
+              .policy = engine_.eviction(),
+              .steps = steps_,
+              .block_size = engine_.limits().block_size,
+              .peers = [this](replica_id peer) { return peer_pull_ ? borrower_.medium_of(peer) : nullptr; }}},
+      transport_{std::move(hardware.transport)},
       life_{*context_},
       jobs_{*context_},
-      routers_{*context_, engine_.pool()},
+      routers_{*context_, cache_, steps_},
       watchdog_{*context_, std::chrono::milliseconds{settings.step_timeout_ms()}, "step_timeout"},
+      links_{*context_,      home_,           *transport_,
+             engine_.pool(), device_->info(), std::chrono::milliseconds{settings.kv_lease_ms()}},
       parts_{.context = *context_,
              .engine = engine_,
              .jobs = jobs_,
              .routers = routers_,
-             .transport = *transport_,
-             .pool = describe_pool(device_->info()),
-             .lease = std::chrono::milliseconds{settings.kv_lease_ms()},
-             .post =
-                 [this, mailbox = context_](std::function<void()> task) {
-                   mailbox->post([this, task = std::move(task)] {
-                     task();
-                     advance();
-                   });
-                 }},
+             .links = links_,
+             .lease = std::chrono::milliseconds{settings.kv_lease_ms()}},
       exporter_{parts_},
-      importer_{parts_} {}
+      importer_{parts_},
+      lender_{parts_, cache_},
+      borrower_{parts_} {
+  engine_.set_backing(cache_);
+  for (const auto& [work, seconds] : device_->info().calibration)
+    steps_.add(work, seconds);
+}
+
+home_thread worker::make_home() {
+  const auto then_advance = [this](std::function<void()> task) {
+    return [this, task = std::move(task)] {
+      task();
+      advance();
+    };
+  };
+  return {.now = [this] { return context_->now(); },
+          .post = [then_advance, mailbox = context_](auto task) { mailbox->post(then_advance(std::move(task))); },
+          .post_after = [then_advance, this](
+                            auto delay, auto task) { context_->post_after(delay, then_advance(std::move(task))); }};
+}
 
 executor_options worker::options_for(const pb::WorkerSettings& settings) {
   const auto limits = limits_for(settings, {});
@@ -87,9 +84,11 @@ executor_options worker::options_for(const pb::WorkerSettings& settings) {
 }
 
 void worker::describe(pb::Replica& record) const {
-  *record.mutable_kv_format() = parts_.pool.format();
+  *record.mutable_kv_format() = links_.format();
   *record.mutable_load() = load();
   record.set_max_batch(engine_.limits().max_batch);
+  record.set_peer_pull(peer_pull_);
+  record.set_block_bytes(links_.block_bytes());
 }
 
 pb::Load worker::load() const {
@@ -97,6 +96,7 @@ pb::Load worker::load() const {
   load.set_used_blocks(engine_.pool().used());
   load.set_cached_blocks(engine_.pool().cached());
   load.set_total_blocks(engine_.pool().total());
+  cache_.describe(load);
   return load;
 }
 
@@ -107,6 +107,8 @@ void worker::on_topology() {
   routers_.on_topology();
   exporter_.on_topology();
   importer_.on_topology();
+  links_.on_topology();
+  borrower_.on_topology();
   finish_handshake();
   look_for_heir();
   advance();
@@ -126,10 +128,10 @@ void worker::receive(pb::ToWorker& message) {
       engine_.grant(message.credit().id(), static_cast<int>(message.credit().credit()));
       break;
     case pb::ToWorker::kKvHello:
-      importer_.on_hello(from, message.kv_hello());
+      links_.on_hello(from, message.kv_hello());
       break;
     case pb::ToWorker::kKvHelloReply:
-      exporter_.on_hello_reply(from, message.kv_hello_reply());
+      links_.on_hello_reply(from, message.kv_hello_reply());
       finish_handshake();
       break;
     case pb::ToWorker::kKvOffer:
@@ -165,10 +167,18 @@ void worker::receive(pb::ToWorker& message) {
       life_.on_cleared(from);
       break;
     case pb::ToWorker::kKvAsk:
+      lender_.on_ask(from, message.kv_ask());
+      break;
     case pb::ToWorker::kKvLent:
+      borrower_.on_lent(message.kv_lent());
+      break;
     case pb::ToWorker::kKvCheck:
+      lender_.on_check(from, message.kv_check());
+      break;
     case pb::ToWorker::kKvChecked:
-    case pb::ToWorker::kWeightsAsk:
+      borrower_.on_checked(message.kv_checked());
+      break;
+    case pb::ToWorker::kWeightsAsk:  // These three are served before they get here.
     case pb::ToWorker::kWeightsOffer:
     case pb::ToWorker::kWeightsDone:
     case pb::ToWorker::BODY_NOT_SET:
@@ -195,9 +205,13 @@ bool worker::accept(pb::Job& job) {
 
 void worker::start(pb::Job& job) {
   const auto id = job.sequence().id();
-  if (job.decode_worker() != context_->id())
+  if (job.decode_worker() != context_->id()) {
     exporter_.offer(job);
-  else if (const auto status = engine_.add(job.sequence(), duty::generate, job.credit(), context_->now()); status.ok())
+    return;
+  }
+  const auto status =
+      engine_.add(job.sequence(), duty::generate, job.credit(), context_->now(), peer_hint_of(job, *context_));
+  if (status.ok())
     jobs_.note_arrival(id);
   else
     jobs_.fail(id, status);
@@ -212,7 +226,7 @@ void worker::cancel(sequence_id id) {
 }
 
 void worker::finish_handshake() {
-  const auto outcome = context_->members().proto().linking() ? std::nullopt : exporter_.handshake();
+  const auto outcome = context_->members().proto().linking() ? std::nullopt : links_.handshake();
   if (outcome && !std::exchange(handshake_over_, true) && !outcome->ok())
     context_->report_failure(*outcome);
   life_.on_topology(/*prepared=*/outcome && outcome->ok());
@@ -251,10 +265,10 @@ void worker::start_step() {
   if (plan == nullptr)
     return;
   watchdog_.on_launch();
-  device_->launch(*plan, [this, plan, started, post = parts_.post](absl::StatusOr<std::vector<sample_result>> results) {
+  device_->launch(*plan, [this, plan, started, post = home_.post](absl::StatusOr<std::vector<sample_result>> results) {
     post([this, plan, started, results = std::move(results)] {
       watchdog_.on_completion();
-      routers_.add_step(plan->work(), context_->now() - started);
+      steps_.add(plan->work(), to_milliseconds(context_->now() - started) / 1000);
       finish_step(results);
     });
   });
@@ -281,14 +295,15 @@ void worker::tick() {
   tick_due_ = false;
   exporter_.tick();
   importer_.tick();
-  advance();
+  borrower_.tick();
+  links_.tick();
 }
 
 void worker::advance() {
   const auto preemptions = engine_.preemptions();
   if (heir_tokens_ > 0)
     move_sequences();
-  engine_.admit();
+  engine_.admit(context_->now());
   importer_.request_reserved();
   start_step();
   importer_.request_reserved();  // Planning may have preempted a sequence, and so made room.
@@ -302,8 +317,9 @@ void worker::advance() {
   auto current = load();
   current.set_prefill_tokens(static_cast<std::uint32_t>(on_hand.work.prompt_tokens));
   jobs_.flush(std::move(current));
-  if ((exporter_.busy() || importer_.busy() || (heir_tokens_ > 0 && !jobs_.empty())) && !std::exchange(tick_due_, true))
-    context_->post_after(tick_period, [this] { tick(); });
+  const bool waits = exporter_.busy() || importer_.busy() || borrower_.busy() || links_.busy();
+  if ((waits || (heir_tokens_ > 0 && !jobs_.empty())) && !std::exchange(tick_due_, true))
+    home_.post_after(tick_period, [this] { tick(); });
 }
 
 }  // namespace dynamo

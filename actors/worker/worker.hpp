@@ -8,6 +8,7 @@
 #include "actors/worker/job_book.hpp"
 #include "actors/worker/kv_exporter.hpp"
 #include "actors/worker/kv_importer.hpp"
+#include "actors/worker/kv_loans.hpp"
 #include "actors/worker/router_feed.hpp"
 #include "engine/executor.hpp"
 #include "engine/scheduler/scheduler.hpp"
@@ -15,13 +16,19 @@
 
 namespace dynamo {
 
-/// A prefill or decode replica: one device with its KV pool. The two differ only in the jobs that they are sent. A step
-/// runs on the executor's threads, so messages are served meanwhile.
+/// What a worker runs on. `device` was made with `worker::options_for`, and `transport` has its pool and then the host
+/// tier registered.
+struct worker_hardware {
+  std::unique_ptr<executor> device;
+  tier_set tiers;
+  std::unique_ptr<bulk_transport> transport;
+};
+
+/// A prefill or decode replica: one device with its KV pool and the tiers below it. The two differ only in the jobs
+/// that they are sent. Steps and copies run on other threads, so messages are served meanwhile.
 class worker final : public node<pb::ToWorker> {
 public:
-  /// `device` was made with `options_for(settings)`, and `transport` has its pool registered.
-  worker(std::shared_ptr<node_context> context, const pb::WorkerSettings& settings, std::unique_ptr<executor> device,
-         std::unique_ptr<bulk_transport> transport);
+  worker(std::shared_ptr<node_context> context, const pb::WorkerSettings& settings, worker_hardware hardware);
 
   static executor_options options_for(const pb::WorkerSettings& settings);
 
@@ -32,6 +39,7 @@ public:
   void receive(pb::ToWorker& message) override;
 
 private:
+  home_thread make_home();
   pb::Load load() const;
 
   /// Opens the job's account and adapts it to this engine. False if it is not to be run.
@@ -49,16 +57,23 @@ private:
   void advance();
 
   std::shared_ptr<node_context> context_;
+  home_thread home_;  // What it runs is followed by `advance`.
+  bool peer_pull_;
+  step_fit steps_;
   scheduler engine_;
-  std::unique_ptr<executor> device_;           // Ends before the plan that it may be running.
-  std::unique_ptr<bulk_transport> transport_;  // Ends before the memory that it reads and writes.
+  std::unique_ptr<executor> device_;  // Ends before the plan that it may be running.
+  tiered_cache cache_;                // These two end before the memory that they read and write.
+  std::unique_ptr<bulk_transport> transport_;
   lifecycle life_;
   job_book jobs_;
   router_feed routers_;
   watchdog watchdog_;
+  kv_links links_;
   worker_parts parts_;
   kv_exporter exporter_;
   kv_importer importer_;
+  kv_lender lender_;
+  kv_borrower borrower_;
   std::int64_t heir_tokens_ = 0;  // While it drains: the longest sequence that a peer can take over as it is.
   bool handshake_over_ = false;
   bool tick_due_ = false;

@@ -1,29 +1,31 @@
 #pragma once
 
 #include <chrono>
-#include <functional>
 #include <map>
 
 #include "actors/node.hpp"
 #include "actors/worker/job_book.hpp"
+#include "actors/worker/kv_links.hpp"
 #include "actors/worker/router_feed.hpp"
 #include "engine/scheduler/scheduler.hpp"
-#include "transport/bulk.hpp"
 
 namespace dynamo {
 
-/// What a worker lends to its two ends of KV transfers.
+/// What a worker lends to the ends of its KV transfers.
 struct worker_parts {
   node_context& context;
   scheduler& engine;
   job_book& jobs;
   router_feed& routers;
-  bulk_transport& transport;
-  pb::KvHello pool;  ///< This worker's own format and memory.
+  kv_links& links;
   std::chrono::milliseconds lease;
-  /// Runs a task on the actor, from any thread, and then lets the worker act on what it changed.
-  std::function<void(std::function<void()>)> post;
 };
+
+inline peer_hint peer_hint_of(const pb::Job& job, const node_context& context) {
+  if (job.kv_peer() == context.id())
+    return {};
+  return {job.kv_peer(), static_cast<int>(job.kv_peer_blocks())};
+}
 
 /// Tells each peer which of `transfers`, a map from sequence to something with a `peer`, are still wanted.
 template <class Transfers>

@@ -44,6 +44,22 @@ std::optional<block_id> block_pool::acquire(const block_hash& hash) {
   return id;
 }
 
+int block_pool::run_of(std::span<const block_hash> hashes) const {
+  const auto is_stored = [this](const block_hash& hash) { return contains(hash); };
+  return static_cast<int>(std::ranges::find_if_not(hashes, is_stored) - hashes.begin());
+}
+
+std::vector<block_id> block_pool::acquire_run(std::span<const block_hash> hashes) {
+  std::vector<block_id> ids;
+  for (const auto& hash : hashes) {
+    const auto id = acquire(hash);
+    if (!id)
+      break;
+    ids.push_back(*id);
+  }
+  return ids;
+}
+
 void block_pool::retain(block_id id) {
   DYNAMO_ASSERT(blocks_[id].holders > 0);
   ++blocks_[id].holders;
@@ -61,6 +77,10 @@ void block_pool::release(block_id id) {
   }
   order_->insert(id, released.stamp);
   ++cached_;
+}
+
+void block_pool::release(std::span<const block_id> ids) {
+  std::for_each(ids.rbegin(), ids.rend(), [this](block_id id) { release(id); });
 }
 
 void block_pool::publish(block_id id, const block_hash& hash, const block_stamp& stamp) {

@@ -4,6 +4,7 @@
 
 #include <memory>
 #include <optional>
+#include <span>
 #include <vector>
 
 #include "base/status.hpp"
@@ -38,10 +39,16 @@ public:
   /// Adds a holder to the block with this content, if there is one.
   std::optional<block_id> acquire(const block_hash& hash);
 
+  /// The same for as many of the leading blocks as there are.
+  std::vector<block_id> acquire_run(std::span<const block_hash> hashes);
+
   /// Adds a holder to a used block.
   void retain(block_id id);
 
   void release(block_id id);
+
+  /// The last first, so that free blocks are handed out again in order, and can be copied in one piece.
+  void release(std::span<const block_id> ids);
 
   /// Says that a used block is full and will not change. If another block has that content, that one is touched.
   void publish(block_id id, const block_hash& hash, const block_stamp& stamp);
@@ -54,6 +61,7 @@ public:
 
   bool contains(const block_hash& hash) const { return by_hash_.contains(hash); }
   std::optional<block_id> find(const block_hash& hash) const;
+  int run_of(std::span<const block_hash> hashes) const;  ///< How many of the leading ones it contains.
   const block_stamp& stamp_of(block_id id) const { return blocks_[id].stamp; }
 
   /// With these two, a reader that holds nothing can learn afterwards that a block kept its content all the while.

@@ -7,8 +7,10 @@
 
 namespace dynamo {
 
-const block_hash* block_table::next_reusable() const {
-  return computed_ % size_ == 0 && computed_ + size_ < length() ? &hashes_[computed_ / size_] : nullptr;
+std::span<const block_hash> block_table::reusable() const {
+  if (computed_ % size_ != 0 || computed_ >= length())
+    return {};
+  return hashes().first((length() - 1) / size_).subspan(computed_ / size_);
 }
 
 void block_table::append(token_id token) {
@@ -41,10 +43,7 @@ int block_table::reuse_cached() {
 }
 
 int block_table::cached_tokens() const {
-  int tokens = 0;
-  while (tokens + size_ < length() && pool_.contains(hashes_[tokens / size_]))
-    tokens += size_;
-  return tokens;
+  return pool_.run_of(reusable()) * size_;
 }
 
 void block_table::allocate_missing() {
@@ -60,9 +59,8 @@ void block_table::advance(int count) {
 }
 
 void block_table::release() {
-  // Last block first, so that free blocks are handed out again in order, and can be copied in one piece.
-  for (; !blocks_.empty(); blocks_.pop_back())
-    pool_.release(blocks_.back());
+  pool_.release(blocks_);
+  blocks_.clear();
   computed_ = 0;
 }
 

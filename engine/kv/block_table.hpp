@@ -22,13 +22,15 @@ public:
   std::span<const block_hash> hashes() const { return hashes_; }
   int length() const { return static_cast<int>(tokens_.size()); }
   int computed() const { return computed_; }
+  int computed_blocks() const { return computed_ / size_; }
 
   /// Blocks that it must still be given before every token has a slot.
   int missing_blocks() const { return (length() + size_ - 1) / size_ - static_cast<int>(blocks_.size()); }
 
-  /// The hash of the next block to compute, if the cache could supply it: it is full, not begun, and does not hold the
+  /// The next blocks to compute, as far as a cache could supply them: they are full, not begun, and do not hold the
   /// last token, whose logits are needed.
-  const block_hash* next_reusable() const;
+  std::span<const block_hash> reusable() const;
+  const block_hash* next_reusable() const { return reusable().empty() ? nullptr : reusable().data(); }
 
   void append(token_id token);
 

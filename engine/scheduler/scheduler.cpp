@@ -4,12 +4,13 @@
 
 #include <algorithm>
 #include <iterator>
+#include <limits>
 #include <utility>
 
 #include "engine/executor.hpp"
 #include "engine/kv/block_chain.hpp"
 #include "engine/kv/eviction/policies.hpp"
-#include "engine/scheduler/token_rules.hpp"
+#include "engine/scheduler/scheduled_sequence.hpp"
 
 namespace dynamo {
 namespace {
@@ -18,54 +19,14 @@ namespace {
 constexpr int auto_chunk_alone = 512;
 constexpr int auto_chunk_beside_streams = 128;
 
+/// For work that something more urgent may soon have to wait for.
+constexpr int yielding_chunk = 32;
+
 }  // namespace
 
 int scheduler_limits::max_step_tokens() const {
   return (prefill_chunk > 0 ? prefill_chunk : auto_chunk_alone) + max_batch;
 }
-
-struct scheduler::sequence {
-  sequence(const pb::Sequence& request, block_pool& pool, const scheduler_limits& limits)
-      : id{request.id()},
-        prompt_tokens{request.prompt_size()},
-        kv{pool, limits.block_size, root_hash(limits.model_revision, request.cache_salt())},
-        rules{request} {
-    for (const auto token : request.prompt())
-      kv.append(token);
-    for (const auto token : request.output())
-      kv.append(token);
-  }
-
-  bool paused() const { return what == duty::generate && rules.output_tokens() >= credit; }
-
-  /// Tokens that this worker could compute for it now.
-  int pending_tokens() const {
-    if (what == duty::import_kv || paused())
-      return 0;
-    return kv.length() - kv.computed() - (what == duty::export_kv ? 1 : 0);
-  }
-
-  /// Whether it needs, or soon will need, a place in the batch.
-  bool running() const { return what == duty::import_kv || pending_tokens() > 0; }
-
-  sequence_id id;
-  int prompt_tokens;
-  block_table kv;
-  token_rules rules;
-  duty what = duty::generate;
-  int credit = 0;
-  bool admitted = false;
-  bool removed = false;
-  bool answered = false;
-  int cached_tokens = 0;
-  int expected_hit = 0;  // What the cache held of it when it came.
-  time_point arrived;
-  std::optional<time_point> first_planned;
-  std::optional<pb::Prefill> imported;
-  // Imports with a common prefix fetch it once: the later ones leave the queue until the first has it.
-  sequence* leader = nullptr;
-  std::vector<sequence*> followers;
-};
 
 scheduler::scheduler(scheduler_limits limits)
     : limits_{std::move(limits)},
@@ -77,9 +38,9 @@ scheduler::~scheduler() = default;
 backlog scheduler::on_hand() const {
   backlog sum{.blocks = pool_.used()};
   const int size = limits_.block_size;
-  absl::flat_hash_map<block_hash, const sequence*> first_to_need;
+  absl::flat_hash_map<block_hash, const sequence*> first_in_need;
   const auto count = [&](const sequence* who) {
-    if (who->paused()) {
+    if (who->paused() || who->idle) {
       sum.blocks -= static_cast<int>(who->kv.blocks().size());
       return;
     }
@@ -90,13 +51,16 @@ backlog scheduler::on_hand() const {
       sum.blocks += who->kv.missing_blocks() - done / size;
     if (const auto hashes = who->kv.hashes(); done + size < length) {
       // A common prefix will be computed and held once.
-      const auto* first = first_to_need.try_emplace(hashes[done / size], who).first->second;
+      const auto* first = first_in_need.try_emplace(hashes[done / size], who).first->second;
       const int shared = first == who ? 0 : static_cast<int>(common_blocks(hashes, first->kv.hashes())) - done / size;
       sum.blocks -= shared;
       done += shared * size;
     }
+    done = std::max(done, who->expected_restore);
     if (who->what != duty::export_kv)
       sum.work.add_stream(length);
+    if (who->what != duty::export_kv && who->expected_output > 0)
+      sum.leaving += std::min(static_cast<double>(who->rules.output_tokens()) / who->expected_output, 1.0);
     if (who->what != duty::import_kv && length - done > 1)
       sum.work.add_prompt(done, length);
   };
@@ -133,7 +97,7 @@ absl::Status scheduler::check(const pb::Sequence& request) const {
   return absl::OkStatus();
 }
 
-absl::Status scheduler::add(const pb::Sequence& request, duty what, int credit, time_point now) {
+absl::Status scheduler::add(const pb::Sequence& request, duty what, int credit, time_point now, const peer_hint& hint) {
   DYNAMO_RETURN_IF_ERROR(check(request));
   auto [entry, is_new] = sequences_.try_emplace(request.id());
   if (!is_new)
@@ -141,10 +105,16 @@ absl::Status scheduler::add(const pb::Sequence& request, duty what, int credit, 
   entry->second = std::make_shared<sequence>(request, pool_, limits_);
   auto& added = *entry->second;
   added.what = what;
+  // A decode worker holds blocks for an export until it is done, so even an idle one must get its turns.
+  if (added.idle && what == duty::export_kv)
+    added.rank = {.priority = std::numeric_limits<double>::lowest()};
   added.credit = credit;
   added.arrived = now;
   added.kv.set_use(eviction_->on_arrival(added.kv.hashes(), request.hints(), now));
   added.expected_hit = added.kv.cached_tokens();
+  added.hint = hint;
+  if (backing_ != nullptr)
+    added.expected_restore = backing_->on_arrival(added.kv.reusable(), hint) * limits_.block_size;
   waiting_.push_back(&added);
   return absl::OkStatus();
 }
@@ -155,6 +125,9 @@ void scheduler::remove(sequence_id id) {
     return;
   auto* who = found->second.get();
   who->removed = true;
+  if (who->restoring)
+    backing_->cancel_restore(who->kv);
+  pass_down(*who);
   release_followers(*who);
   std::erase(reserved_, id);
   if (who->admitted)
@@ -164,6 +137,11 @@ void scheduler::remove(sequence_id id) {
   else
     std::erase(waiting_, who);
   sequences_.erase(found);
+}
+
+void scheduler::pass_down(const sequence& who) {
+  if (backing_ != nullptr)
+    backing_->keep(who.kv);
 }
 
 void scheduler::grant(sequence_id id, int credit) {
@@ -192,6 +170,21 @@ pb::Prefill scheduler::prefill_record(sequence_id id, time_point now) const {
   record.set_cached_tokens(std::min(who.cached_tokens, who.prompt_tokens));
   record.set_wait_ms(to_milliseconds(started - who.arrived));
   record.set_compute_ms(to_milliseconds(now - started));
+  if (who.restored)
+    *record.mutable_restored() = *who.restored;
+  return record;
+}
+
+pb::Prefill scheduler::finish_prompt(sequence_id id, time_point now) {
+  auto record = prefill_record(id, now);
+  const auto& who = at(id);
+  if (backing_ != nullptr && who.pin_ttl.count() > 0) {
+    const int blocks = std::min(who.kv.computed_blocks(), who.prompt_tokens / limits_.block_size);
+    // A prefill worker may have granted more.
+    if (auto granted = backing_->pin(who.kv, blocks, who.pin_ttl); granted.tokens() >= record.pin().tokens())
+      *record.mutable_pin() = std::move(granted);
+  }
+  pass_down(who);
   return record;
 }
 
@@ -218,117 +211,47 @@ std::vector<sequence_id> scheduler::take_reserved() {
   return std::exchange(reserved_, {});
 }
 
-scheduler::sequence* scheduler::importer_of(const block_hash* hash) const {
-  const auto found = std::ranges::find_if(admitted_, [hash](const sequence* who) {
-    const auto* first = who->what == duty::import_kv ? who->kv.next_reusable() : nullptr;
-    return hash != nullptr && first != nullptr && *first == *hash;
-  });
-  return found == admitted_.end() ? nullptr : *found;
-}
-
-void scheduler::release_followers(sequence& leader) {
-  for (auto* follower : leader.followers)
-    follower->leader = nullptr;
-  waiting_.insert(waiting_.begin(), leader.followers.begin(), leader.followers.end());
-  leader.followers.clear();
-}
-
-void scheduler::admit() {
-  if (waiting_.empty())
-    return;
-  auto running = static_cast<int>(std::ranges::count_if(admitted_, &sequence::running));
-  while (running < limits_.max_batch) {
-    const auto found = std::ranges::find_if_not(waiting_, &sequence::paused);
-    if (found == waiting_.end())
-      return;
-    auto* next = *found;
-    if (try_admit(*next, running)) {
-      waiting_.erase(found);
-      running += next->admitted && next->running() ? 1 : 0;
-    } else if (!preempt_paused()) {
-      return;
-    }
-  }
-}
-
-/// Takes all the blocks or none, so that two prompts never starve each other half admitted. False if it must stay
-/// in the queue.
-bool scheduler::try_admit(sequence& next, int running) {
-  const int cached = next.kv.reuse_cached();
-  next.leader = next.what == duty::import_kv ? importer_of(next.kv.next_reusable()) : nullptr;
-  if (next.leader != nullptr) {
-    next.kv.release();
-    next.leader->followers.push_back(&next);
-    return true;
-  }
-  // A spare block for each running stream keeps the newcomer from being preempted at once.
-  const int spare = next.what == duty::export_kv ? 0 : running;
-  if (next.kv.missing_blocks() + spare > pool_.available()) {
-    next.kv.release();
-    return false;
-  }
-  next.kv.allocate_missing();
-  if (!next.first_planned)
-    next.cached_tokens = cached;
-  next.admitted = true;
-  admitted_.push_back(&next);
-  if (next.what == duty::import_kv)
-    reserved_.push_back(next.id);
-  return true;
-}
-
-bool scheduler::preempt_paused() {
-  // A sequence pauses when a step completes, so a paused one is in no step.
-  const auto found = std::ranges::find_if(admitted_, &sequence::paused);
-  if (found == admitted_.end())
-    return false;
-  preempt(**found);
-  return true;
-}
-
-void scheduler::preempt(sequence& victim) {
-  victim.kv.release();
-  victim.admitted = false;
-  std::erase(admitted_, &victim);
-  waiting_.push_front(&victim);
-  ++preemptions_;
-}
-
-/// Finds a slot for the newest token of each stream, oldest stream first.
-void scheduler::grow_running() {
-  const auto is_short = [](const sequence* who) { return !who->paused() && who->kv.missing_blocks() > 0; };
-  for (auto next = admitted_.begin(); (next = std::find_if(next, admitted_.end(), is_short)) != admitted_.end();) {
-    if (pool_.available() >= (*next)->kv.missing_blocks()) {
-      (*next)->kv.allocate_missing();
-      continue;
-    }
-    // Blocks in transit cannot be taken. The search ends at the short sequence itself, at the latest.
-    if (!preempt_paused())
-      preempt(**std::find_if(admitted_.rbegin(), admitted_.rend(),
-                             [](const sequence* who) { return who->what == duty::generate; }));
-    next = admitted_.begin();
-  }
-}
-
 const batch_plan* scheduler::plan_step(time_point now) {
   if (!in_flight_.empty())
     return nullptr;
   grow_running();
-  admit();
+  admit(now);
   plan_.clear();
-  const auto has_room = [this] { return std::ssize(in_flight_) < limits_.max_batch; };
-
   for (auto* who : admitted_)
-    if (who->pending_tokens() == 1 && has_room())
+    if (who->pending_tokens() == 1 && who->rank.awaited && std::ssize(in_flight_) < limits_.max_batch)
       plan_tokens(*who, 1, now);
+  plan_prompts(now);
+  return in_flight_.empty() ? nullptr : &plan_;
+}
 
+void scheduler::plan_prompts(time_point now) {
+  std::vector<sequence*> prompts;
+  std::ranges::copy_if(admitted_, std::back_inserter(prompts), [this](const sequence* who) {
+    return who->rank.awaited ? who->pending_tokens() > 1 : who->pending_tokens() > 0 && in_flight_.empty();
+  });
+  if (prompts.empty())
+    return;
+  const auto first_awaited = std::ranges::find_if(prompts, [](const sequence* who) { return who->rank.awaited; });
+  const auto* oldest = first_awaited == prompts.end() ? nullptr : *first_awaited;
+  const bool is_owed = oldest != nullptr && chunks_.favours_oldest(now - oldest->arrived);
+  std::ranges::stable_sort(prompts, std::greater{},
+                           [&](const sequence* who) { return std::pair{is_owed && who == oldest, who->rank}; });
+
+  const auto rank = prompts.front()->rank;
   int budget = in_flight_.empty() ? auto_chunk_alone : auto_chunk_beside_streams;
   if (limits_.prefill_chunk > 0)
     budget = limits_.prefill_chunk;
+  const auto will_be_kept_waiting = [&](const sequence* who) { return who->restoring && who->rank > rank; };
+  if (prompts.front()->idle || std::ranges::any_of(admitted_, will_be_kept_waiting))
+    budget = std::min(budget, yielding_chunk);
+
   absl::flat_hash_set<block_hash> under_way;
-  for (auto* who : admitted_) {
-    if (who->pending_tokens() <= 1 || budget == 0 || !has_room())
-      continue;
+  const auto planned_before = in_flight_.size();
+  for (auto* who : prompts) {
+    // A less urgent prompt would only make the step longer for those before it.
+    const bool would_delay = who->rank < rank && in_flight_.size() > planned_before;
+    if (would_delay || budget == 0 || std::ssize(in_flight_) >= limits_.max_batch)
+      break;
     // Prompts with a common prefix compute it once: the later one waits a step and then finds it in the cache.
     const int reused = who->kv.reuse_cached();
     if (!who->answered)
@@ -340,7 +263,7 @@ const batch_plan* scheduler::plan_step(time_point now) {
     budget -= count;
     plan_tokens(*who, count, now);
   }
-  return in_flight_.empty() ? nullptr : &plan_;
+  chunks_.note_turn(oldest != nullptr && !oldest->in_step);
 }
 
 void scheduler::plan_tokens(sequence& who, int count, time_point now) {
@@ -362,6 +285,7 @@ void scheduler::plan_tokens(sequence& who, int count, time_point now) {
   if (sampled)
     who.rules.request_sample(who.kv.length(), plan_);
   who.first_planned = who.first_planned.value_or(now);
+  who.in_step = true;
   in_flight_.push_back({sequences_.at(who.id), count, sampled});
 }
 
@@ -370,6 +294,7 @@ std::vector<pb::SequenceUpdate> scheduler::complete(std::span<const sample_resul
   std::vector<pb::SequenceUpdate> updates;
   auto result = results.begin();
   for (const auto& [who, tokens, sampled] : std::exchange(in_flight_, {})) {
+    who->in_step = false;
     who->kv.advance(tokens);
     if (!sampled)
       continue;
@@ -389,7 +314,7 @@ pb::SequenceUpdate scheduler::accept(sequence& who, const sample_result& result,
   pb::SequenceUpdate update;
   update.set_id(who.id);
   if (!std::exchange(who.answered, true))
-    *update.mutable_prefill() = prefill_record(who.id, now);
+    *update.mutable_prefill() = finish_prompt(who.id, now);
   if (result.chosen.token == no_more_tokens) {
     update.set_finish(pb::EXHAUSTED);
     return update;

@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <deque>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <span>
@@ -15,6 +16,8 @@
 #include "engine/batch_plan.hpp"
 #include "engine/kv/block_pool.hpp"
 #include "engine/kv/block_table.hpp"
+#include "engine/kv/cache_backing.hpp"
+#include "engine/scheduler/urgency.hpp"
 #include "transport/proto/graph.pb.h"
 #include "transport/proto/sequence.pb.h"
 
@@ -40,8 +43,9 @@ enum class duty : std::uint8_t {
   import_kv,  ///< Reserve blocks for that KV and wait for `finish_import` or `abandon_import`, then generate.
 };
 
-/// Continuous batching over a paged KV pool, first come first served. Running streams go first in each step and prompts
-/// share what is left in chunks. When blocks run out, the newest sequence gives its own up and is computed again later.
+/// Continuous batching over a paged KV pool, by urgency and then by age. Running streams go first in each step and
+/// prompts share what is left in chunks. When blocks run out, the newest of the least urgent sequences gives its own up
+/// and is restored or computed again later.
 class scheduler {
 public:
   explicit scheduler(scheduler_limits limits);
@@ -50,8 +54,13 @@ public:
   const scheduler_limits& limits() const { return limits_; }
   block_pool& pool() { return pool_; }
   const block_pool& pool() const { return pool_; }
+  const eviction_policy& eviction() const { return *eviction_; }
   std::uint64_t preemptions() const { return preemptions_; }
 
+  /// Before the first sequence. Without one, what the pool evicts is gone and nothing can be pinned.
+  void set_backing(cache_backing& backing) { backing_ = &backing; }
+
+  /// Idle work does not count.
   backlog on_hand() const;
 
   /// The sequences that could go on elsewhere with no work lost: they generate, or have not begun. By id.
@@ -61,7 +70,7 @@ public:
   absl::Status check(const pb::Sequence& request) const;
 
   /// `credit` is the length that its output may reach; there it pauses, and is the first to lose its blocks.
-  absl::Status add(const pb::Sequence& request, duty what, int credit, time_point now);
+  absl::Status add(const pb::Sequence& request, duty what, int credit, time_point now, const peer_hint& hint = {});
 
   /// At any time; an unknown id is ignored. Blocks that the step in flight uses are freed when it completes.
   void remove(sequence_id id);
@@ -69,7 +78,7 @@ public:
   void grant(sequence_id id, int credit);
 
   /// Gives blocks to waiting sequences. At any time.
-  void admit();
+  void admit(time_point now);
 
   /// The imports that have been given their blocks since the last call.
   std::vector<sequence_id> take_reserved();
@@ -79,6 +88,10 @@ public:
 
   /// How the prompt has been served so far, but for the workers' ids.
   pb::Prefill prefill_record(sequence_id id, time_point now) const;
+
+  /// The prompt's KV is complete: pins it if that was asked for, passes it down, and returns the record. For an export;
+  /// the others do this with their first token.
+  pb::Prefill finish_prompt(sequence_id id, time_point now);
 
   /// The reserved blocks now hold the KV of all tokens but the last. `record` goes out with the first token.
   void finish_import(sequence_id id, const pb::Prefill& record);
@@ -103,20 +116,27 @@ private:
   sequence& at(sequence_id id) const;
   std::int64_t capacity_tokens() const { return std::int64_t{limits_.total_blocks} * limits_.block_size; }
   bool try_admit(sequence& next, int running);
-  sequence* importer_of(const block_hash* hash) const;
+  sequence* first_to_need(const sequence& next, const std::function<bool(const sequence&)>& test) const;
+  void start_restore(sequence& who);
   void release_followers(sequence& leader);
   bool preempt_paused();
+  bool make_way_for(const sequence& next);
   void preempt(sequence& victim);
   void grow_running();
+  void pass_down(const sequence& who);
+  void plan_prompts(time_point now);
   void plan_tokens(sequence& who, int count, time_point now);
   pb::SequenceUpdate accept(sequence& who, const sample_result& result, time_point now);
 
   scheduler_limits limits_;
   std::unique_ptr<eviction_policy> eviction_;
   block_pool pool_;
+  cache_backing* backing_ = nullptr;
   absl::flat_hash_map<sequence_id, std::shared_ptr<sequence>> sequences_;
   std::deque<sequence*> waiting_;
   std::vector<sequence*> admitted_;  // Oldest first.
+  turn_keeper admissions_;
+  turn_keeper chunks_;
   std::vector<sequence_id> reserved_;
   batch_plan plan_;
   std::vector<planned> in_flight_;

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <deque>
+#include <limits>
 #include <utility>
 
 #include "base/scramble.hpp"
@@ -117,6 +118,29 @@ private:
   std::deque<pending> reads_;
 };
 
+class sim_medium final : public block_medium {
+public:
+  sim_medium(std::size_t block_bytes, const pb::SimSettings& timing, int slowdown, const sim_timer& timer)
+      : block_bytes_{block_bytes},
+        reads_{static_cast<double>(timing.transfer_rate()) / slowdown, timer},
+        writes_{static_cast<double>(timing.transfer_rate()) / slowdown, timer} {}
+
+  void read(batch blocks, completion done) override { move(reads_, blocks, std::move(done)); }
+  void write(batch blocks, completion done) override { move(writes_, blocks, std::move(done)); }
+
+private:
+  void move(sim_transport& lane, const batch& blocks, completion done) const {
+    lane.read(0, {{.bytes = blocks.size() * block_bytes_}},
+              [count = static_cast<int>(blocks.size()), done = std::move(done)](const absl::Status& /*status*/) {
+                done({.blocks = count});
+              });
+  }
+
+  std::size_t block_bytes_;
+  sim_transport reads_;
+  sim_transport writes_;
+};
+
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<executor>> make_sim_executor(const std::filesystem::path& folder,
@@ -146,6 +170,23 @@ absl::StatusOr<std::unique_ptr<executor>> make_sim_executor(const std::filesyste
 
 std::unique_ptr<bulk_transport> make_sim_transport(const pb::SimSettings& timing, sim_timer timer) {
   return std::make_unique<sim_transport>(static_cast<double>(timing.transfer_rate()), std::move(timer));
+}
+
+absl::StatusOr<tier_set> make_sim_tiers(const pb::WorkerSettings& settings, const kv_layout& kv,
+                                        const sim_timer& timer) {
+  tier_set tiers;
+  DYNAMO_ASSIGN_OR_RETURN(tiers.sizes, size_host_tier(settings.tiers(), kv));
+  const auto block_bytes = tiers.sizes.block_bytes;
+  const auto store_of = [&](std::uint64_t bytes, int slowdown) -> disk_store {
+    if (bytes == 0)
+      return {};
+    const auto blocks = std::min<std::uint64_t>(bytes / block_bytes, std::numeric_limits<block_id>::max());
+    return {std::make_unique<sim_medium>(block_bytes, settings.sim(), slowdown, timer), static_cast<int>(blocks)};
+  };
+  tiers.host = std::make_unique<sim_medium>(block_bytes, settings.sim(), 1, timer);
+  tiers.disk = store_of(settings.tiers().disk_bytes(), 8);
+  tiers.object = store_of(settings.tiers().object_bytes(), 32);
+  return tiers;
 }
 
 }  // namespace dynamo

@@ -6,6 +6,7 @@
 #include <memory>
 
 #include "engine/executor.hpp"
+#include "engine/kv/tiers/tier_set.hpp"
 #include "transport/bulk.hpp"
 #include "transport/proto/graph.pb.h"
 
@@ -23,5 +24,10 @@ absl::StatusOr<std::unique_ptr<executor>> make_sim_executor(const std::filesyste
 
 /// Reads take their time one after another, and move nothing.
 std::unique_ptr<bulk_transport> make_sim_transport(const pb::SimSettings& timing, sim_timer timer);
+
+/// The same for the tiers. The host tier moves `transfer_rate`, the disk an eighth of it and the object store a
+/// thirty-second. Nothing is stored, so each worker's stores are its own and start empty.
+absl::StatusOr<tier_set> make_sim_tiers(const pb::WorkerSettings& settings, const kv_layout& kv,
+                                        const sim_timer& timer);
 
 }  // namespace dynamo

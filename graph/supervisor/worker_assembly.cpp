@@ -18,16 +18,20 @@ absl::StatusOr<std::shared_ptr<node<pb::ToWorker>>> assemble_worker(const pb::La
                                                                     std::unique_ptr<executor> device,
                                                                     pb::Replica& record) {
   const auto& keys = launch.node().worker();
-  std::unique_ptr<bulk_transport> transport;
+  worker_hardware hardware{.device = std::move(device)};
   if (keys.engine() == pb::SIM) {
-    transport = make_sim_transport(keys.sim(), std::bind_front(&node_context::post_after, context));
+    const sim_timer timer = std::bind_front(&node_context::post_after, context);
+    DYNAMO_ASSIGN_OR_RETURN(hardware.tiers, make_sim_tiers(keys, hardware.device->info().kv, timer));
+    hardware.transport = make_sim_transport(keys.sim(), timer);
   } else {
-    DYNAMO_ASSIGN_OR_RETURN(transport, make_bulk_transport(device->kv_memory(), launch.network().host()));
+    DYNAMO_ASSIGN_OR_RETURN(hardware.tiers, open_tiers(keys.tiers(), launch.node().name(), *hardware.device));
+    const std::vector memory{hardware.device->kv_memory(), hardware.tiers.host_memory()};
+    DYNAMO_ASSIGN_OR_RETURN(hardware.transport, make_bulk_transport(memory, launch.network().host()));
   }
-  const auto& info = device->info();
+  const auto& info = hardware.device->info();
   spdlog::info("{} {}: {}, KV for {} tokens", launch.node().name(), launch.id(), info.device,
                std::int64_t{info.kv.blocks} * info.kv.block_size);
-  auto result = std::make_shared<worker>(std::move(context), keys, std::move(device), std::move(transport));
+  auto result = std::make_shared<worker>(std::move(context), keys, std::move(hardware));
   result->describe(record);
   record.set_model(launch.node().model());
   return result;

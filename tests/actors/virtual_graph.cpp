@@ -22,9 +22,14 @@ struct virtual_graph::replica {
   topology members;
   std::shared_ptr<context> world;
   any_node logic;
-  std::span<std::byte> memory;
+  std::span<std::byte> device_memory;
+  std::span<std::byte> host_memory;
   bool frozen = false;
   bool dead = false;
+
+  std::byte* at(std::size_t offset) const {
+    return offset < device_memory.size() ? &device_memory[offset] : &host_memory[offset - device_memory.size()];
+  }
 };
 
 class virtual_graph::context final : public node_context {
@@ -183,11 +188,21 @@ replica_id virtual_graph::add_worker(pb::Role role, const pb::WorkerSettings& se
   const auto wanted = worker::options_for(settings);
   const sim_timer timer = std::bind_front(&node_context::post_after, added.world.get());
   const bool simulated = settings.engine() == pb::SIM;
-  auto device = must(simulated ? make_sim_executor({}, wanted, settings.sim(), timer) : make_echo_executor(wanted));
-  added.memory = device->kv_memory();
-  const auto logic = std::make_shared<worker>(
-      added.world, settings, std::move(device),
-      simulated ? make_sim_transport(settings.sim(), timer) : std::make_unique<transport>(*this, added.record.id()));
+  worker_hardware hardware{
+      .device = must(simulated ? make_sim_executor({}, wanted, settings.sim(), timer) : make_echo_executor(wanted))};
+  if (simulated) {
+    hardware.tiers = must(make_sim_tiers(settings, hardware.device->info().kv, timer));
+    hardware.transport = make_sim_transport(settings.sim(), timer);
+  } else {
+    // Copies have a queue of their own, as if they came from a replica 0.
+    hardware.tiers = tiers.make(settings.tiers(), *hardware.device, [this, id = added.record.id()](auto task) {
+      queues_[{id, 0}].push_back(std::move(task));
+    });
+    hardware.transport = std::make_unique<transport>(*this, added.record.id());
+  }
+  added.device_memory = hardware.device->kv_memory();
+  added.host_memory = hardware.tiers.host_memory();
+  const auto logic = std::make_shared<worker>(added.world, settings, std::move(hardware));
   logic->describe(added.record);
   added.record.set_model(model);
   added.logic = logic;
@@ -371,8 +386,7 @@ bool virtual_graph::step() {
   } else {
     const auto pending = reads[drawn - queues.size()];
     for (const auto& copy : pending->copies) {
-      std::memcpy(&replicas_[pending->reader]->memory[copy.to], &replicas_[pending->source]->memory[copy.from],
-                  copy.bytes);
+      std::memcpy(replicas_[pending->reader]->at(copy.to), replicas_[pending->source]->at(copy.from), copy.bytes);
       bytes_read += copy.bytes;
     }
     pending->done(absl::OkStatus());

@@ -9,6 +9,7 @@
 #include "actors/gateway/gateway_node.hpp"
 #include "support/sequences.hpp"
 #include "transport/bulk.hpp"
+#include "virtual_tiers.hpp"
 
 namespace dynamo::test {
 
@@ -75,6 +76,7 @@ public:
   void run_for(std::chrono::milliseconds duration);
 
   std::mt19937 random;
+  virtual_tiers tiers;  ///< Of the echo workers.
   bool reads_stall = false;
   std::size_t bytes_read = 0;
   std::map<replica_id, absl::Status> failures;

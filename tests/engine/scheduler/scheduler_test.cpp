@@ -26,12 +26,12 @@ struct echo_engine {
         device{must(make_echo_executor({.kv_cache_bytes = blocks * 4096UL, .block_size = 4}))} {}
 
   void add(const pb::Sequence& sequence, int credit = unlimited) {
-    REQUIRE(core.add(sequence, duty::generate, credit, {}) == absl::OkStatus());
+    REQUIRE(core.add(sequence, duty::generate, credit, now) == absl::OkStatus());
   }
 
   /// Returns the tokens in the step. `meanwhile` runs while it is in flight.
   int step(const std::function<void()>& meanwhile = [] {}) {
-    const auto* plan = core.plan_step({});
+    const auto* plan = core.plan_step(now += std::chrono::milliseconds{100});
     if (plan == nullptr)
       return 0;
     const auto tokens = static_cast<int>(plan->tokens.size());
@@ -39,7 +39,7 @@ struct echo_engine {
     REQUIRE(std::ssize(plan->sequences) <= core.limits().max_batch);
     meanwhile();
     device->launch(*plan, [&](const auto& results) {
-      for (const auto& update : core.complete(*results, {}))
+      for (const auto& update : core.complete(*results, now))
         outcomes[update.id()].add(update);
     });
     return tokens;
@@ -55,7 +55,14 @@ struct echo_engine {
   scheduler core;
   std::unique_ptr<executor> device;
   std::map<sequence_id, outcome> outcomes;
+  time_point now;  // A step takes 100 ms.
 };
+
+pb::Sequence with_priority(pb::Sequence sequence, double priority, std::uint32_t strict = 0) {
+  sequence.mutable_hints()->set_priority(priority);
+  sequence.mutable_hints()->set_strict_priority(strict);
+  return sequence;
+}
 
 }  // namespace
 
@@ -120,6 +127,76 @@ TEST_CASE("a sequence that is removed during its step keeps its blocks until the
   CHECK(engine.outcomes.empty());
 }
 
+TEST_CASE("prompts are computed by strict priority, then priority, then age, and a step holds none less urgent") {
+  echo_engine engine{100, 16};
+  engine.add(make_sequence(1, counting(10, 100), 1));
+  engine.add(with_priority(make_sequence(2, counting(10, 200), 1), -1));
+  engine.add(with_priority(make_sequence(3, counting(10, 300), 1), 5));
+  engine.add(with_priority(make_sequence(4, counting(10, 400), 1), -9, 1));
+  for (const sequence_id id : {4, 3, 1, 2}) {
+    CHECK(engine.step() == 10);
+    CHECK(engine.outcomes[id].finish == pb::LENGTH);
+  }
+}
+
+TEST_CASE("an urgent prompt takes the blocks or the place of a less urgent stream, which loses no token") {
+  for (const bool short_of_blocks : {true, false}) {
+    echo_engine engine{short_of_blocks ? 16 : 100, 0, short_of_blocks ? 8 : 1};
+    engine.add(make_sequence(1, counting(30)));
+    engine.step();
+    engine.add(make_sequence(2, counting(34, 100), 1));
+    engine.step();
+    CHECK(engine.core.preemptions() == 0);
+    engine.add(with_priority(make_sequence(3, counting(34, 200), 1), 1));
+    engine.step();
+    CHECK(engine.outcomes[3].finish == pb::LENGTH);
+    engine.run();
+    CHECK(engine.outcomes[1].tokens == counting(30));
+    CHECK(engine.outcomes[2].finish == pb::LENGTH);
+  }
+}
+
+TEST_CASE("no flood of urgent prompts starves another") {
+  for (unsigned seed = 0; seed < 20; ++seed) {
+    CAPTURE(seed);
+    std::mt19937 random{seed};
+    echo_engine engine{20 + static_cast<int>(random() % 40), 8, 1 + static_cast<int>(random() % 8)};
+    engine.add(make_sequence(1, counting(30, 7000)));
+    for (sequence_id id = 2; id < 200 && engine.outcomes[1].finish == pb::UNFINISHED; ++id) {
+      engine.add(with_priority(make_sequence(id, random_prompt(random, 30), 2), 1, random() % 2));
+      engine.step();
+    }
+    CHECK(engine.outcomes[1].tokens == counting(30, 7000));
+  }
+}
+
+TEST_CASE("idle work runs in small steps when nothing else can, is no load, and gives way") {
+  echo_engine engine{40};
+  auto idle = make_sequence(1, counting(100), 1);
+  idle.mutable_hints()->set_idle(true);
+  engine.add(idle);
+  CHECK(engine.step() == 32);
+  CHECK(engine.core.on_hand().sequences == 0);
+  engine.add(make_sequence(2, counting(8, 500), 3));
+  for (const int tokens : {8, 1, 1, 32})
+    CHECK(engine.step() == tokens);
+  engine.add(make_sequence(3, counting(100, 900), 1));
+  CHECK(engine.step() == 100);
+  engine.run();
+  CHECK(engine.outcomes[1].finish == pb::LENGTH);
+}
+
+TEST_CASE("a stream counts as leaving by the share of its expected output that it has reached") {
+  echo_engine engine{40};
+  auto sequence = make_sequence(1, counting(20));
+  sequence.mutable_hints()->set_expected_output(4);
+  engine.add(sequence);
+  for (const double share : {0.25, 0.5, 0.75, 1.0, 1.0}) {
+    engine.step();
+    CHECK(engine.core.on_hand().leaving == share);
+  }
+}
+
 TEST_CASE("under pressure every sequence that is not cancelled gets exactly its answer") {
   std::uint64_t preemptions = 0;
   for (unsigned seed = 0; seed < 30; ++seed) {
@@ -134,11 +211,14 @@ TEST_CASE("under pressure every sequence that is not cancelled gets exactly its 
       } else if (expected.erase(id) > 0) {
         engine.core.remove(id);
       }
-      engine.core.admit();
+      engine.core.admit(engine.now);
     };
     for (sequence_id id = 1; id <= 60; ++id) {
       expected[id] = random_prompt(random, 40);
-      engine.add(make_sequence(id, expected[id]), 1 + static_cast<int>(random() % 50));
+      auto sequence =
+          with_priority(make_sequence(id, expected[id]), seed % 2 == 0 ? 0 : static_cast<int>(random() % 3));
+      sequence.mutable_hints()->set_idle(seed % 2 == 1 && random() % 8 == 0);
+      engine.add(sequence, 1 + static_cast<int>(random() % 50));
       for (auto steps = random() % 8; steps > 0; --steps)
         engine.step(disturb);
     }

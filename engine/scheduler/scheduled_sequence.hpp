@@ -1,0 +1,75 @@
+/// What the scheduler keeps for one sequence. Only its own files include this.
+#pragma once
+
+#include <chrono>
+#include <optional>
+#include <vector>
+
+#include "engine/scheduler/scheduler.hpp"
+#include "engine/scheduler/token_rules.hpp"
+
+namespace dynamo {
+
+struct scheduler::sequence {
+  sequence(const pb::Sequence& request, block_pool& pool, const scheduler_limits& limits)
+      : id{request.id()},
+        prompt_tokens{request.prompt_size()},
+        kv{pool, limits.block_size, root_hash(limits.model_revision, request.cache_salt())},
+        rules{request},
+        rank{urgency::of(request.hints())},
+        idle{request.hints().idle()},
+        expected_output{request.hints().expected_output()},
+        pin_ttl{request.hints().pin_ms()} {
+    for (const auto token : request.prompt())
+      kv.append(token);
+    for (const auto token : request.output())
+      kv.append(token);
+  }
+
+  bool paused() const { return what == duty::generate && rules.output_tokens() >= credit; }
+
+  /// Its blocks are being filled from elsewhere, so they cannot be taken.
+  bool in_transit() const { return what == duty::import_kv || restoring; }
+
+  /// Tokens that this worker could compute for it now.
+  int pending_tokens() const {
+    if (in_transit() || paused())
+      return 0;
+    return kv.length() - kv.computed() - (what == duty::export_kv ? 1 : 0);
+  }
+
+  /// Whether it needs, or soon will need, a place in the batch.
+  bool running() const { return in_transit() || pending_tokens() > 0; }
+
+  bool can_be_preempted() const { return what == duty::generate && !restoring && !in_step; }
+
+  sequence_id id;
+  int prompt_tokens;
+  block_table kv;
+  token_rules rules;
+  urgency rank;
+  bool idle;
+  std::uint32_t expected_output;
+  std::chrono::milliseconds pin_ttl;
+  peer_hint hint;
+  duty what = duty::generate;
+  int credit = 0;
+  bool admitted = false;
+  bool restoring = false;
+  bool in_step = false;
+  bool removed = false;
+  bool answered = false;
+  int yields_left = 3;  // How often it may yet be preempted for a more urgent one.
+  int cached_tokens = 0;
+  int expected_hit = 0;      // What the device held of it when it came.
+  int expected_restore = 0;  // What any tier or peer did, until the restore is over.
+  time_point arrived;
+  std::optional<time_point> first_planned;
+  std::optional<pb::Restored> restored;
+  std::optional<pb::Prefill> imported;
+  // A common prefix is fetched once: the later sequences leave the queue until the first has it.
+  sequence* leader = nullptr;
+  std::vector<sequence*> followers;
+};
+
+}  // namespace dynamo
