@@ -18,6 +18,7 @@ namespace fs = std::filesystem;
 
 constexpr int block_size = 4;
 constexpr std::uint64_t block_bytes = 4096;
+constexpr std::uint64_t file_bytes = 8192;  // With its header, in whole pages.
 
 /// An echo device under other weights.
 class relabelled final : public executor {
@@ -116,7 +117,7 @@ private:
   static pb::TierSettings settings(const fs::path& folder, int host_blocks, int disk_blocks) {
     pb::TierSettings chosen;
     chosen.set_host_bytes(host_blocks * block_bytes);
-    chosen.set_disk_bytes(disk_blocks * block_bytes);
+    chosen.set_disk_bytes(disk_blocks * file_bytes);
     chosen.set_disk_dir(folder.string());
     return chosen;
   }
@@ -139,13 +140,6 @@ std::vector<fs::path> block_files(const fs::path& folder) {
     if (entry.is_regular_file() && entry.file_size() >= block_bytes)
       files.push_back(entry.path());
   return files;
-}
-
-std::uintmax_t bytes_in(const fs::path& folder) {
-  std::uintmax_t sum = 0;
-  for (const auto& file : block_files(folder))
-    sum += fs::file_size(file);
-  return sum;
 }
 
 }  // namespace
@@ -195,8 +189,7 @@ TEST_CASE("restart with a full directory: the newest blocks are found again, and
       CHECK(rig.restore(8, first) == 8);
     for (int chain = 0; chain < 3; ++chain)
       rig.store(8, first += 1000);
-    CHECK(bytes_in(folder.path()) <= 20 * block_bytes);
-    CHECK(bytes_in(folder.path()) >= 16 * block_bytes);
+    CHECK(block_files(folder.path()).size() == 20);
   }
 }
 
