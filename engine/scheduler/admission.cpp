@@ -17,12 +17,12 @@ void scheduler::admit(time_point now) {
         continue;
       if (next == nullptr || who->rank > next->rank)
         next = who;
-      if (oldest == nullptr && who->rank.awaited)
+      if (who->has_waited_longer(oldest))
         oldest = who;
     }
     if (next == nullptr)
       return;
-    const bool passes_oldest = oldest != nullptr && oldest != next;
+    const bool passes_oldest = oldest != nullptr && oldest->rank < next->rank;
     const bool is_owed = passes_oldest && admissions_.favours_oldest(now - oldest->arrived);
     if (is_owed)
       next = oldest;

@@ -41,6 +41,11 @@ struct scheduler::sequence {
   /// Whether it needs, or soon will need, a place in the batch.
   bool running() const { return in_transit() || pending_tokens() > 0; }
 
+  /// Nobody waits for idle work.
+  bool has_waited_longer(const sequence* other) const {
+    return rank.awaited && (other == nullptr || arrived < other->arrived);
+  }
+
   bool can_be_preempted() const { return what == duty::generate && !restoring && !in_step; }
 
   sequence_id id;

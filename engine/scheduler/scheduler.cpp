@@ -231,8 +231,9 @@ void scheduler::plan_prompts(time_point now) {
   });
   if (prompts.empty())
     return;
-  const auto first_awaited = std::ranges::find_if(prompts, [](const sequence* who) { return who->rank.awaited; });
-  const auto* oldest = first_awaited == prompts.end() ? nullptr : *first_awaited;
+  const sequence* oldest = nullptr;
+  for (const auto* who : prompts)
+    oldest = who->has_waited_longer(oldest) ? who : oldest;
   const bool is_owed = oldest != nullptr && chunks_.favours_oldest(now - oldest->arrived);
   std::ranges::stable_sort(prompts, std::greater{},
                            [&](const sequence* who) { return std::pair{is_owed && who == oldest, who->rank}; });
@@ -263,7 +264,7 @@ void scheduler::plan_prompts(time_point now) {
     budget -= count;
     plan_tokens(*who, count, now);
   }
-  chunks_.note_turn(oldest != nullptr && !oldest->in_step);
+  chunks_.note_turn(oldest != nullptr && !oldest->in_step && oldest->rank < rank);
 }
 
 void scheduler::plan_tokens(sequence& who, int count, time_point now) {

@@ -84,8 +84,9 @@ bool restorer::try_store(const job_ptr& work, pb::Tier tier, store_tier* store) 
   if (store->index() == nullptr && !work->object_end) {
     if (!beats_computing(tier, first, static_cast<int>(lacking.size()), lookups_.seconds_per_unit(home_.now())))
       return false;
-    store->find({lacking.begin(), lacking.end()}, [this, work, first](int blocks) {
-      lookups_.add(1, home_.now() - work->run_started, home_.now());
+    store->find({lacking.begin(), lacking.end()}, [this, work, first, store](int blocks) {
+      if (store->is_readable())  // A fault is no measure of its speed.
+        lookups_.add(1, home_.now() - work->run_started, home_.now());
       work->object_end = first + blocks;
       go_on(work);
     });

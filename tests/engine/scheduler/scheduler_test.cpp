@@ -163,7 +163,7 @@ TEST_CASE("no flood of urgent prompts starves another") {
     echo_engine engine{20 + static_cast<int>(random() % 40), 8, 1 + static_cast<int>(random() % 8)};
     engine.add(make_sequence(1, counting(30, 7000)));
     for (sequence_id id = 2; id < 200 && engine.outcomes[1].finish == pb::UNFINISHED; ++id) {
-      engine.add(with_priority(make_sequence(id, random_prompt(random, 30), 2), 1, random() % 2));
+      engine.add(with_priority(make_sequence(id, random_prompt(random, 30), 2), seed % 2 == 0 ? 1 : id, random() % 2));
       engine.step();
     }
     CHECK(engine.outcomes[1].tokens == counting(30, 7000));
