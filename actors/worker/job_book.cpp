@@ -21,6 +21,7 @@ bool job_book::open(const pb::Job& job) {
   entry->second = {.gateway = job.gateway(),
                    .router = job.router(),
                    .generates = job.decode_worker() == context_.id(),
+                   .idle = sequence.hints().idle(),
                    .stays_until = job.last_resort() ? context_.now() + last_resort_stay : time_point{},
                    .max_length = std::int64_t{sequence.prompt_size()} + sequence.stop().max_tokens(),
                    .output_tokens = sequence.output_size(),
@@ -44,7 +45,7 @@ void job_book::add_update(pb::SequenceUpdate update) {
   }
   if (update.finish() == pb::FAILED)
     counts_.set_errors(counts_.errors() + 1);
-  else if (update.finish() != pb::UNFINISHED && update.finish() != pb::MOVED)
+  else if (update.finish() != pb::UNFINISHED && update.finish() != pb::MOVED && !job.idle)
     statuses_[job.router].add_output_lengths(job.output_tokens);
   if (update.finish() != pb::UNFINISHED)
     close(update.id());

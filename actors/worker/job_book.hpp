@@ -59,6 +59,7 @@ private:
     replica_id gateway = 0;
     replica_id router = 0;
     bool generates = false;
+    bool idle = false;
     time_point stays_until;  // Later than `opened` if the router knew of no better worker than this draining one.
     std::int64_t max_length = 0;
     int output_tokens = 0;
