@@ -24,6 +24,7 @@ constexpr std::uint32_t container_version = 1;
 constexpr std::size_t small_alignment = std::size_t{4} << 10U;
 constexpr std::size_t large_alignment = std::size_t{2} << 20U;
 constexpr std::size_t large_payload_bytes = std::size_t{16} << 20U;
+constexpr int collapse_advice = 25;  // MADV_COLLAPSE of Linux 6.1, which glibc 2.36 does not name.
 constexpr std::size_t max_part_bytes = std::size_t{1} << 48U;  // So that no sum overflows.
 
 /// The key and the manifest follow it.
@@ -88,12 +89,13 @@ snapshot view_of(memory_block memory) {
 }
 
 absl::StatusOr<memory_block> map_file(int file, std::size_t bytes, int protection) {
-  void* const start = ::mmap(nullptr, bytes, protection, MAP_SHARED, file, 0);
-  if (start == MAP_FAILED)
+  // Only for the address: not every file system puts a mapping on a huge page's boundary.
+  DYNAMO_ASSIGN_OR_RETURN(auto memory, map_pages(bytes));
+  if (::mmap(memory.get(), bytes, protection, MAP_SHARED | MAP_FIXED, file, 0) == MAP_FAILED)
     return system_error("cannot map it", errno);
   if (bytes >= large_payload_bytes)
-    ::madvise(start, bytes, MADV_HUGEPAGE);
-  return memory_block{static_cast<std::byte*>(start), [bytes](std::byte* mapped) { ::munmap(mapped, bytes); }};
+    ::madvise(memory.get(), bytes, MADV_HUGEPAGE);
+  return memory;
 }
 
 /// Meets as an error what touching the pages would meet as SIGBUS. Linux before 5.14 does not know the advice.
@@ -134,8 +136,11 @@ bool is_snapshot_file(int file) {
 absl::StatusOr<snapshot> read_snapshot_file(int file, const snapshot_id& id) {
   header head;
   struct stat facts{};
+  // Reading ahead from here would go on through the whole file in small pages, which the mapping would then keep.
+  ::posix_fadvise(file, 0, 0, POSIX_FADV_RANDOM);
   if (::fstat(file, &facts) != 0 || ::pread(file, &head, sizeof head, 0) != sizeof head || head.magic != snapshot_magic)
     return damaged("it does not start as a snapshot does");
+  ::posix_fadvise(file, 0, 0, POSIX_FADV_NORMAL);
   if (head.version != container_version)
     return stale("another version of Dynamo made it");
   if (std::max({head.key_bytes, head.manifest_bytes, head.payload_offset, head.payload_bytes}) > max_part_bytes ||
@@ -166,6 +171,8 @@ absl::StatusOr<snapshot_image> snapshot_image::in_file(int file, const snapshot_
   // A file system that copies on write may still lack the space.
   if (!populate(memory, head.file_bytes(), MADV_POPULATE_WRITE))
     return system_error("cannot reserve " + format_bytes(head.file_bytes()), errno == EFAULT ? ENOSPC : errno);
+  if (payload_bytes >= large_payload_bytes)  // A tmpfs seldom gives huge pages unless it is made to.
+    ::madvise(memory.get(), head.file_bytes(), collapse_advice);
   write_head(memory.get(), head, id.key, manifest);
   return snapshot_image{std::move(memory)};
 }

@@ -55,13 +55,15 @@ weights_search::step weights_search::next(const topology& members, time_point no
   std::vector<holder> holders;
   bool passed_over = false;
   bool coming = false;
+  const auto standing = wanted_.standing();
+  const bool has_files = standing == pb::WeightsKey::LOADS;
   for (const auto* list : {&members.proto().replicas(), &members.proto().expected()}) {
     for (const auto& other : *list) {
       if (other.id() == self_ || other.id() == 0 || !is_worker(other.role()) || other.model() != model_)
         continue;
       auto key = key_of(other);
       if (!key)
-        coming = coming || !other.has_kv_format();  // It is loading.
+        coming = coming || (!other.has_kv_format() && !has_files);  // It is loading, but from which files?
       else if (key->standing() < pb::WeightsKey::ON_TRUST)
         coming = coming || goes_first(other.id(), *key);
       else if (fits(*key))
@@ -84,8 +86,7 @@ weights_search::step weights_search::next(const topology& members, time_point no
     busy = busy || shunned->second != time_point::max();
   }
 
-  const auto standing = wanted_.standing();
-  if (busy || (coming && standing != pb::WeightsKey::LOADS)) {
+  if (busy || coming) {
     last_hope_ = now;
     return {};
   }
@@ -114,6 +115,8 @@ bool weights_search::fits(const pb::WeightsKey& theirs) const {
 
 bool weights_search::goes_first(replica_id other, const pb::WeightsKey& theirs) const {
   if (theirs.standing() == pb::WeightsKey::FAILS || theirs.layout() != wanted_.layout())
+    return false;
+  if (theirs.standing() == pb::WeightsKey::LOADS && !fits(theirs))
     return false;
   if (theirs.standing() != wanted_.standing())
     return theirs.standing() > wanted_.standing();

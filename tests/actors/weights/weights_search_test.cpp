@@ -120,6 +120,15 @@ TEST_CASE_FIXTURE(search_rig, "a worker with no files waits while a peer loads, 
   CHECK(next(search, 1ms).what == kind::load);
 }
 
+TEST_CASE_FIXTURE(search_rig, "a worker that has the files leaves them to an earlier one that has the same") {
+  add(1, key_of(key::LOADS, "files"));
+  CHECK(first_step(key_of(key::LOADS, "files")).what == kind::wait);
+  CHECK(first_step(key_of(key::LOADS, "others")).what == kind::load);
+  auto earlier = key_of(key::LOADS, "files");
+  earlier.set_since_us(-1);
+  CHECK(first_step(earlier).what == kind::load);
+}
+
 TEST_CASE_FIXTURE(search_rig, "storage waits for the links that are being made") {
   graph.set_linking(true);
   CHECK(first_step(key_of(key::LOADS, "files")).what == kind::wait);
