@@ -66,8 +66,14 @@ const pb::GatewaySettings& resolved_graph::gateway() const {
 pb::GraphSpec resolved_graph::spec() const {
   pb::GraphSpec result;
   result.mutable_models()->Add(models.begin(), models.end());
-  for (const auto& node : nodes)
-    *result.add_nodes() = node.spec;
+  const auto gateway = std::ranges::find_if(nodes, &resolved_node::is_gateway);
+  for (const auto& node : nodes) {
+    auto& added = *result.add_nodes() = node.spec;
+    if (added.role() == pb::STAGE) {  // It shares the gateway's tokenizers.
+      added.set_snapshot(gateway->spec.snapshot());
+      added.set_snapshot_dir(gateway->spec.snapshot_dir());
+    }
+  }
   for (const auto& edge : edges) {
     auto& added = *result.add_edges();
     added.set_from(nodes[edge.from].spec.name());

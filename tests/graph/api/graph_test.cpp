@@ -109,6 +109,15 @@ TEST_CASE("a kind may take the names of the keys of workers") {
   CHECK(node.stage().at("disk_cache") == "big");
 }
 
+TEST_CASE("a stage keeps its snapshots as the gateway does") {
+  register_kind("rewriter", {}, pass_all);
+  graph staged = three_nodes().node("a", "rewriter").edge("gateway -> a -> router -> decode");
+  CHECK(api_access::spec(staged).nodes(3).snapshot());
+  staged.set("gateway", "snapshot", "false").set("gateway", "snapshot_dir", "/somewhere");
+  CHECK_FALSE(api_access::spec(staged).nodes(3).snapshot());
+  CHECK(api_access::spec(staged).nodes(3).snapshot_dir() == "/somewhere");
+}
+
 TEST_CASE("a kind cannot take a name or a key that has a meaning") {
   CHECK(fails_with(graph_error([] { register_kind("router", {}, pass_all); }), "built-in kind"));
   CHECK(fails_with(graph_error([] { register_kind("planner", {}, pass_all); }), "built-in kind"));
