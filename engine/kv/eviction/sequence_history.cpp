@@ -24,8 +24,8 @@ int octave_of(int count) {
 
 /// Where to mark the blocks after `shared` up to `length`. Marks are dense at both ends, where chains tend to part,
 /// and each new sharer of a prefix narrows down where it ends.
-std::vector<int> mark_places(int shared, int length) {
-  std::vector<int> places{shared, length};
+std::vector<int> mark_places(int shared, int surely_new_from, int length) {
+  std::vector<int> places{shared, std::min(surely_new_from, length), length};
   for (int step = 1; step < length - shared; step *= 2)
     places.push_back(shared + step);
   for (int step = 1; step < length - shared; step *= 4)
@@ -48,9 +48,12 @@ chain_claim sequence_history::arrive(std::span<const block_hash> chain, int boos
                .claim = {.boost = boost, .prompt_blocks = length},
                .sharers = found.sharers,
                .new_blocks = length - found.blocks,
+               .surely_new_from = found.blocks_at_most + 1,
                .length = length};
   int maybe_shared = 0;
-  if (found.continues) {
+  if (found.with != nullptr && is_next_turn(found)) {
+    found.with->continued = true;
+    learn_of_output(found, length);
     added.claim.shared_blocks = maybe_shared = found.with->claim.shared_blocks;
     added.turn = found.with->turn + (idle ? 0 : 1);
     if (idle) {
@@ -70,7 +73,7 @@ chain_claim sequence_history::arrive(std::span<const block_hash> chain, int boos
 
   if (records_.size() == capacity)
     drop_oldest();
-  const auto places = mark_places(added.claim.shared_blocks, length);
+  const auto places = mark_places(added.claim.shared_blocks, added.surely_new_from, length);
   added.marks.reserve(places.size() + 1);
   for (const int blocks : places)
     add_mark(added, first_serial_ + static_cast<std::uint32_t>(records_.size()), chain, blocks);
@@ -99,7 +102,6 @@ void sequence_history::depart(std::uint64_t arrived, std::span<const block_hash>
 /// Settles each record whose marks are in the chain.
 sequence_history::match sequence_history::follow(std::span<const block_hash> chain, bool reused, std::uint64_t now) {
   match deepest;
-  int settled_before = 0;
   for (int blocks = 1; blocks <= std::ssize(chain); ++blocks) {
     const auto owner = owners_.find(key_of(chain[blocks - 1]));
     if (owner == owners_.end())
@@ -108,26 +110,34 @@ sequence_history::match sequence_history::follow(std::span<const block_hash> cha
     const auto place = std::ranges::find(earlier.marks, blocks, &mark::blocks);
     if (place == earlier.marks.end() || place->key != owner->first)
       continue;  // Short keys collide.
-    if (&earlier != deepest.with)
-      settled_before = earlier.settled_blocks;
-    const int prompt = earlier.claim.prompt_blocks;
-    // A template may rewrite the last tokens of a prompt in the next turn.
-    const int end = prompt - (prompt - earlier.claim.shared_blocks >= 4 ? 1 : 0);
     const int at_most = std::next(place) == earlier.marks.end() ? earlier.length : std::next(place)->blocks - 1;
     const bool is_head = blocks == earlier.claim.shared_blocks;
     deepest = {.with = &earlier,
                .blocks = blocks,
                .blocks_at_most = std::min(at_most, static_cast<int>(chain.size())),
-               .continues = blocks > prompt || (blocks >= end && settled_before < end),
                .sharers = is_head ? std::min(earlier.sharers + 1, many_sharers) : deepest.sharers};
     settle(earlier, blocks, reused, now);
   }
-  if (deepest.continues) {
-    const auto& last = deepest.with->marks.back();
-    if (last.blocks > deepest.with->claim.prompt_blocks && last.blocks <= std::ssize(chain))
-      output_share_ += output_share_step * ((deepest.blocks == last.blocks ? 1.0F : 0.0F) - output_share_);
-  }
   return deepest;
+}
+
+/// A template may rewrite the end of the last prompt, so most of it is enough. But a chain that parts from it where
+/// that one parted from another only shares a head with both.
+bool sequence_history::is_next_turn(const match& found) {
+  const auto& last = *found.with;
+  const int prompt = last.claim.prompt_blocks;
+  if (found.blocks > prompt)
+    return true;
+  if (last.continued || found.blocks == last.claim.shared_blocks)
+    return false;
+  const int rewritten = (prompt - last.claim.shared_blocks) / 4;
+  return found.blocks == prompt || (found.blocks >= last.surely_new_from && found.blocks_at_most >= prompt - rewritten);
+}
+
+void sequence_history::learn_of_output(const match& found, int length) {
+  const int last_mark = found.with->marks.back().blocks;
+  if (last_mark > found.with->claim.prompt_blocks && last_mark <= length)
+    output_share_ += output_share_step * ((found.blocks == last_mark ? 1.0F : 0.0F) - output_share_);
 }
 
 void sequence_history::settle(record& earlier, int blocks, bool reused, std::uint64_t now) {

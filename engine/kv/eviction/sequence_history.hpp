@@ -63,24 +63,27 @@ private:
     int turn = 0;
     int sharers = 0;
     int new_blocks = 0;
-    int settled_blocks = 0;  // Its own blocks up to here have an outcome.
-    int length = 0;          // With the output.
+    int surely_new_from = 0;  // The first mark that no earlier chain can have had.
+    int settled_blocks = 0;   // Its own blocks up to here have an outcome.
+    int length = 0;           // With the output.
     bool head_settled = false;
+    bool continued = false;
     std::vector<mark> marks;  // In order of depth.
     absl::InlinedVector<outcome, 2> outcomes;
   };
 
   /// The deepest mark that a chain has in common with an earlier one.
   struct match {
-    const record* with = nullptr;
+    record* with = nullptr;
     int blocks = 0;
     int blocks_at_most = 0;  // The two may agree up to the next mark.
-    bool continues = false;
-    int sharers = 0;  // Of the deepest known head in the chain.
+    int sharers = 0;         // Of the deepest known head in the chain.
   };
 
   match follow(std::span<const block_hash> chain, bool reused, std::uint64_t now);
-  void settle(record& earlier, int blocks, bool reused, std::uint64_t now);
+  static bool is_next_turn(const match& found);
+  void learn_of_output(const match& found, int length);
+  static void settle(record& earlier, int blocks, bool reused, std::uint64_t now);
   void classify(record& added, bool hinted);
   void add_mark(record& owner, std::uint32_t serial, std::span<const block_hash> chain, int blocks);
   void drop_oldest();

@@ -204,7 +204,7 @@ TEST_CASE("eviction: a next turn is known by the prompt or by the output, and id
   CHECK(history.output_share() == 1);
   CHECK(second_turn([](const chain& prompt, const chain&) { return prompt; }) == expected);
   CHECK(history.output_share() < 1);
-  CHECK(second_turn([](const chain& prompt, const chain&) { return chain{prompt.begin(), prompt.end() - 1}; }) ==
+  CHECK(second_turn([](const chain& prompt, const chain&) { return chain{prompt.begin(), prompt.end() - 4}; }) ==
         expected);
   CHECK(second_turn([&](const chain&, const chain& whole) {
           const auto announced = extended(whole, 1);
@@ -218,10 +218,10 @@ TEST_CASE("eviction: the end of a shared head is never placed too early, and is 
     sequence_history history;
     const auto head = extended({}, length);
     std::uint64_t now = 0;
-    int shared = history.arrive(extended(head, 50), 0, false, ++now).shared_blocks;
+    int shared = history.arrive(extended(head, 500), 0, false, ++now).shared_blocks;
     CHECK(shared == 0);
     while (now < 10) {
-      shared = history.arrive(extended(head, 50), 0, false, ++now).shared_blocks;
+      shared = history.arrive(extended(head, 500), 0, false, ++now).shared_blocks;
       CHECK(shared >= length);
     }
     CHECK(shared == length);
