@@ -42,6 +42,7 @@ double plain_lru_hit_rate(trace_view trace, int blocks) {
   double asked = 0;
   for (const auto& request : trace) {
     std::vector<block_hash> chain;
+    chain.reserve(request.pieces.size());
     for (const auto piece : request.pieces)
       chain.push_back({.low = piece});
     hits += static_cast<double>(std::min<std::size_t>(cache.use(chain).hits * piece_tokens, request.input_tokens));
