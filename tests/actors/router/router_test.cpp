@@ -153,6 +153,69 @@ TEST_CASE("new conversations go to the cache that has room, and not to the one w
   CHECK(cached == 4);
 }
 
+TEST_CASE("pulls cost chats that nearly fill the caches neither hits nor time") {
+  struct totals {
+    double computed = 0;
+    double pulled = 0;
+    double wait_ms = 0;
+  };
+  const auto hold_chats = [](unsigned seed, bool pulls, totals& sum) {
+    virtual_graph graph{seed};
+    auto settings = virtual_graph::sim_of(364);
+    settings.set_peer_pull(pulls);
+    settings.mutable_sim()->set_prefill_rate(150);
+    settings.mutable_sim()->set_step_ms(60);
+    settings.mutable_sim()->set_decode_rate(50);
+    for (int i = 0; i < 2; ++i)
+      graph.add_worker(pb::DECODE, settings);
+    graph.start();
+    std::mt19937 random{seed};
+    std::vector<int> chats = counting(8, 1);
+    std::vector<const outcome*> results;
+    const auto is_running = [](const outcome* each) { return each->finish == pb::UNFINISHED; };
+    for (int turn = 0; turn < 8; ++turn) {
+      std::ranges::shuffle(chats, random);
+      for (const int chat : chats) {
+        graph.run_until([&] { return std::ranges::count_if(results, is_running) < 2; });
+        results.push_back(&graph.submit(make_sequence(results.size() + 1, question(chat, 140 + 19 * turn), 6)));
+      }
+    }
+    graph.run_for(10s);
+    for (const auto* result : results) {
+      const auto& prefill = result->prefill;
+      sum.computed += prefill.prompt_tokens() - prefill.cached_tokens();
+      sum.pulled += prefill.restored().peer_tokens();
+      sum.wait_ms += prefill.wait_ms() + prefill.compute_ms();
+    }
+  };
+  totals with;
+  totals without;
+  for (unsigned seed = 0; seed < 8; ++seed) {
+    hold_chats(seed, true, with);
+    hold_chats(seed, false, without);
+  }
+  CHECK(with.pulled > 0);
+  CHECK(with.computed <= 1.05 * without.computed);
+  CHECK(with.wait_ms <= 1.05 * without.wait_ms);
+}
+
+TEST_CASE("a prefix is pulled to another worker when its holder is busy, and not before") {
+  virtual_graph graph{1};
+  auto settings = virtual_graph::sim_of(4000);
+  settings.set_peer_pull(true);
+  for (int i = 0; i < 2; ++i)
+    graph.add_worker(pb::DECODE, settings);
+  graph.start();
+  const auto holder = ask(graph, make_sequence(1, question(1, 801), 2)).prefill.decode_worker();
+  CHECK(ask(graph, make_sequence(2, question(1, 801), 2)).prefill.decode_worker() == holder);
+  auto burden = make_sequence(3, question(3, 400), 2);
+  burden.set_pinned_decode_worker(holder);
+  graph.submit(burden);
+  const auto& moved = ask(graph, make_sequence(4, question(1, 801), 2)).prefill;
+  CHECK(moved.decode_worker() != holder);
+  CHECK(moved.restored().peer_tokens() == 800);
+}
+
 TEST_CASE("the cost learns from step times which worker is slow") {
   virtual_graph graph{1};
   auto sluggish = virtual_graph::sim_of(4000);
