@@ -100,7 +100,7 @@ def test_damaged_file(check, tmp_path):
     victim.write_bytes(content)
     with tiered(tmp_path) as server:
         assert check(server).get("disk", 0) < REUSABLE
-        assert server.log().count("damaged") == 1
+        assert server.log().count("KV block is damaged") == 1
 
 
 def test_changed_weights_under_the_same_name(real_model, tmp_path):
@@ -118,27 +118,25 @@ def test_changed_weights_under_the_same_name(real_model, tmp_path):
 
 
 def test_sigkill_in_the_middle_of_a_write(check, tmp_path):
-    """The worker is stopped as its files appear, so that it dies with only part of the chain written."""
+    """A pipe in the place of the unfinished file holds the worker inside its write of the sixth block."""
     with tiered(tmp_path, deaths_expected=True) as server, ThreadPoolExecutor(1) as pool:
-        for attempt in range(20):
-            worker, before = settled(server, "decode", 1)[0], len(block_files(tmp_path))
-            (folder,) = {path.parent for path in block_files(tmp_path)} or [None]
-            answer = pool.submit(check, server, cache_salt=str(attempt))
-            while not answer.done() and (folder is None or len(list(folder.iterdir())) <= before):
-                pass
-            os.kill(worker["pid"], signal.SIGSTOP)
-            is_cut_short = 0 < len(block_files(tmp_path)) - before < BLOCKS
-            os.kill(worker["pid"], signal.SIGKILL if is_cut_short else signal.SIGCONT)
-            restored = answer.result()
-            if is_cut_short:
-                break
-            eventually(lambda before=before: len(block_files(tmp_path)) == before + BLOCKS, "the chain is written")
-        assert is_cut_short
-        assert settled(server, "decode", 1, without=[worker["id"]])
-        assert restored.get("disk", 0) < REUSABLE
-        eventually(lambda: len(block_files(tmp_path)) == before + BLOCKS, "the chain is completed")
+        server.complete(PROMPT[:81], max_tokens=1)
+        wait_for_writes(server, "disk", 5)
+        worker = settled(server, "decode", 1)[0]
+        unfinished = block_files(tmp_path)[0].with_name("unfinished")
+        os.mkfifo(unfinished)
+        answer = pool.submit(check, server)
+        with unfinished.open("rb") as pipe:
+            assert len(pipe.read(100_000)) == 100_000
+            os.kill(worker["pid"], signal.SIGKILL)
+        answer.result()
+        settled(server, "decode", 1, without=[worker["id"]])
+        assert sum(check(server).values()) >= 80
+        assert tier(server, "disk")["restored_blocks"] == 5
+        wait_for_writes(server, "disk", BLOCKS - 5)
+        assert not unfinished.exists()
     with tiered(tmp_path) as server:
-        assert check(server, cache_salt=str(attempt)) == {"disk": REUSABLE}
+        assert check(server) == {"disk": REUSABLE}
 
 
 def test_full_disk(check, tmp_path):
