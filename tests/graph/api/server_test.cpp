@@ -80,6 +80,18 @@ private:
 
 }  // namespace
 
+TEST_CASE_FIXTURE(quiet_log, "a request with hints learns how much of its prompt is pinned") {
+  server running{one_model()};
+  for (const unsigned seconds : {0, 60}) {
+    token_usage usage;
+    auto reply = running.generate({.prompt = std::string(40, 'a'), .priority = 3, .pin_seconds = seconds});
+    while (const auto piece = reply.next())
+      usage = piece->usage;
+    CHECK(usage.prompt_tokens >= 40);
+    CHECK(usage.pinned_tokens == (seconds > 0 ? usage.prompt_tokens / 16 * 16 : 0));
+  }
+}
+
 TEST_CASE_FIXTURE(quiet_log, "a server is scaled and reloaded, and says what kind of mistake it refuses") {
   server running{one_model()};
   running.scale("decode", 3);
