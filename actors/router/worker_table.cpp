@@ -53,6 +53,7 @@ void worker_table::on_topology(const topology& members) {
     view.draining = replica.state() == pb::Replica::DRAINING;
     view.max_batch = static_cast<int>(replica.max_batch());
     view.total_blocks = static_cast<int>(replica.load().total_blocks());
+    accounts_[entry->second].preempts = replica.role() == pb::DECODE;
     speeds_[entry->second].node = replica.node();
     speeds_[entry->second].model = replica.model();
   }
@@ -146,7 +147,7 @@ void worker_table::yield_to(const precedence& job, worker_view& view) const {
   const auto makes_way = [&](const auto& entry) {
     return entry.second.standing.worth < job.worth && entry.second.standing.number < job.passes;
   };
-  if (job.passes != 0 && std::ranges::none_of(known.booked, makes_way)) {
+  if (known.preempts && job.passes != 0 && std::ranges::none_of(known.booked, makes_way)) {
     view.max_batch = 0;
     return;
   }
@@ -158,12 +159,14 @@ void worker_table::yield_to(const precedence& job, worker_view& view) const {
   }
   if (lesser.sequences == 0)
     return;
-  // Streams grow after they are booked, so their share of the blocks may be the better guess.
-  const auto in_proportion = std::int64_t{view.load.blocks} * lesser.sequences / std::max(view.load.sequences, 1);
-  const auto blocks = std::min<std::int64_t>(std::max<std::int64_t>(lesser.blocks, in_proportion), view.total_blocks);
-  view.total_blocks =
-      static_cast<int>(std::min<std::int64_t>(view.total_blocks + blocks, std::numeric_limits<int>::max()));
-  view.max_batch += std::min(lesser.sequences, view.max_batch);
+  if (known.preempts) {
+    // Streams grow after they are booked, so their share of the blocks may be the better guess.
+    const auto in_proportion = std::int64_t{view.load.blocks} * lesser.sequences / std::max(view.load.sequences, 1);
+    const auto blocks = std::min<std::int64_t>(std::max<std::int64_t>(lesser.blocks, in_proportion), view.total_blocks);
+    view.total_blocks =
+        static_cast<int>(std::min<std::int64_t>(view.total_blocks + blocks, std::numeric_limits<int>::max()));
+    view.max_batch += std::min(lesser.sequences, view.max_batch);
+  }
   auto& work = view.load.work;
   if (const double passed = std::min(lesser.prompt_tokens, work.prompt_tokens) - tokens_under_way; passed > 0) {
     work.prompt_context *= 1 - passed / work.prompt_tokens;

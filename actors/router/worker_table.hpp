@@ -82,9 +82,9 @@ public:
 
   /// The workers as a job finds them, by slot; `scratch` holds them if they differ from `views()`.
   ///
-  /// A worker serves the more urgent first, so work that is less urgent leaves its room to the job, up to as much
-  /// again as the worker holds, and most of its prompts do not delay the job. A job that passes another may go only
-  /// where such work is older than that other: there is only so much of it, so the other's room does come. An idle
+  /// A worker serves the more urgent first, so on a decode worker less urgent work leaves its room to the job, up to as
+  /// much again as the worker holds, and most of its prompts do not delay the job. A job that passes another may go
+  /// only where such work is older than that other: there is only so much of it, so the other's room does come. An idle
   /// job finds room everywhere, as its conversation's next turn will in the end.
   std::span<const worker_view> views_for(const precedence& job, std::vector<worker_view>& scratch) const;
 
@@ -109,6 +109,7 @@ private:
   };
 
   struct account {
+    bool preempts = false;  // A prefill worker does not: its blocks are promised to a decode worker.
     block_feed feed;
     pb::Backlog reported;
     std::map<sequence_id, share> booked;

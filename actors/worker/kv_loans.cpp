@@ -28,6 +28,7 @@ pb::KvLoan kv_lender::locate(std::uint64_t id, const block_chain& hashes) const 
 
 void kv_lender::on_ask(replica_id from, const pb::KvLoan& ask) {
   const auto hashes = unpack_hashes(ask.hashes());
+  cache_.renew_pins(hashes);
   auto loan = locate(ask.id(), hashes);
   const auto lend_later = [this, from, id = ask.id(), hashes] { lend(from, locate(id, hashes)); };
   if (!loan.places().empty() || !cache_.raise_from_disk(hashes, lend_later))

@@ -304,6 +304,11 @@ void worker::advance() {
   if (heir_tokens_ > 0)
     move_sequences();
   engine_.admit(context_->now());
+  while (const auto idle = engine_.idle_in_the_way()) {
+    jobs_.fail(*idle, absl::ResourceExhaustedError("the worker needs the room for a request"));
+    cancel(*idle);
+    engine_.admit(context_->now());
+  }
   importer_.request_reserved();
   start_step();
   importer_.request_reserved();  // Planning may have preempted a sequence, and so made room.

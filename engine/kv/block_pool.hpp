@@ -62,6 +62,7 @@ public:
   bool contains(const block_hash& hash) const { return by_hash_.contains(hash); }
   std::optional<block_id> find(const block_hash& hash) const;
   int run_of(std::span<const block_hash> hashes) const;  ///< How many of the leading ones it contains.
+  int holders(block_id id) const { return blocks_[id].holders; }
   const block_stamp& stamp_of(block_id id) const { return blocks_[id].stamp; }
 
   /// With these two, a reader that holds nothing can learn afterwards that a block kept its content all the while.

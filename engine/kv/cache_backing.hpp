@@ -33,6 +33,9 @@ public:
   /// Passes the table's whole, computed blocks down.
   virtual void keep(const block_table& table) = 0;
 
+  /// How many blocks of the device nobody holds but such a copy. They are available again in a moment.
+  virtual int blocks_held_for_copies() const = 0;
+
   /// Promises not to drop the first `blocks` of those, as far as the quota goes.
   virtual pb::Pin pin(const block_table& table, int blocks, std::chrono::milliseconds ttl) = 0;
 };

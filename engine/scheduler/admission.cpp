@@ -7,35 +7,53 @@
 
 namespace dynamo {
 
+namespace {
+
+/// Whether `other` begins with at least half of what `table` has yet to get.
+bool covers_most_of(const block_table& other, const block_table& table) {
+  const int shared = static_cast<int>(common_blocks(other.hashes(), table.hashes())) - table.computed_blocks();
+  return 2 * shared >= std::ssize(table.reusable());
+}
+
+}  // namespace
+
 void scheduler::admit(time_point now) {
   while (!waiting_.empty()) {
     const auto running = static_cast<int>(std::ranges::count_if(admitted_, &sequence::running));
-    sequence* next = nullptr;
+    sequence* first = nullptr;
     sequence* oldest = nullptr;
     for (auto* who : waiting_) {
       if (who->paused())
         continue;
-      if (next == nullptr || who->rank > next->rank)
-        next = who;
+      if (first == nullptr || who->rank > first->rank)
+        first = who;
       if (who->has_waited_longer(oldest))
         oldest = who;
     }
-    if (next == nullptr)
+    if (first == nullptr)
       return;
-    const bool passes_oldest = oldest != nullptr && oldest->rank < next->rank;
-    const bool is_owed = passes_oldest && admissions_.favours_oldest(now - oldest->arrived);
-    if (is_owed)
-      next = oldest;
-
-    if (running < limits_.max_batch && try_admit(*next, running)) {
-      std::erase(waiting_, next);
+    // Room that comes of itself is kept for one that is owed a turn. Room that an urgent one has made is its own.
+    const bool passes_oldest = oldest != nullptr && oldest->rank < first->rank;
+    const bool is_owed = passes_oldest && !first->has_made_room && admissions_.favours_oldest(now - oldest->arrived);
+    auto& next = is_owed ? *oldest : *first;
+    const bool has_place = running < limits_.max_batch;
+    if (has_place && try_admit(next, running)) {
+      std::erase(waiting_, &next);
       admissions_.note_turn(passes_oldest && !is_owed);
-      if (is_owed)
-        next->yields_left = 0;
-    } else if (!(running < limits_.max_batch && preempt_paused()) && !make_way_for(*next)) {
+      next.has_made_room = false;
+      next.yields_left = is_owed ? 0 : next.yields_left;
+    } else if (!(has_place && !next.idle && preempt_paused()) && !make_room_for(*first, running)) {
       return;
     }
   }
+}
+
+std::optional<sequence_id> scheduler::idle_in_the_way() const {
+  const auto cannot_yield = [](const sequence* who) { return who->idle && who->what != duty::generate; };
+  const auto found = std::ranges::find_if(admitted_, cannot_yield);
+  const auto is_awaited = [](const sequence* who) { return !who->idle && !who->paused(); };
+  return found != admitted_.end() && std::ranges::any_of(waiting_, is_awaited) ? std::optional{(*found)->id}
+                                                                               : std::nullopt;
 }
 
 /// Takes all the blocks or none, so that two prompts never starve each other half admitted. False if it must stay
@@ -44,16 +62,15 @@ bool scheduler::try_admit(sequence& next, int running) {
   const int cached = next.kv.reuse_cached();
   const bool imports = next.what == duty::import_kv;
   next.leader = first_to_need(next, [&](const sequence& who) {
-    return who.restoring || (imports && who.what == duty::import_kv && who.rank >= next.rank);
+    return who.rank >= next.rank &&
+           (who.restoring ? covers_most_of(next.kv, who.kv) : imports && who.what == duty::import_kv);
   });
   if (next.leader != nullptr) {
     next.kv.release();
     next.leader->followers.push_back(&next);
     return true;
   }
-  // A spare block for each running stream keeps the newcomer from being preempted at once.
-  const int spare = next.what == duty::export_kv ? 0 : running;
-  if (next.kv.missing_blocks() + spare > pool_.available()) {
+  if (next.blocks_to_start(running) > pool_.available()) {
     next.kv.release();
     return false;
   }
@@ -84,8 +101,10 @@ scheduler::sequence* scheduler::first_to_need(const sequence& next,
 }
 
 void scheduler::start_restore(sequence& who) {
-  // One that computes the same block has found nothing to restore, or nothing worth it.
-  const auto computes = [](const sequence& other) { return other.pending_tokens() > 0; };
+  // One that computes the same blocks has found nothing to restore, or nothing worth it.
+  const auto computes = [&](const sequence& other) {
+    return other.pending_tokens() > 0 && other.rank >= who.rank && covers_most_of(other.kv, who.kv);
+  };
   const auto finish = [this, &who, before = who.kv.computed()](pb::Restored record) {
     who.restoring = false;
     who.expected_restore = 0;
@@ -117,21 +136,38 @@ bool scheduler::preempt_paused() {
   return true;
 }
 
-/// Preempts the least urgent sequence, if those that are less urgent than `next` hold enough between them.
-bool scheduler::make_way_for(const sequence& next) {
-  sequence* victim = nullptr;
-  int blocks = pool_.available();
-  for (auto* who : admitted_) {
-    if (!who->can_be_preempted() || who->paused() || who->yields_left == 0 || who->rank >= next.rank)
-      continue;
-    blocks += static_cast<int>(who->kv.blocks().size());
-    if (victim == nullptr || who->rank <= victim->rank)
-      victim = who;
-  }
-  if (victim == nullptr || blocks < next.kv.missing_blocks() - next.kv.cached_tokens() / limits_.block_size)
+int scheduler::blocks_to_come() const {
+  return pool_.available() + (backing_ != nullptr ? backing_->blocks_held_for_copies() : 0);
+}
+
+/// Preempts the least urgent sequence, if `next` lacks room and those less urgent have enough between them.
+bool scheduler::make_room_for(sequence& next, int running) {
+  std::vector<sequence*> lesser;
+  std::ranges::copy_if(admitted_, std::back_inserter(lesser), [&](const sequence* who) {
+    return who->can_be_preempted() && !who->paused() && who->yields_left > 0 && who->rank < next.rank;
+  });
+  const int staying = running - static_cast<int>(lesser.size());
+  if (lesser.empty() || staying >= limits_.max_batch)
     return false;
-  victim->yields_left -= victim->rank.awaited ? 1 : 0;
-  preempt(*victim);
+
+  next.kv.reuse_cached();
+  int blocks = blocks_to_come();
+  const bool lacks_room = running >= limits_.max_batch || next.blocks_to_start(running) > blocks;
+  absl::flat_hash_map<block_id, int> shares;
+  for (const auto* who : lesser)
+    for (const auto block : who->kv.blocks())
+      if (pool_.holders(block) == 1 || ++shares[block] == pool_.holders(block))
+        ++blocks;
+  const bool helps = lacks_room && next.blocks_to_start(staying) <= blocks;
+  next.kv.release();
+  if (!helps)
+    return false;
+
+  auto& victim = **std::min_element(lesser.rbegin(), lesser.rend(),
+                                    [](const sequence* a, const sequence* b) { return a->rank < b->rank; });
+  victim.yields_left -= victim.idle ? 0 : 1;
+  next.has_made_room = true;
+  preempt(victim);
   return true;
 }
 
@@ -151,6 +187,10 @@ void scheduler::grow_running() {
   for (auto next = admitted_.begin(); (next = std::find_if(next, admitted_.end(), is_short)) != admitted_.end();) {
     if (pool_.available() >= (*next)->kv.missing_blocks()) {
       (*next)->kv.allocate_missing();
+      continue;
+    }
+    if (blocks_to_come() >= (*next)->kv.missing_blocks()) {
+      ++next;  // It sits this step out.
       continue;
     }
     if (!preempt_paused()) {

@@ -41,6 +41,9 @@ struct scheduler::sequence {
   /// Whether it needs, or soon will need, a place in the batch.
   bool running() const { return in_transit() || pending_tokens() > 0; }
 
+  /// A spare block for each running stream keeps a newcomer from being preempted at once.
+  int blocks_to_start(int streams) const { return kv.missing_blocks() + (what == duty::export_kv ? 0 : streams); }
+
   /// Nobody waits for idle work.
   bool has_waited_longer(const sequence* other) const {
     return rank.awaited && (other == nullptr || arrived < other->arrived);
@@ -64,6 +67,7 @@ struct scheduler::sequence {
   bool in_step = false;
   bool removed = false;
   bool answered = false;
+  bool has_made_room = false;
   int yields_left = 3;  // How often it may yet be preempted for a more urgent one.
   int cached_tokens = 0;
   int expected_hit = 0;      // What the device held of it when it came.

@@ -218,7 +218,8 @@ const batch_plan* scheduler::plan_step(time_point now) {
   admit(now);
   plan_.clear();
   for (auto* who : admitted_)
-    if (who->pending_tokens() == 1 && who->rank.awaited && std::ssize(in_flight_) < limits_.max_batch)
+    if (who->pending_tokens() == 1 && who->rank.awaited && who->kv.missing_blocks() == 0 &&
+        std::ssize(in_flight_) < limits_.max_batch)
       plan_tokens(*who, 1, now);
   plan_prompts(now);
   return in_flight_.empty() ? nullptr : &plan_;
@@ -227,7 +228,8 @@ const batch_plan* scheduler::plan_step(time_point now) {
 void scheduler::plan_prompts(time_point now) {
   std::vector<sequence*> prompts;
   std::ranges::copy_if(admitted_, std::back_inserter(prompts), [this](const sequence* who) {
-    return who->rank.awaited ? who->pending_tokens() > 1 : who->pending_tokens() > 0 && in_flight_.empty();
+    return who->kv.missing_blocks() == 0 &&
+           (who->rank.awaited ? who->pending_tokens() > 1 : who->pending_tokens() > 0 && in_flight_.empty());
   });
   if (prompts.empty())
     return;

@@ -80,6 +80,9 @@ public:
   /// Gives blocks to waiting sequences. At any time.
   void admit(time_point now);
 
+  /// An idle import or export, which cannot be preempted, while others wait to be admitted. The caller should end it.
+  std::optional<sequence_id> idle_in_the_way() const;
+
   /// The imports that have been given their blocks since the last call.
   std::vector<sequence_id> take_reserved();
 
@@ -120,7 +123,8 @@ private:
   void start_restore(sequence& who);
   void release_followers(sequence& leader);
   bool preempt_paused();
-  bool make_way_for(const sequence& next);
+  int blocks_to_come() const;
+  bool make_room_for(sequence& next, int running);
   void preempt(sequence& victim);
   void grow_running();
   void pass_down(const sequence& who);

@@ -15,7 +15,10 @@ public:
   /// their rate.
   explicit transfer_meter(double least_units = 256) : least_units_{least_units} {}
 
+  /// Transfers that overlap share their time, so a burst's queue is not taken for slowness.
   void add(int units, time_point::duration took, time_point now) {
+    if (units_ > 0)
+      took = std::min(took, now - last_);
     const double kept = now - std::exchange(last_, now) < memory ? 1 - 1 / remembered : 0;
     seconds_ = seconds_ * kept + to_milliseconds(took) / 1000;
     units_ = units_ * kept + units;

@@ -96,7 +96,8 @@ def test_a_tenant_finds_only_its_own_prefixes(server):
     assert ask({"x-tenant-id": "a"}) == 0
     assert ask({"x-tenant-id": "b"}, cache_salt="a", nvext={"cache_salt": "a"}) == 0
     assert ask() == 0
-    assert ask(cache_salt="a") == ask(nvext={"cache_salt": "b"}) == 80
+    assert ask(cache_salt="a") == ask({"x-tenant-id": "b"}, cache_salt="c") == 0
+    assert ask({"x-tenant-id": "a"}) == ask({"x-tenant-id": "b"}, cache_salt="a") == 80
 
 
 def test_a_speculation_warms_the_next_turn_of_its_tenant_and_is_no_request(server):

@@ -110,9 +110,11 @@ absl::StatusOr<pb::Sequence> pattern_of(const text_model& model, const text_requ
   pb::Sequence pattern;
   DYNAMO_ASSIGN_OR_RETURN(*pattern.mutable_sampling(), sampling_of(model, what));
   DYNAMO_ASSIGN_OR_RETURN(*pattern.mutable_stop(), stop_rules_of(model, what));
-  if (what.cache_salt.size() > max_cache_salt_bytes || !is_utf8(what.cache_salt))
-    return bad_field("cache_salt", fmt::format("must be text of at most {} bytes", max_cache_salt_bytes));
-  pattern.set_cache_salt(what.cache_salt);
+  for (const auto& [field, text] : {std::pair{"cache_salt", &what.cache_salt}, {"x-tenant-id", &what.tenant}})
+    if (text->size() > max_cache_salt_bytes || !is_utf8(*text))
+      return bad_field(field, fmt::format("must be text of at most {} bytes", max_cache_salt_bytes));
+  // The separator is not UTF-8, so no salt can spell another tenant's.
+  pattern.set_cache_salt(what.tenant.empty() ? what.cache_salt : what.tenant + '\xff' + what.cache_salt);
   pattern.set_pinned_prefill_worker(what.prefill_worker);
   pattern.set_pinned_decode_worker(what.decode_worker);
   pattern.set_explain_routing(what.explain_routing);

@@ -67,6 +67,7 @@ struct text_request {
   bool ignore_eos = false;
   bool skip_special_tokens = true;
   std::string cache_salt;
+  std::string tenant;  ///< Divides the cache before the salt does.
 
   /// These two are 0 if the router may choose. Equal ids ask for one worker to do it all, where the graph allows that.
   replica_id prefill_worker = 0;

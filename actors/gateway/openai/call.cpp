@@ -90,8 +90,7 @@ void read_completion(const field_reader& body, call& parsed) {
 
 absl::Status field_names::respell(const absl::Status& error) const {
   const auto field = field_of(error);
-  for (const auto& [usual, spelled] :
-       {std::pair{"max_tokens", max_tokens}, {"top_logprobs", top_logprobs}, {"cache_salt", cache_salt}})
+  for (const auto& [usual, spelled] : {std::pair{"max_tokens", max_tokens}, {"top_logprobs", top_logprobs}})
     if (field == usual && field != spelled)
       return blame(spelled, {error.code(), absl::StrReplaceAll(error.message(), {{field, std::string{spelled}}})});
   return error;

@@ -23,7 +23,6 @@ struct reply_options {
 struct field_names {
   std::string_view max_tokens = "max_tokens";
   std::string_view top_logprobs = "top_logprobs";
-  std::string_view cache_salt = "cache_salt";
 
   /// `error`, speaking of the fields as the client did.
   absl::Status respell(const absl::Status& error) const;

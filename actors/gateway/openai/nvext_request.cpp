@@ -157,10 +157,7 @@ private:
 
 void read_nvext(const field_reader& nvext, const http::request& message, call& parsed) {
   nvext.read("cache_salt", parsed.request.cache_salt);
-  if (const auto tenant = message.header("x-tenant-id"); !tenant.empty()) {
-    parsed.request.cache_salt = tenant;
-    parsed.names.cache_salt = "x-tenant-id";
-  }
+  parsed.request.tenant = message.header("x-tenant-id");
   nvext.read("ignore_eos", parsed.request.ignore_eos);
   if (nvext.get<bool>("greed_sampling"))
     parsed.request.temperature = 0;

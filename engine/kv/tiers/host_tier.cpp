@@ -14,6 +14,11 @@ block_id host_tier::allocate() {
   return pool_.allocate();
 }
 
+int host_tier::sole_holds() const {
+  const auto is_sole = [this](const auto& entry) { return device_.holders(entry.second.here) == 1; };
+  return static_cast<int>(std::count_if(arriving_.begin(), arriving_.end(), is_sole));
+}
+
 host_tier::slots host_tier::save(chain_part part, std::function<void(slots)> done) {
   // What is here is held first, so that making room for one block does not evict another of the same chain.
   std::vector<std::optional<block_id>> found;
@@ -27,9 +32,10 @@ host_tier::slots host_tier::save(chain_part part, std::function<void(slots)> don
     if (const auto slot = std::exchange(found[index], std::nullopt)) {
       held.push_back(*slot);
     } else if (const auto coming = arriving_.find(hash); coming != arriving_.end()) {
-      pool_.retain(held.emplace_back(coming->second));
+      pool_.retain(held.emplace_back(coming->second.there));
     } else if (const auto source = pool_.available() > 0 ? device_.acquire(hash) : std::nullopt) {
-      batch.push_back({.hash = hash, .here = *source, .there = arriving_[hash] = held.emplace_back(allocate())});
+      batch.push_back({.hash = hash, .here = *source, .there = held.emplace_back(allocate())});
+      arriving_[hash] = batch.back();
     } else {
       break;
     }

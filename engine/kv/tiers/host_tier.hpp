@@ -28,6 +28,9 @@ public:
   const block_pool& pool() const { return pool_; }
   std::uint64_t written_blocks() const { return written_; }
 
+  /// The blocks of the device that only a copy to this tier holds.
+  int sole_holds() const;
+
   /// Takes slots for the leading blocks that are here or on the device, as far as there is room, and returns them at
   /// once. When they have their bytes, `done` gets them, and must release them.
   slots save(chain_part part, std::function<void(slots)> done);
@@ -44,7 +47,7 @@ private:
   block_medium& medium_;
   block_pool& device_;
   block_pool pool_;
-  absl::flat_hash_map<block_hash, block_id> arriving_;  // From the device.
+  absl::flat_hash_map<block_hash, block_descriptor> arriving_;  // From the device.
   std::uint64_t written_ = 0;
 };
 

@@ -34,13 +34,12 @@ int pin_book::pin(const chain_part& chain, std::chrono::milliseconds ttl) {
 }
 
 void pin_book::renew(std::span<const block_hash> chain) {
+  if (pins_.empty())
+    return;
   const auto now = home_.now();
-  for (const auto& hash : chain) {
-    const auto found = pins_.find(hash);
-    if (found == pins_.end())
-      return;
-    found->second.expires = now + found->second.ttl;
-  }
+  for (const auto& hash : chain)
+    if (const auto found = pins_.find(hash); found != pins_.end())
+      found->second.expires = now + found->second.ttl;
 }
 
 void pin_book::expire_at(time_point when) {

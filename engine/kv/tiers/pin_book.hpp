@@ -21,7 +21,7 @@ public:
   /// Returns how many of the leading blocks are pinned for `ttl` or longer. They must be on the device or the host.
   int pin(const chain_part& chain, std::chrono::milliseconds ttl);
 
-  /// Each of the leading blocks that is pinned gets its whole time again.
+  /// Each of these blocks that is pinned gets its whole time again.
   void renew(std::span<const block_hash> chain);
 
 private:

@@ -29,16 +29,28 @@ int restorer::expected_blocks(std::span<const block_hash> chain, const peer_hint
     return from_.device.contains(hash) || from_.host.pool().contains(hash) || (disk != nullptr && disk->contains(hash));
   });
   const auto here = static_cast<int>(lacking - chain.begin());
-  return hint.blocks > here && beats_computing(pb::PEER, here, hint.blocks - here) ? hint.blocks : here;
+  return hint.blocks > here && is_worth_pulling(hint.peer, here, hint.blocks - here) ? hint.blocks : here;
 }
 
-bool restorer::beats_computing(pb::Tier tier, int first, int blocks, double delay) const {
-  const double seconds = delay + accounts_[tier].meter.seconds_per_unit(home_.now()) * blocks * block_size_;
+bool restorer::beats_computing(const transfer_meter& source, int first, int blocks, double delay) const {
+  const double seconds = delay + source.seconds_per_unit(home_.now()) * blocks * block_size_;
   if (seconds == 0 || !steps_.has_seen_prompt())
     return true;
   step_work work;
   work.add_prompt(first * block_size_, (first + blocks) * block_size_);
   return seconds <= steps_.costs().of_prompts(work);
+}
+
+bool restorer::is_worth_pulling(replica_id peer, int first, int blocks) const {
+  const auto found = peers_.find(peer);
+  return found == peers_.end() || beats_computing(found->second, first, blocks);
+}
+
+void restorer::note_pull(replica_id peer, int blocks, time_point::duration took) {
+  const auto now = home_.now();
+  if (!peers_.contains(peer))
+    absl::erase_if(peers_, [now](const auto& entry) { return entry.second.seconds_per_unit(now) == 0; });
+  peers_[peer].add(blocks * block_size_, took, now);
 }
 
 bool restorer::start(block_table& table, const peer_hint& hint, std::function<void(pb::Restored)> done) {
@@ -82,7 +94,8 @@ bool restorer::try_store(const job_ptr& work, pb::Tier tier, store_tier* store) 
   const auto lacking = work->table->reusable();
   const int first = work->table->computed_blocks();
   if (store->index() == nullptr && !work->object_end) {
-    if (!beats_computing(tier, first, static_cast<int>(lacking.size()), lookups_.seconds_per_unit(home_.now())))
+    if (!beats_computing(accounts_[tier].meter, first, static_cast<int>(lacking.size()),
+                         lookups_.seconds_per_unit(home_.now())))
       return false;
     store->find({lacking.begin(), lacking.end()}, [this, work, first, store](int blocks) {
       if (store->is_readable())  // A fault is no measure of its speed.
@@ -93,7 +106,7 @@ bool restorer::try_store(const job_ptr& work, pb::Tier tier, store_tier* store) 
     return true;
   }
   const int blocks = store->index() != nullptr ? store->index()->run_of(lacking) : work->object_end.value_or(0) - first;
-  if (blocks <= 0 || !beats_computing(tier, first, blocks))
+  if (blocks <= 0 || !beats_computing(accounts_[tier].meter, first, blocks))
     return false;
   store->load(work->next(blocks), [this, work, tier](const host_tier::slots& slots) {
     if (!slots.empty() && work->table != nullptr) {
@@ -110,7 +123,7 @@ bool restorer::try_store(const job_ptr& work, pb::Tier tier, store_tier* store) 
 bool restorer::try_peer(const job_ptr& work) {
   const int first = work->table->computed_blocks();
   const int blocks = std::min(work->hint.blocks - first, static_cast<int>(work->table->reusable().size()));
-  if (blocks <= 0 || work->spent[pb::PEER] || !beats_computing(pb::PEER, first, blocks))
+  if (blocks <= 0 || work->spent[pb::PEER] || !is_worth_pulling(work->hint.peer, first, blocks))
     return false;
   auto* medium = from_.peers(work->hint.peer);
   if (medium != nullptr)
@@ -151,6 +164,8 @@ void restorer::copy_to_device(const job_ptr& work, pb::Tier origin, block_medium
         source.seconds += to_milliseconds(took) / 1000;
         if (result.blocks > 0)
           source.meter.add(result.blocks * block_size_, took, home_.now());
+        if (result.blocks > 0 && origin == pb::PEER)
+          note_pull(work->hint.peer, result.blocks, took);
         work->restored[origin] += result.blocks;
         work->spent[origin] = failed || result.blocks == 0;
         go_on(work);

@@ -51,7 +51,9 @@ private:
   struct job;
   using job_ptr = std::shared_ptr<job>;
 
-  bool beats_computing(pb::Tier tier, int first, int blocks, double delay = 0) const;
+  bool beats_computing(const transfer_meter& source, int first, int blocks, double delay = 0) const;
+  bool is_worth_pulling(replica_id peer, int first, int blocks) const;
+  void note_pull(replica_id peer, int blocks, time_point::duration took);
 
   /// These are false if they have started nothing.
   bool start_next(const job_ptr& work);
@@ -68,6 +70,7 @@ private:
   const step_fit& steps_;
   int block_size_;
   std::array<account, pb::Tier_ARRAYSIZE> accounts_;
+  absl::flat_hash_map<replica_id, transfer_meter> peers_;
   transfer_meter lookups_{4};  // In the object store.
   absl::flat_hash_map<const block_table*, job_ptr> jobs_;
 };

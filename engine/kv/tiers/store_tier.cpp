@@ -66,9 +66,7 @@ void store_tier::find(const block_chain& hashes, std::function<void(int)> done) 
                                     done = std::move(done)](const transfer_result& result) {
     if (!is_in_time())
       return;
-    if (result.status.ok() || absl::IsNotFound(result.status))
-      reads_.on_success();
-    else
+    if (!result.status.ok() && !absl::IsNotFound(result.status))
       note_fault(&reads_, result.status);
     done(result.blocks);
   }));
@@ -118,7 +116,8 @@ void store_tier::start_load(load_request request) {
 
 void store_tier::on_loaded(const chain_part& part, int blocks, const absl::Status& status) {
   if (status.ok()) {
-    reads_.on_success();
+    if (blocks > 0)
+      reads_.on_success();
     return;
   }
   if (!absl::IsNotFound(status) && !absl::IsDataLoss(status)) {

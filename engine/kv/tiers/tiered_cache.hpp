@@ -31,7 +31,10 @@ public:
   bool restore(block_table& table, const peer_hint& hint, std::function<void(pb::Restored)> done) override;
   void cancel_restore(const block_table& table) override { restorer_.cancel(table); }
   void keep(const block_table& table) override;
+  int blocks_held_for_copies() const override { return host_.sole_holds(); }
   pb::Pin pin(const block_table& table, int blocks, std::chrono::milliseconds ttl) override;
+
+  void renew_pins(std::span<const block_hash> hashes) { pins_.renew(hashes); }
 
   /// Brings some of the leading blocks from the disk to the host tier, for a peer. False, with no call, if it has none.
   bool raise_from_disk(block_chain hashes, std::function<void()> done);

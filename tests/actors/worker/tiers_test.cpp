@@ -235,6 +235,84 @@ TEST_CASE("a pin outlasts a flood until its time is up, and a hit renews it") {
   }
 }
 
+TEST_CASE("a pull renews the pins that it meets") {
+  two_workers rig;
+  rig.ask(rig.pinned(60s), rig.first);
+  rig.graph.run_for(50s);
+  CHECK(rig.ask(rig.prompt, rig.second).restored().peer_tokens() == 40);
+  rig.graph.run_for(50s);
+  CHECK(rig.graph.load(rig.first).pinned_blocks() == 10);
+}
+
+TEST_CASE("a burst that queues at a disk does not make it look slower than computing") {
+  virtual_graph graph{1};
+  auto settings = with_tiers(virtual_graph::sim_of(900), {.host = 128, .disk = 4000});
+  settings.mutable_sim()->set_transfer_rate(24 << 20);  // The disk takes a third of the time that computing does.
+  settings.set_max_batch(16);
+  settings.set_eviction(pb::LRU);
+  graph.add_worker(pb::DECODE, settings);
+  graph.start();
+  std::vector<const outcome*> results;
+  sequence_id id = 0;
+  for (const token_id first : {0, 100, 0}) {
+    results.clear();
+    for (token_id topic = first; topic < first + 16; ++topic)
+      results.push_back(&graph.submit(make_sequence(++id, std::vector<token_id>(201, topic), 1)));
+    graph.run_for(10s);
+  }
+  for (const auto* result : results)
+    CHECK(result->prefill.cached_tokens() == 200);
+}
+
+TEST_CASE("an urgent prompt preempts no more streams than it needs, although their blocks are being copied") {
+  virtual_graph graph{1};
+  const auto worker = graph.add_worker(pb::DECODE, with_tiers(virtual_graph::sim_of(130), {.host = 400}));
+  graph.start();
+  std::vector<const outcome*> streams;
+  for (token_id topic = 1; topic <= 4; ++topic)
+    streams.push_back(&graph.submit(make_sequence(topic, {topic}, 124)));
+  graph.run_until([&] { return streams.front()->tokens.size() == 110; });
+  auto urgent = make_sequence(9, std::vector<token_id>(120, 9), 1);
+  urgent.mutable_hints()->set_priority(1);
+  const auto& result = graph.submit(urgent);
+  graph.run_until([&] { return result.finish != pb::UNFINISHED; });
+  CHECK(graph.load(worker).tiers(0).written_blocks() < 2 * 27);
+  CHECK(std::ranges::none_of(streams, [](const outcome* each) { return each->finish != pb::UNFINISHED; }));
+}
+
+TEST_CASE("idle work between two workers is dropped when a request needs its room") {
+  virtual_graph graph{1};
+  graph.add_worker(pb::PREFILL, virtual_graph::sim_of(1000));
+  graph.add_worker(pb::DECODE, virtual_graph::sim_of(260));
+  graph.start();
+  auto idle = make_sequence(1, std::vector<token_id>(1000, 1), 1);
+  idle.mutable_hints()->set_idle(true);
+  const auto& speculation = graph.submit(idle);
+  graph.run_for(50ms);
+  const auto& request = graph.submit(make_sequence(2, std::vector<token_id>(100, 2), 1));
+  graph.run_for(300ms);
+  CHECK(request.finish == pb::LENGTH);
+  CHECK(speculation.finish == pb::FAILED);
+  CHECK(graph.is_idle());
+}
+
+TEST_CASE("urgent requests pass an old one on their way through an idle prefill worker") {
+  virtual_graph graph{1};
+  graph.add_worker(pb::PREFILL, virtual_graph::sim_of(1000));
+  graph.add_worker(pb::DECODE, virtual_graph::sim_of(8000));
+  graph.start();
+  for (token_id topic = 1; topic <= 9; ++topic)
+    graph.submit(make_sequence(topic, {topic, topic}, 2000));
+  graph.run_for(2100ms);
+  for (token_id topic = 11; topic <= 17; ++topic) {
+    auto urgent = make_sequence(topic, {topic, topic}, 2000);
+    urgent.mutable_hints()->set_priority(1);
+    const auto& result = graph.submit(urgent);
+    graph.run_for(100ms);
+    CHECK(!result.tokens.empty());
+  }
+}
+
 TEST_CASE("pins stop at the quota, count a shared block once, and never displace one another") {
   two_workers rig{{.host = 30}};
   CHECK(rig.ask(rig.pinned(60s), rig.first).pin().tokens() == 40);

@@ -156,6 +156,19 @@ TEST_CASE("an urgent prompt takes the blocks or the place of a less urgent strea
   }
 }
 
+TEST_CASE("nobody is preempted for an urgent prompt that would not fit even then") {
+  echo_engine engine{20};
+  engine.add(with_priority(make_sequence(1, counting(40), 4), 1));
+  engine.add(make_sequence(2, counting(41), 4));
+  engine.step();
+  engine.step();
+  engine.add(with_priority(make_sequence(3, counting(44, 100), 1), 1));
+  engine.step();
+  CHECK(engine.core.preemptions() == 0);
+  engine.run();
+  CHECK(engine.outcomes[3].finish == pb::LENGTH);
+}
+
 TEST_CASE("no flood of urgent prompts starves another") {
   for (unsigned seed = 0; seed < 20; ++seed) {
     CAPTURE(seed);

@@ -201,7 +201,7 @@ TEST_CASE("every choice has the salt: the tenant's, or else nvext's, or else the
   };
   CHECK(salts("") == "bbbb");
   CHECK(salts(R"(,"nvext":{"cache_salt":"n"})") == "nnnn");
-  CHECK(salts(R"(,"nvext":{"cache_salt":"n"})", "X-Tenant-Id: t\r\n") == "tttt");
+  CHECK(salts(R"(,"nvext":{"cache_salt":"n"})", "X-Tenant-Id: t\r\n") == "t\xffnt\xffnt\xffnt\xffn");
 }
 
 TEST_CASE("a pin's time is read, and lowered to the gateway's limit") {
