@@ -13,7 +13,7 @@ std::string pack_hashes(std::span<const block_hash> hashes) {
 
 block_chain unpack_hashes(std::string_view bytes) {
   block_chain hashes(bytes.size() / sizeof(block_hash));
-  std::copy_n(bytes.data(), hashes.size() * sizeof(block_hash), reinterpret_cast<char*>(hashes.data()));
+  std::copy_n(bytes.begin(), hashes.size() * sizeof(block_hash), reinterpret_cast<char*>(hashes.data()));
   return hashes;
 }
 

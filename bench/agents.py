@@ -45,7 +45,8 @@ def converse(server: Server, nvext: dict[str, Any], turns: int) -> tuple[list[fl
     """Returns each turn's seconds to its first token, and the share of the prompts that was cached."""
     words = random.Random(1)
     messages: list[dict[str, str]] = []
-    waits, prompt_tokens, cached_tokens = [], 0, 0
+    waits: list[float] = []
+    prompt_tokens = cached_tokens = 0
     for turn in range(turns):
         time.sleep(TOOL_SECONDS)
         text = " ".join(words.choices(STORY.split(), k=TURN_WORDS if turn else OPENING_WORDS))
