@@ -30,7 +30,7 @@ nodes:
   west: { kind: gateway }
   east-router: { kind: router }
   west-router: { kind: router }
-  decode: { kind: decode, engine: sim, replicas: 3, sim_prefill_rate: 5000 }
+  decode: { kind: decode, engine: sim, replicas: 3, sim_prefill_rate: 5000, peer_pull: false }
 edges:
   - east -> east-router -> decode
   - west -> west-router -> decode
