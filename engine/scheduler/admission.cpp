@@ -42,9 +42,11 @@ void scheduler::admit(time_point now) {
       admissions_.note_turn(passes_oldest && !is_owed);
       next.has_made_room = false;
       next.yields_left = is_owed ? 0 : next.yields_left;
-    } else if (!(has_place && !next.idle && preempt_paused()) && !make_room_for(*first, running)) {
-      return;
+      continue;
     }
+    const bool freed_blocks = has_place && !next.idle && preempt_paused();
+    if (!freed_blocks && !make_room_for(*first, running))
+      return;
   }
 }
 

@@ -207,11 +207,14 @@ TEST_CASE("a source that has proved slower than computing is passed over, and tr
       return result->prefill.restored().disk_tokens();
     };
     restored_after_flood();
-    std::vector<bool> used;
-    for (int round = 0; round < 8; ++round)
-      used.push_back(restored_after_flood() > 300);
-    CHECK((std::ranges::count(used, true) == 8) == !slow);
-    CHECK(graph.load(3).tiers(1).restored_blocks() > 0);
+    const auto restored = [&] { return graph.load(3).tiers(1).restored_blocks(); };
+    const auto tried = restored_after_flood();
+    CHECK(tried > 0);
+    CHECK((tried > 300) == !slow);
+    const auto before = restored();
+    graph.run_for(30s);
+    restored_after_flood();
+    CHECK(restored() > before);
   }
 }
 
