@@ -1,7 +1,9 @@
 #include "engine/model/model_store.hpp"
 
+#include <fcntl.h>
 #include <unistd.h>
 
+#include <cerrno>
 #include <chrono>
 #include <condition_variable>
 #include <map>
@@ -72,21 +74,28 @@ std::string digest_of(const std::string& text) {
   return fmt::format("{:016x}", checksum(std::as_bytes(std::span{text})));
 }
 
-bool is_readable(const fs::path& file) {
-  return ::access(file.c_str(), R_OK) == 0;
+/// Not so for a link to nothing, or a name in a folder that cannot be searched.
+bool is_absent(const fs::path& file) {
+  std::error_code ignored;
+  return fs::symlink_status(file, ignored).type() == fs::file_type::not_found;
 }
 
-/// Empty unless all of them can be read. Hosts that mount one file system get the same.
-std::string identify_files(const fs::path& folder) {
-  const auto names = checkpoint_files(folder);
-  if (!names.ok())
-    return "";
+bool has_no_weights(const fs::path& folder) {
+  return is_absent(folder / "model.safetensors") && is_absent(folder / "model.safetensors.index.json");
+}
+
+/// Fails unless all of them can be read. Hosts that mount one file system get the same.
+absl::StatusOr<std::string> identify_files(const fs::path& folder) {
+  DYNAMO_ASSIGN_OR_RETURN(const auto names, checkpoint_files(folder));
   std::string all;
-  for (const auto& name : *names) {
-    const auto identity = file_identity(folder / name);
-    if (!identity.ok() || !is_readable(folder / name))
-      return "";
-    all += fmt::format("{} {}\n", name, *identity);
+  for (const auto& name : names) {
+    const auto file = folder / name;
+    if (::faccessat(AT_FDCWD, file.c_str(), R_OK, AT_EACCESS) != 0) {
+      const int error = errno;
+      return system_error("cannot open " + file.string(), error);
+    }
+    DYNAMO_ASSIGN_OR_RETURN(const auto identity, file_identity(file));
+    all += fmt::format("{} {}\n", name, identity);
   }
   return digest_of(all);
 }
@@ -102,13 +111,23 @@ absl::StatusOr<model_store> model_store::open(settings where) {
   if (where.folder.empty()) {
     auto offline = hub::settings_from_environment();
     offline.offline = true;
-    where.folder = resolve_model(where.source, model_parts::text_only, offline).value_or(model_source{}).folder;
+    const auto found = resolve_model(where.source, model_parts::text_only, offline);
+    if (!found.ok() && !absl::IsNotFound(found.status()))
+      return found.status();
+    where.folder = found.value_or(model_source{}).folder;
   }
   DYNAMO_ASSIGN_OR_RETURN(auto packer, make_cpu_backend({}));
   model_store store{std::move(where), std::move(packer)};
-  if (const auto& folder = store.where_.folder; !folder.empty() && is_readable(folder / "config.json"))
-    DYNAMO_RETURN_IF_ERROR(store.inspect());
-  return store;
+  const auto& folder = store.where_.folder;
+  if (folder.empty() || (is_absent(folder / "config.json") && has_no_weights(folder)))
+    return store;
+  auto status = store.inspect();
+  // Broken weights must not pass for absent ones, which a peer's would replace. But a hub cache gets its files one by
+  // one, and its commit says which weights they will be.
+  const bool may_lack_files = store.config_ && (has_no_weights(folder) || !store.origin_.revision().empty());
+  if (status.ok() || (absl::IsNotFound(status) && may_lack_files))
+    return store;
+  return status;
 }
 
 model_store::model_store(settings where, std::unique_ptr<backend> packer)
@@ -118,9 +137,10 @@ absl::Status model_store::inspect() {
   DYNAMO_ASSIGN_OR_RETURN(auto config, load_model_config(where_.folder));
   origin_.set_architecture(digest_of(architecture_bytes(config)));
   origin_.set_revision(revision_of(where_.folder));
-  origin_.set_files(identify_files(where_.folder));
   config_ = std::move(config);
-  return absl::OkStatus();
+  const auto files = identify_files(where_.folder);
+  origin_.set_files(files.value_or(""));
+  return files.status();
 }
 
 pb::WeightsKey model_store::wanted() const {
@@ -154,18 +174,30 @@ absl::StatusOr<held_weights> model_store::load(const std::stop_token& stop) {
 }
 
 absl::StatusOr<held_weights> model_store::receive(const pb::WeightsKey& theirs, snapshot_store::builder fetch,
-                                                  const std::stop_token& stop) const {
-  if (identifies_weights(origin_))
-    return obtain(id_for(origin_), pb::Replica::FROM_PEER, fetch, stop);
+                                                  const std::stop_token& stop) {
+  // Another replica may have downloaded the files meanwhile. Its snapshot would look stale, and be replaced.
+  if (origin_.files().empty())
+    if (auto fresh = open(where_); fresh.ok() && !fresh->origin_.files().empty())
+      *this = *std::move(fresh);
+  if (!origin_.files().empty()) {
+    const auto id = id_for(origin_);
+    return id.key == id_for(theirs.origin()).key ? obtain(id, pb::Replica::FROM_PEER, fetch, stop) : load(stop);
+  }
+
+  const bool knows_commit = identifies_weights(origin_);
   auto id = id_for(theirs.origin());
-  auto held = find(id);  // The peer may be on this host, and have made its snapshot from files that are gone.
-  if (!held) {
+  auto held = find(id);  // The peer may be on this host, and have made its snapshot from files that are not here.
+  if (!held || held->key.fingerprint() != theirs.fingerprint()) {
     // Peers with equal weights may have them from different files.
-    id.key = fmt::format("architecture {}, fingerprint {}", theirs.origin().architecture(), theirs.fingerprint());
+    id.key = knows_commit
+                 ? id_for(origin_).key
+                 : fmt::format("architecture {}, fingerprint {}", theirs.origin().architecture(), theirs.fingerprint());
     DYNAMO_ASSIGN_OR_RETURN(held, obtain(id, pb::Replica::FROM_PEER, fetch, stop));
   }
-  held->key.set_standing(pb::WeightsKey::ON_TRUST);
-  *held->key.mutable_origin() = theirs.origin();
+  if (!knows_commit) {
+    held->key.set_standing(pb::WeightsKey::ON_TRUST);
+    *held->key.mutable_origin() = theirs.origin();
+  }
   return *std::move(held);
 }
 

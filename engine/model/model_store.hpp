@@ -36,7 +36,8 @@ public:
     int threads = 1;
   };
 
-  /// Looks at the files, with no network call. They may be absent, but a configuration that cannot run is an error.
+  /// Looks at the files, with no network call. They may be absent, but a configuration that cannot run is an error,
+  /// and so are weights that are there only in part or cannot be read.
   static absl::StatusOr<model_store> open(settings where);
 
   /// Empty if this host lacks config.json.
@@ -51,13 +52,15 @@ public:
   /// From the files, which are downloaded if need be.
   absl::StatusOr<held_weights> load(const std::stop_token& stop);
 
-  /// The weights of the peer that has `theirs`. Calls `fetch` unless they are on this host already.
+  /// The weights of the peer that has `theirs`. Calls `fetch` unless they are on this host already. If this host
+  /// has other files than the peer's, it loads those instead.
   absl::StatusOr<held_weights> receive(const pb::WeightsKey& theirs, snapshot_store::builder fetch,
-                                       const std::stop_token& stop) const;
+                                       const std::stop_token& stop);
 
 private:
   model_store(settings where, std::unique_ptr<backend> packer);
 
+  /// Fails unless the weights can be identified, but keeps what it has learnt by then.
   absl::Status inspect();
   snapshot_id id_for(const pb::WeightsOrigin& origin) const;
   std::optional<held_weights> find(const snapshot_id& id) const;

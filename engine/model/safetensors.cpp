@@ -154,7 +154,7 @@ absl::StatusOr<std::set<std::string>> checkpoint_files(const fs::path& folder) {
   std::set<std::string> files{"model.safetensors"};
   if (std::error_code ignored; !fs::exists(fs::symlink_status(folder / *files.begin(), ignored))) {
     const auto index = folder / "model.safetensors.index.json";
-    if (!fs::exists(index, ignored))
+    if (!fs::exists(fs::symlink_status(index, ignored)))
       return make_error(absl::StatusCode::kNotFound,
                         "{} has neither model.safetensors nor model.safetensors.index.json, and no other format of "
                         "weights is supported",

@@ -205,6 +205,18 @@ def test_a_roll_takes_the_new_weights_in_the_folder_and_not_the_old_replicas(roo
         assert generate(server) != expected
 
 
+def test_a_reload_onto_broken_weights_fails_and_names_the_file(room, real_model, expected):
+    model = link_model(real_model, room / "model")
+    graph = room / "graph.yaml"
+    graph.write_text(GRAPH % model)
+    with Server(graph, env={"DYNAMO_SNAPSHOT_DIR": str(room / "saved")}) as server:
+        (model / "model.safetensors").unlink()
+        (model / "model.safetensors.index.json").write_text('{"weight_map": {"a": "lost.safetensors"}}')
+        graph.write_text(graph.read_text().replace("8MiB", "9MiB"))
+        assert re.search(r"reload failed.*lost\.safetensors", reload(server))
+        assert generate(server) == expected
+
+
 class Hosts(Cluster):
     def __init__(self, room, real_model, model="~/model"):
         super().__init__(room, GRAPH % model)

@@ -1,5 +1,7 @@
 #include "engine/model/model_store.hpp"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <future>
 #include <random>
@@ -14,6 +16,10 @@ namespace dynamo::test {
 namespace {
 
 namespace fs = std::filesystem;
+
+constexpr auto index_file = "model.safetensors.index.json";
+constexpr auto first_shard = "model-1-of-2.safetensors";
+constexpr auto last_shard = "model-2-of-2.safetensors";
 
 struct store_rig {
   store_rig() { model.save(files); }
@@ -30,10 +36,29 @@ struct store_rig {
     return found ? *std::move(found) : must(store.load({}));
   }
 
+  /// Gives a snapshot of a hub cache these files of the model.
+  fs::path cache_files(std::initializer_list<const char*> names) const {
+    auto folder = hub.path() / "snapshots" / std::string(40, 'a');
+    fs::create_directories(folder);
+    for (const auto* name : names) {
+      fs::copy_file(files.path() / name, folder / "incomplete");
+      fs::rename(folder / "incomplete", folder / name);
+    }
+    return folder;
+  }
+
+  void save_as_shards(int count) {
+    fs::remove(files.path() / "model.safetensors");
+    fs::remove(files.path() / index_file);
+    model.shards = count;
+    model.save(files);
+  }
+
   auto files_saved() const { return std::distance(fs::directory_iterator{saved.path()}, {}); }
 
   tiny_model model = tiny_model::named("qwen2");
   scratch_folder files;
+  scratch_folder hub;
   scratch_folder saved;
   snapshot_store snapshots{true, saved.path()};
   captured_log log;
@@ -103,7 +128,7 @@ TEST_CASE_FIXTURE(store_rig,
                   "a host with no files keeps a peer's weights, but uses them only while a peer has the same") {
   auto theirs = start();
   const scratch_folder other_host;
-  const auto store = open(other_host.path() / "absent", {true, other_host.path()});
+  auto store = open(other_host.path() / "absent", {true, other_host.path()});
   CHECK(store.wanted().standing() == pb::WeightsKey::FAILS);
   CHECK(fails_with(store.receive(theirs.key, unreachable_peer, {}).status(), "was asked"));
 
@@ -116,6 +141,79 @@ TEST_CASE_FIXTURE(store_rig,
   CHECK(must(store.receive(theirs.key, unreachable_peer, {})).source == pb::Replica::FROM_SNAPSHOT);
   theirs.key.set_fingerprint("other weights");
   CHECK(fails_with(store.receive(theirs.key, unreachable_peer, {}).status(), "was asked"));
+}
+
+TEST_CASE_FIXTURE(store_rig, "weights that are broken are an error that names the file, and do not pass for absent") {
+  save_as_shards(2);
+  auto opened_before = open();
+  const auto dangle = [&](const char* name) {
+    fs::remove(files.path() / name);
+    fs::create_symlink("nowhere", files.path() / name);
+  };
+  std::string culprit;
+  SUBCASE("a missing shard") {
+    fs::remove(files.path() / (culprit = last_shard));
+  }
+  SUBCASE("a missing configuration") {
+    fs::remove(files.path() / (culprit = "config.json"));
+  }
+  SUBCASE("a bad index") {
+    files.write(culprit = index_file, "{}");
+  }
+  for (const auto* name : {"model.safetensors", index_file, "config.json"}) {
+    SUBCASE(name) {
+      dangle(name);
+      culprit = name;
+    }
+  }
+  const auto path = (files.path() / culprit).string();
+  CHECK(fails_with(model_store::open({"model", files.path(), snapshots}).status(), path));
+  CHECK(fails_with(opened_before.load({}).status(), path));
+  CHECK(files_saved() == 0);
+}
+
+TEST_CASE_FIXTURE(store_rig, "whether weights can be read is decided for the effective user") {
+  save_as_shards(2);
+  fs::permissions(files.path(), fs::perms::all);
+  for (const auto& file : fs::directory_iterator{files.path()})
+    fs::permissions(file, fs::perms::all);
+  fs::permissions(files.path() / last_shard, fs::perms::none);
+  const bool is_root = ::geteuid() == 0;
+  REQUIRE((!is_root || ::seteuid(65534) == 0));
+  const auto status = model_store::open({"model", files.path(), snapshots}).status();
+  REQUIRE((!is_root || ::seteuid(0) == 0));
+  CHECK(fails_with(status, std::string{last_shard} + ": Permission denied"));
+}
+
+TEST_CASE_FIXTURE(store_rig, "a worker that began before its host's download had ended shares the one snapshot") {
+  save_as_shards(2);
+  const auto folder = cache_files({"config.json"});
+  auto before = open(folder, snapshots);
+  auto during = open(cache_files({index_file, first_shard}), snapshots);
+  auto during_with_far_peer = open(folder, snapshots);
+  CHECK(during.wanted().origin().files().empty());
+  const auto theirs = must(open(cache_files({last_shard}), snapshots).load({}));
+
+  CHECK(must(during.receive(theirs.key, unreachable_peer, {})).source == pb::Replica::FROM_SNAPSHOT);
+  auto far = theirs.key;
+  far.mutable_origin()->set_files("another host's");
+  CHECK(must(during_with_far_peer.receive(far, unreachable_peer, {})).source == pb::Replica::FROM_SNAPSHOT);
+  CHECK(open(folder, snapshots).restore());
+  fs::remove(folder / last_shard);
+  CHECK(must(before.receive(theirs.key, unreachable_peer, {})).source == pb::Replica::FROM_SNAPSHOT);
+  CHECK(log.lines().empty());
+}
+
+TEST_CASE_FIXTURE(store_rig, "a peer's weights are not saved as those of a file that was replaced in the hub cache") {
+  save_as_shards(1);
+  const auto folder = cache_files({"config.json", "model.safetensors"});
+  const auto old = must(open(folder, snapshots).load({}));
+  model.tensors.begin()->second.bytes[0] ^= 1;
+  model.save(files);
+  cache_files({"model.safetensors"});
+  const auto ours = must(open(folder, snapshots).receive(old.key, copy_of(old), {}));
+  CHECK(ours.source == pb::Replica::FROM_STORAGE);
+  CHECK(ours.key.fingerprint() != old.key.fingerprint());
 }
 
 TEST_CASE_FIXTURE(store_rig, "a manifest that does not describe its payload is refused, and not kept") {
