@@ -137,6 +137,7 @@ private:
 
   void finish_work(bool got_weights, const absl::Status& status) {
     working_ = false;
+    const bool busy = reader_ && reader_->found_busy();
     const auto peer = reader_ ? std::exchange(reader_, nullptr)->peer() : 0;
     if (status.ok()) {
       settings_.announce(adopt(peer));
@@ -144,10 +145,10 @@ private:
       search_.reset();
       context_->report_failure(status);
     } else if (search_) {
-      if (!absl::IsResourceExhausted(status))
+      if (!busy)
         log(spdlog::level::warn,
             peer == 0 ? "cannot load its weights" : fmt::format("cannot get its weights from worker {}", peer), status);
-      search_->on_failed(peer, status, context_->now());
+      search_->on_failed(peer, busy, context_->now());
       look();
     }
   }

@@ -49,21 +49,23 @@ bool may_download(const pb::Replica& replica) {
 }
 
 weights_search::weights_search(replica_id self, std::string model, pb::WeightsKey wanted, time_point now)
-    : self_{self}, model_{std::move(model)}, wanted_{std::move(wanted)}, last_hope_{now} {}
+    : self_{self}, model_{std::move(model)}, wanted_{std::move(wanted)}, began_{now}, last_hope_{now} {}
 
 weights_search::step weights_search::next(const topology& members, time_point now) {
   std::vector<holder> holders;
   bool passed_over = false;
   bool coming = false;
   const auto standing = wanted_.standing();
-  const bool has_files = standing == pb::WeightsKey::LOADS;
+  // One with no key is loading, from who knows which files, or is out of reach and may be waiting for this one.
+  const bool awaits_keyless = standing != pb::WeightsKey::LOADS &&
+                              now - began_ < (standing == pb::WeightsKey::DOWNLOADS ? keyless_wait : last_keyless_wait);
   for (const auto* list : {&members.proto().replicas(), &members.proto().expected()}) {
     for (const auto& other : *list) {
       if (other.id() == self_ || other.id() == 0 || !is_worker(other.role()) || other.model() != model_)
         continue;
       auto key = key_of(other);
       if (!key)
-        coming = coming || (!other.has_kv_format() && !has_files);  // It is loading, but from which files?
+        coming = coming || (!other.has_kv_format() && awaits_keyless);
       else if (key->standing() < pb::WeightsKey::ON_TRUST)
         coming = coming || goes_first(other.id(), *key);
       else if (fits(*key))
@@ -97,8 +99,8 @@ weights_search::step weights_search::next(const topology& members, time_point no
   return {.what = step::kind::load, .passed_over = passed_over};
 }
 
-void weights_search::on_failed(replica_id peer, const absl::Status& cause, time_point now) {
-  shunned_until_[peer] = absl::IsResourceExhausted(cause) ? now + busy_pause : time_point::max();
+void weights_search::on_failed(replica_id peer, bool busy, time_point now) {
+  shunned_until_[peer] = busy ? now + busy_pause : time_point::max();
   last_hope_ = now;
 }
 
@@ -108,8 +110,9 @@ bool weights_search::fits(const pb::WeightsKey& theirs) const {
   if (theirs.layout() != wanted_.layout() ||
       (!ours.architecture().empty() && ours.architecture() != other.architecture()))
     return false;
-  if (!ours.revision().empty())
-    return ours.revision() == other.revision();
+  if (!ours.revision().empty() && ours.revision() != other.revision())
+    return false;
+  // The commit is not enough, since a file in a hub cache can be replaced.
   return ours.files().empty() || ours.files() == other.files();
 }
 

@@ -24,6 +24,10 @@ public:
   static constexpr std::chrono::seconds download_delay{1};
   /// How long a worker with no access to the files waits, with no peer in sight, for one to appear.
   static constexpr std::chrono::seconds patience{5};
+  /// For how long after its start a worker that can download waits for those that tell it nothing of their weights.
+  static constexpr std::chrono::seconds keyless_wait{15};
+  /// The same for a worker whose start would fail. Verifying a large snapshot can keep a peer silent for minutes.
+  static constexpr std::chrono::seconds last_keyless_wait{300};
   static constexpr std::chrono::milliseconds busy_pause{100};
 
   struct step {
@@ -39,8 +43,8 @@ public:
 
   step next(const topology& members, time_point now);
 
-  /// A peer that is only busy, which it says with kResourceExhausted, is asked again. No other is.
-  void on_failed(replica_id peer, const absl::Status& cause, time_point now);
+  /// A peer that is only busy is asked again. No other is.
+  void on_failed(replica_id peer, bool busy, time_point now);
 
 private:
   bool fits(const pb::WeightsKey& theirs) const;
@@ -49,6 +53,7 @@ private:
   replica_id self_;
   std::string model_;
   pb::WeightsKey wanted_;
+  time_point began_;
   time_point last_hope_;
   std::map<replica_id, time_point> shunned_until_;
 };

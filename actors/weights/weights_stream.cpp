@@ -28,7 +28,12 @@ void weights_source::on_ask(replica_id from, const std::string& key) {
     readers_.insert(from);
     if (!thread_)
       thread_.emplace();
-    thread_->post([this, from] { context_.post([this, from, memory = add_reader(from)] { answer(from, memory); }); });
+    thread_->post([this, from] {
+      auto memory = add_reader(from);
+      if (absl::IsResourceExhausted(memory.status()))  // That code would say that this source is only busy.
+        memory = absl::InternalError(memory.status().message());
+      context_.post([this, from, memory = std::move(memory)] { answer(from, memory); });
+    });
   }
 }
 
@@ -97,12 +102,15 @@ absl::Status weights_reader::fetch(snapshot_draft& draft, const std::stop_token&
   pb::WeightsLabel label;
   if (!label.ParseFromString(offer.manifest()) || offer.memory().bytes() == 0)
     return absl::DataLossError("its offer is malformed");
-  const auto payload = draft.reserve(label.manifest(), offer.memory().bytes());
-  auto status = payload.ok() ? read(offer.memory(), *payload, stop) : payload.status();
-  if (absl::IsResourceExhausted(status))  // That code would say that the peer is busy.
-    return absl::InternalError(status.message());
-  DYNAMO_RETURN_IF_ERROR(status);
-  return checksum(*payload) == label.checksum() ? status : absl::DataLossError("what it sent fails the checksum");
+  DYNAMO_ASSIGN_OR_RETURN(const auto payload, draft.reserve(label.manifest(), offer.memory().bytes()));
+  DYNAMO_RETURN_IF_ERROR(read(offer.memory(), payload, stop));
+  return checksum(payload) == label.checksum() ? absl::OkStatus()
+                                               : absl::DataLossError("what it sent fails the checksum");
+}
+
+bool weights_reader::found_busy() {
+  const std::lock_guard lock{mutex_};
+  return offer_ && absl::IsResourceExhausted(from_proto(offer_->refusal()));
 }
 
 absl::Status weights_reader::read(const pb::MemoryHandle& memory, std::span<std::byte> payload,

@@ -54,6 +54,9 @@ public:
   /// Waits for the peer's offer, fills `draft` and verifies it.
   absl::Status fetch(snapshot_draft& draft, const std::stop_token& stop);
 
+  /// Whether the peer has refused only for now. An error's code cannot tell, since this host may lack memory too.
+  bool found_busy();
+
   void on_offer(const pb::WeightsOffer& offer);
   void fail(const absl::Status& cause);
 

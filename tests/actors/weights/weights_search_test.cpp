@@ -60,13 +60,15 @@ TEST_CASE_FIXTURE(search_rig, "a peer's weights are taken only if nothing on thi
   add(1, theirs);
   CHECK(first_step(key_of(key::FAILS)).peer == 1);
   CHECK(first_step(key_of(key::LOADS, "files")).peer == 1);
-  CHECK(first_step(key_of(key::LOADS, "a copy", "commit")).peer == 1);
+  CHECK(first_step(key_of(key::LOADS, "files", "commit")).peer == 1);
+  CHECK(first_step(key_of(key::DOWNLOADS, "", "commit")).peer == 1);
 
   auto other_layout = key_of(key::LOADS, "files");
   other_layout.set_layout("rows");
   auto other_config = key_of(key::LOADS, "files");
   other_config.mutable_origin()->set_architecture("llama with yarn");
-  for (const auto& ours : {key_of(key::LOADS, "new"), key_of(key::LOADS, "files", "new"), other_layout, other_config}) {
+  for (const auto& ours : {key_of(key::LOADS, "new"), key_of(key::LOADS, "files", "new"),
+                           key_of(key::LOADS, "replaced", "commit"), other_layout, other_config}) {
     const auto step = first_step(ours);
     CHECK((step.what == kind::load && step.passed_over));
   }
@@ -99,25 +101,36 @@ TEST_CASE_FIXTURE(search_rig,
   add(2, key_of(key::CHECKED, "files"));
   auto search = begin(key_of(key::LOADS, "files"));
   const auto first = next(search).peer;
-  search.on_failed(first, absl::DataLossError(""), now);
+  search.on_failed(first, false, now);
   const auto second = next(search).peer;
   CHECK(first + second == 3);
-  search.on_failed(second, absl::ResourceExhaustedError(""), now);
+  search.on_failed(second, true, now);
   CHECK(next(search).what == kind::wait);
   CHECK(next(search, weights_search::busy_pause).peer == second);
-  search.on_failed(second, absl::DeadlineExceededError(""), now);
+  search.on_failed(second, false, now);
   CHECK(next(search).what == kind::load);
 }
 
 TEST_CASE_FIXTURE(search_rig, "a worker with no files waits while a peer loads, and not long for nobody") {
   auto search = begin(key_of(key::FAILS));
   add(1, key_of(key::FAILS));
-  add(2, std::nullopt);
+  add(2, key_of(key::DOWNLOADS));
   CHECK(next(search, 1h).what == kind::wait);
   CHECK(first_step(key_of(key::LOADS, "files")).what == kind::load);
   graph.mutable_expected()->RemoveLast();
   CHECK(next(search, weights_search::patience - 1ms).what == kind::wait);
   CHECK(next(search, 1ms).what == kind::load);
+}
+
+TEST_CASE_FIXTURE(search_rig, "a peer that is listed but out of reach is not awaited for ever") {
+  add(1, std::nullopt);
+  CHECK(first_step(key_of(key::LOADS, "files")).what == kind::load);
+  for (const auto& [standing, limit] : {std::pair{key::DOWNLOADS, weights_search::keyless_wait},
+                                        std::pair{key::FAILS, weights_search::last_keyless_wait}}) {
+    auto search = begin(key_of(standing));
+    CHECK(next(search, limit - 1ms).what == kind::wait);
+    CHECK(next(search, weights_search::patience).what == kind::load);
+  }
 }
 
 TEST_CASE_FIXTURE(search_rig, "a worker that has the files leaves them to an earlier one that has the same") {

@@ -106,6 +106,22 @@ TEST_CASE_FIXTURE(source_rig, "a source serves a few readers at a time, and forg
   CHECK(fetch(ask(3)).ok());
 }
 
+TEST_CASE_FIXTURE(source_rig, "a source with other weights, or a reader with no room, is not taken for a busy source") {
+  const auto fails_as_busy = [](const pb::WeightsOffer& offer) {
+    weights_reader reader{1, "", 1min};
+    reader.on_offer(offer);
+    CHECK_FALSE(fetch(reader).ok());
+    return reader.found_busy();
+  };
+  auto too_large = ask(10);
+  too_large.mutable_memory()->set_bytes(std::uint64_t{1} << 63U);
+  CHECK_FALSE(fails_as_busy(too_large));
+  CHECK_FALSE(fails_as_busy(ask(2, "another key")));
+  for (replica_id reader = 10; reader < 10 + weights_source::max_readers; ++reader)
+    ask(reader);
+  CHECK(fails_as_busy(ask(2)));
+}
+
 TEST_CASE("a reader gives up on a source that is silent or has left, and when it is stopped") {
   weights_reader impatient{1, "", 1ms};
   CHECK(fails_with(source_rig::fetch(impatient).status(), "stalled"));
