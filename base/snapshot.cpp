@@ -3,11 +3,16 @@
 #include <fcntl.h>
 #include <sys/file.h>
 #include <sys/stat.h>
+#include <sys/vfs.h>
 
+#include <algorithm>
+#include <array>
 #include <cerrno>
 #include <chrono>
 #include <cstdlib>
 #include <ctime>
+#include <mutex>
+#include <set>
 #include <thread>
 
 #include "base/checksum.hpp"
@@ -26,6 +31,49 @@ constexpr std::size_t name_digits = 16;
 constexpr std::time_t day_s = 24 * 3600;
 constexpr std::time_t unused_lifetime_s = 30 * day_s;
 constexpr std::chrono::milliseconds lock_poll_period{2};
+
+/// As statfs(2) names them.
+constexpr auto network_file_systems = std::to_array<std::uint32_t>({
+    0x00006969,  // NFS
+    0x0000517b,  // SMB
+    0xff534d42,  // CIFS
+    0xfe534d42,  // SMB2
+    0x65735546,  // FUSE, which covers virtiofs, GlusterFS, SSHFS and mounted buckets
+    0x0bd00bd0,  // Lustre
+    0x00c36400,  // Ceph
+    0x01021997,  // 9P
+    0x5346414f,  // OpenAFS
+    0x6b414653,  // The kernel's AFS
+    0x73757245,  // Coda
+    0x47504653,  // GPFS
+    0x19830326,  // BeeGFS
+    0xaad7aaea,  // PanFS
+    0x01161970,  // GFS2
+    0x7461636f,  // OCFS2
+});
+
+/// There a file that another host removes or replaces is taken from under its mappings, which then raise SIGBUS.
+/// A folder that is yet to be made is judged by the nearest one above it.
+bool is_on_network(const fs::path& folder) {
+  std::error_code ignored;
+  struct statfs facts{};
+  for (auto path = fs::absolute(folder, ignored); ::statfs(path.c_str(), &facts) != 0; path = path.parent_path())
+    if (!path.has_relative_path())
+      return false;
+  return std::ranges::count(network_file_systems, static_cast<std::uint32_t>(facts.f_type)) != 0;
+}
+
+/// Once for each folder, however many kinds and threads use it.
+void report_network(const fs::path& folder) {
+  static std::mutex mutex;
+  static auto* reported = new std::set<fs::path>;  // Never destroyed: a thread that builds may outlive main.
+  const std::lock_guard lock{mutex};
+  if (reported->insert(folder).second)
+    log_event(spdlog::level::warn,
+              "snapshots are kept in memory, since their folder is on a network file system; set snapshot_dir to a "
+              "local folder",
+              {{"folder", folder.native()}});
+}
 
 struct own_file {
   unique_fd descriptor;
@@ -186,6 +234,8 @@ fs::path snapshot_store::file_of(const snapshot_id& id) const {
 absl::StatusOr<snapshot> snapshot_store::open(const snapshot_id& id) const {
   if (folder_.empty())
     return make_error(absl::StatusCode::kNotFound, "snapshots are turned off");
+  if (is_on_network(folder_))
+    return make_error(absl::StatusCode::kNotFound, "no snapshots are kept on a network file system");
   const auto path = file_of(id);
   DYNAMO_ASSIGN_OR_RETURN(const auto file, open_own(path, O_RDONLY));
   DYNAMO_ASSIGN_OR_RETURN(auto found, read_snapshot_file(file.descriptor.get(), id));
@@ -199,6 +249,10 @@ absl::StatusOr<snapshot> snapshot_store::open_or_build(const snapshot_id& id, bu
                                                        const std::function<bool()>& gives_up) const {
   if (folder_.empty())
     return draft{id, {}, nullptr}.fill_and_publish(build);
+  if (is_on_network(folder_)) {
+    report_network(folder_);
+    return draft{id, {}, nullptr}.fill_and_publish(build);
+  }
   const auto file = file_of(id);
   while (true) {
     const auto seen = inode_of(file);

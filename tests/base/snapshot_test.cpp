@@ -1,6 +1,8 @@
 #include "base/snapshot.hpp"
 
 #include <sys/resource.h>
+#include <sys/syscall.h>
+#include <sys/vfs.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -13,6 +15,19 @@
 #include "base/checksum.hpp"
 #include "support/captured_log.hpp"
 #include "support/environment.hpp"
+
+namespace {
+thread_local bool pretends_nfs = false;
+}
+
+/// Takes the place of the C library's in this program, since mounting a file system takes privileges.
+// NOLINTNEXTLINE(readability-inconsistent-declaration-parameter-name)
+extern "C" int statfs(const char* path, struct statfs* facts) noexcept {
+  const auto result = static_cast<int>(::syscall(SYS_statfs, path, facts));
+  if (result == 0 && pretends_nfs)
+    facts->f_type = 0x6969;
+  return result;
+}
 
 namespace dynamo::test {
 namespace {
@@ -291,6 +306,25 @@ TEST_CASE("a file's identity changes with the file, even if its size and time ar
   fs::rename(other, file);
   CHECK(must(file_identity(file)) != first);
   CHECK(absl::IsNotFound(file_identity(other).status()));
+}
+
+TEST_CASE_FIXTURE(snapshot_rig, "on a network file system nothing is mapped, made or removed, and one line says so") {
+  pretends_nfs = true;
+  CHECK(get("in memory").file.empty());
+  CHECK_FALSE(fs::exists(store.folder()));
+
+  pretends_nfs = false;
+  const auto theirs = id;
+  get("another host's");
+  pretends_nfs = true;
+  CHECK(absl::IsNotFound(store.open(id).status()));
+  id.key = "this host's";
+  CHECK(text_of(get("ours")) == "ours");
+  pretends_nfs = false;
+
+  CHECK(text_of(must(store.open(theirs))) == "another host's");
+  CHECK(log.lines().size() == 1);
+  CHECK(log.count("set snapshot_dir") == 1);
 }
 
 }  // namespace dynamo::test
