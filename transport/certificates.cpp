@@ -168,7 +168,7 @@ absl::Status make_certificates(const fs::path& folder) {
 
 absl::Status check_certificates(const fs::path& folder) {
   for (const auto* name : {authority_file, certificate_file, key_file}) {
-    if (const auto path = folder / name; ::access(path.c_str(), R_OK) != 0) {
+    if (const auto path = folder / name; ::faccessat(AT_FDCWD, path.c_str(), R_OK, AT_EACCESS) != 0) {
       const int error = errno;
       return system_error("cannot read " + path.string(), error);
     }

@@ -130,7 +130,7 @@ absl::StatusOr<fs::path> choose_output(const fs::path& input, const std::optiona
     return invalid("{} is a folder; name a file with --output", output.string());
   const auto state = fs::symlink_status(output, ignored);
   const auto needed = fs::exists(state) && !fs::is_regular_file(state) ? output : output.parent_path() / ".";
-  if (::access(needed.c_str(), W_OK) != 0) {
+  if (::faccessat(AT_FDCWD, needed.c_str(), W_OK, AT_EACCESS) != 0) {
     const auto cause = std::generic_category().message(errno);
     return invalid("cannot write {}: {}; name another file with --output", output.string(), cause);
   }
