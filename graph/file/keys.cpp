@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 
+#include "base/units.hpp"
 #include "graph/api/kinds.hpp"
 
 namespace dynamo::graph_file {
@@ -294,6 +295,10 @@ absl::StatusOr<resolved_node> resolve_node(const node_description& node) {
       DYNAMO_RETURN_IF_ERROR(resolve_key(row, node, std::ranges::find(declared, row.name) != declared.end(), result));
   }
   if (result.is_worker()) {
+    const auto& tiers = result.spec.worker().tiers();
+    if (tiers.host_bytes() > 0 && tiers.pin_bytes() > tiers.host_bytes())
+      return invalid("{}: a pin_quota of {} is more than the host_cache of {}, which holds the pins",
+                     result.place_of("pin_quota"), format_bytes(tiers.pin_bytes()), format_bytes(tiers.host_bytes()));
     DYNAMO_RETURN_IF_ERROR(check_tier(result, "disk_cache", "disk_cache_dir", "the folder for its files"));
     DYNAMO_RETURN_IF_ERROR(
         check_tier(result, "object_cache", "object_cache_url", "such as http://localhost:8333/BUCKET"));

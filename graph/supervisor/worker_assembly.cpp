@@ -2,12 +2,29 @@
 
 #include <spdlog/spdlog.h>
 
+#include <iterator>
+#include <string>
 #include <utility>
 
 #include "actors/worker/worker.hpp"
 #include "engine/sim/sim_engine.hpp"
 
 namespace dynamo {
+namespace {
+
+std::string describe(const tier_set& tiers, std::int64_t block_size) {
+  std::string text;
+  if (tiers.sizes.caches)
+    text += fmt::format(", {} in host memory", tiers.sizes.slots * block_size);
+  if (tiers.disk.medium)
+    text += fmt::format(", {} on disk ({} found there)", tiers.disk.capacity * block_size,
+                        std::ssize(tiers.disk.found) * block_size);
+  if (tiers.object.medium)
+    text += ", and an object store";
+  return text;
+}
+
+}  // namespace
 
 executor_options executor_options_for(const pb::WorkerSettings& settings) {
   return worker::options_for(settings);
@@ -29,8 +46,8 @@ absl::StatusOr<std::shared_ptr<node<pb::ToWorker>>> assemble_worker(const pb::La
     DYNAMO_ASSIGN_OR_RETURN(hardware.transport, make_bulk_transport(memory, launch.network().host()));
   }
   const auto& info = hardware.device->info();
-  spdlog::info("{} {}: {}, KV for {} tokens", launch.node().name(), launch.id(), info.device,
-               std::int64_t{info.kv.blocks} * info.kv.block_size);
+  spdlog::info("{} {}: {}, KV for {} tokens{}", launch.node().name(), launch.id(), info.device,
+               std::int64_t{info.kv.blocks} * info.kv.block_size, describe(hardware.tiers, info.kv.block_size));
   auto result = std::make_shared<worker>(std::move(context), keys, std::move(hardware));
   result->describe(record);
   record.set_model(launch.node().model());

@@ -14,6 +14,8 @@ class fault_gate {
 public:
   bool is_open(time_point now) const { return now >= opens_; }
 
+  bool has_failed() const { return pause_ > shortest; }
+
   void on_success() { pause_ = shortest; }
 
   void on_failure(time_point now) {

@@ -33,12 +33,25 @@ void store_tier::note_fault(fault_gate* gate, const absl::Status& cause) {
   const auto now = home_.now();
   if (gate != nullptr)
     gate->on_failure(now);
-  if (absl::IsDataLoss(cause))
-    log_event(spdlog::level::warn, "a stored KV block is damaged, and is computed again",
-              {{"tier", key_}, {"cause", message_of(cause)}});
-  else if (outage_.is_new(now))
-    log_event(spdlog::level::warn, "a KV tier is failing, and is passed over until it works",
-              {{"tier", key_}, {"cause", message_of(cause)}});
+  const auto warn = [&](std::string_view message) {
+    log_event(spdlog::level::warn, message, {{"tier", key_}, {"cause", message_of(cause)}});
+  };
+  if (absl::IsDataLoss(cause)) {
+    warn("a stored KV block is damaged, and is computed again");
+  } else if (gate == nullptr) {
+    if (losses_.is_new(now))
+      warn("a KV tier has lost blocks, which are computed again");
+  } else if (outage_.is_new(now)) {
+    warn("a KV tier is failing, and is passed over until it works");
+    is_logged_as_failing_ = true;
+  }
+}
+
+void store_tier::note_success(fault_gate& gate) {
+  const bool has_recovered = gate.has_failed();
+  gate.on_success();
+  if (has_recovered && std::exchange(is_logged_as_failing_, false))
+    log_event(spdlog::level::info, "a KV tier works again", {{"tier", key_}});
 }
 
 std::function<bool()> store_tier::watch(int blocks, std::function<void()> give_up) {
@@ -117,7 +130,7 @@ void store_tier::start_load(load_request request) {
 void store_tier::on_loaded(const chain_part& part, int blocks, const absl::Status& status) {
   if (status.ok()) {
     if (blocks > 0)
-      reads_.on_success();
+      note_success(reads_);
     return;
   }
   if (!absl::IsNotFound(status) && !absl::IsDataLoss(status)) {
@@ -215,7 +228,7 @@ void store_tier::write(const chain_part& part, const host_tier::slots& slots) {
         index_->publish(batch[index].there, batch[index].hash, part.stamp(index));
     }
     if (result.status.ok())
-      writes_.on_success();
+      note_success(writes_);
     else
       note_fault(&writes_, result.status);
     write_from(part.first - unwritten_.front().first + result.blocks);

@@ -54,6 +54,7 @@ private:
   void write_from(int next);
   void write(const chain_part& part, const host_tier::slots& slots);
   void finish_writing();
+  void note_success(fault_gate& gate);
   void note_fault(fault_gate* gate, const absl::Status& cause);
 
   const home_thread& home_;
@@ -72,6 +73,8 @@ private:
   fault_gate reads_;
   fault_gate writes_;
   outage_watch outage_;
+  outage_watch losses_;
+  bool is_logged_as_failing_ = false;
   std::uint64_t written_ = 0;
   std::uint64_t failures_ = 0;
 };

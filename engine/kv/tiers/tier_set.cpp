@@ -51,9 +51,7 @@ absl::StatusOr<host_sizes> size_host_tier(const pb::TierSettings& settings, cons
   const std::uint64_t cache = settings.host_bytes() / block_bytes;
   const std::uint64_t half = (cache > 0 ? cache : kv.blocks) / 2;
   const auto quota = settings.has_pin_bytes() ? settings.pin_bytes() / block_bytes : half;
-  if (cache > 0 && quota > cache)
-    return invalid("a pin_quota of {} is more than the host_cache of {}, which holds the pins",
-                   format_bytes(settings.pin_bytes()), format_bytes(settings.host_bytes()));
+  DYNAMO_ASSERT(cache == 0 || quota <= cache);
   const bool has_store = settings.disk_bytes() > 0 || settings.object_bytes() > 0;
   const auto staging = has_store ? std::max(staging_bytes / block_bytes, least_staging_blocks) : 0;
   const auto slots = cache > 0 ? cache : quota + staging;

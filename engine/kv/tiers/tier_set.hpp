@@ -20,7 +20,7 @@ struct host_sizes {
   std::size_t block_bytes = 0;
 };
 
-/// Refuses sizes that hold no block, or that do not fit together.
+/// Refuses sizes that hold no block, or too many.
 absl::StatusOr<host_sizes> size_host_tier(const pb::TierSettings& settings, const kv_layout& kv);
 
 /// What a worker's tiers are made of. A store without a medium is absent, and one without a capacity is shared.

@@ -52,8 +52,10 @@ struct two_workers {
 
   pb::TierLoad tier(replica_id worker, pb::Tier which) {
     const auto load = graph.load(worker);
-    const auto found = std::ranges::find(load.tiers(), which, &pb::TierLoad::tier);
-    return found == load.tiers().end() ? pb::TierLoad{} : *found;
+    for (const auto& row : load.tiers())
+      if (row.tier() == which)
+        return row;
+    return {};
   }
 
   pb::Sequence pinned(std::chrono::milliseconds ttl, token_id start = 0) const {
@@ -119,7 +121,7 @@ TEST_CASE("workers share the object store, and write to it only what it lacks") 
 TEST_CASE("a store that hangs or fails is a miss and one line, and is used again once it works") {
   for (const bool hangs : {true, false}) {
     for (const auto& blocks : {tier_blocks{.host = 16, .disk = 400}, {.host = 16, .object = 400}}) {
-      const captured_log log{log_format::text, spdlog::level::warn};
+      const captured_log log;
       two_workers rig{blocks};
       rig.ask(rig.prompt, rig.first);
       rig.flood(rig.first);
@@ -137,7 +139,9 @@ TEST_CASE("a store that hangs or fails is a miss and one line, and is used again
       rig.graph.run_for(2s);
       rig.flood(rig.first);
       CHECK(rig.ask(rig.prompt, rig.first).cached_tokens() == 40);
-      CHECK(log.lines().size() == 1);
+      CHECK(log.count("is failing") == 1);
+      CHECK(log.count("works again") == 1);
+      CHECK(log.lines().size() == 2);
     }
   }
 }

@@ -221,15 +221,11 @@ TEST_CASE("damaged file: the blocks before it are restored, the rest are written
   CHECK(log.count("damaged") == 1);
 }
 
-TEST_CASE("sizes that hold no block, or do not fit together, are refused by name") {
+TEST_CASE("a size that holds no block is refused by name") {
   const auto kv = relabelled{"any"}.info().kv;
   pb::TierSettings settings;
   settings.set_disk_bytes(100);
   CHECK(fails_with(size_host_tier(settings, kv).status(), "disk_cache of 100"));
-  settings.set_disk_bytes(0);
-  settings.set_host_bytes(4 * block_bytes);
-  settings.set_pin_bytes(5 * block_bytes);
-  CHECK(fails_with(size_host_tier(settings, kv).status(), "pin_quota"));
 }
 
 }  // namespace dynamo::test

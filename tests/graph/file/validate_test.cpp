@@ -149,6 +149,8 @@ TEST_CASE("a tier with a size needs a place, unless it is simulated") {
   must(spec_of(with_keys("decode", "disk_cache: 1GiB, object_cache: 1GiB", with_engine("sim"))));
   const auto with_url = [](const std::string& url) { return with_keys("decode", "object_cache_url: '" + url + "'"); };
   check_errors({
+      {with_keys("decode", "host_cache: 1GiB, pin_quota: 2GiB"),
+       "g:7: a pin_quota of 2GiB is more than the host_cache"},
       {with_keys("decode", "disk_cache: 1GiB"), "g:7: disk_cache needs disk_cache_dir"},
       {with_keys("prefill", "object_cache: 1GiB"), "g:6: object_cache needs object_cache_url"},
       {with_keys("decode", "host_cache: 1"), "g:7: host_cache needs a unit after '1'"},
