@@ -15,7 +15,7 @@ from common import ROOT, BenchmarkError, say
 from server import PROMPT_TOKENS, Server
 
 GRAPH = ROOT / "configs/agents.yaml"
-# Small enough that the flood turns both over between two turns, as it would in a busy cluster's far larger ones.
+# Small enough that the flood competes with the agent for both, as it would in a busy cluster's far larger ones.
 SIZES = ("decode.kv_cache=96MiB", "decode.host_cache=96MiB", "decode.pin_quota=64MiB")
 FLOOD_CLIENTS, FLOOD_TOKENS = 4, 512
 OPENING_WORDS, TURN_WORDS, REPLY_TOKENS, TOOL_SECONDS = 1200, 40, 16, 3
