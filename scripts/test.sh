@@ -45,6 +45,10 @@ if [[ $preset == tsan ]]; then
   exit
 fi
 
+if [[ $preset == asan ]]; then
+  export LSAN_OPTIONS="suppressions='$root/tests/data/leaks.txt':print_suppressions=0"
+fi
+
 install_python_packages test
 model=HuggingFaceTB/SmolLM2-135M-Instruct
 echo hi | "$folder/dynamo-run" in=stdin out=native "$model" --max-tokens 1 >/dev/null ||
