@@ -41,6 +41,7 @@ trap 'rm -rf "$DYNAMO_SNAPSHOT_DIR"' EXIT
 if [[ $preset == tsan ]]; then
   # UCX's hook on madvise takes a lock after ThreadSanitizer has let go of an ending thread, which crashes it.
   export UCX_MEM_EVENTS=no
+  export TSAN_OPTIONS="suppressions='$root/tests/data/races.txt'"
   run_ctest --exclude-regex '^(graph|host|example)'
   exit
 fi

@@ -54,19 +54,19 @@ struct use_fields {
 };
 
 /// From the tail of a chain to its head.
-enum class chain_part : std::uint8_t { output, prompt, shared };
+enum class section : std::uint8_t { output, prompt, shared };
 
 /// Blocks that are worth the same at the same age.
 struct block_group {
   reuse_model::class_id which = 0;
   int boost = 0;
-  chain_part part = chain_part::output;
+  section part = section::output;
 
   static block_group of(const block_stamp& stamp) {
     const auto claim = use_fields::of(stamp.use).claim;
     if (stamp.depth < claim.shared_blocks)
-      return {claim.shared_class, std::max(claim.boost, 0), chain_part::shared};
-    return {claim.own_class, claim.boost, stamp.depth < claim.prompt_blocks ? chain_part::prompt : chain_part::output};
+      return {claim.shared_class, std::max(claim.boost, 0), section::shared};
+    return {claim.own_class, claim.boost, stamp.depth < claim.prompt_blocks ? section::prompt : section::output};
   }
 
   int key() const { return which << 5 | (boost - min_boost) << 2 | static_cast<int>(part); }
@@ -116,7 +116,7 @@ public:
     const auto age = time_ - use_fields::time_of(when);
     const auto& model = history_.model();
     const double weight = std::ldexp(1.0, group.boost);
-    const double share = group.part == chain_part::output ? history_.output_share() : 1;
+    const double share = group.part == section::output ? history_.output_share() : 1;
     return {.recency = weight / static_cast<double>(age + 1),
             .worth = weight * share * model.density(group.which, age),
             .doubt = model.doubt(group.which, age)};
@@ -172,7 +172,7 @@ private:
     std::size_t queue = 0;
     bool newest = false;
     std::uint64_t when = 0;
-    chain_part part = chain_part::output;
+    section part = section::output;
     standing now;
 
     auto by_recency() const { return std::tuple{now.recency, when, part}; }
