@@ -5,13 +5,12 @@ import argparse
 import json
 import random
 import statistics
-import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from common import ROOT, BenchmarkError, say
+from common import ROOT, run, say
 from server import PROMPT_TOKENS, Server
 
 GRAPH = ROOT / "configs/agents.yaml"
@@ -97,7 +96,4 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    try:
-        sys.exit(main())
-    except BenchmarkError as error:
-        sys.exit(f"agents.py: {error}")
+    run(main)

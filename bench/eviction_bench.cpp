@@ -1,7 +1,6 @@
 // Replays a Mooncake trace and some unlike loads through the block pool, under LRU and under the default policy.
 #include <algorithm>
 #include <cstdio>
-#include <cstdlib>
 #include <random>
 
 #include "engine/kv/cache_loads.hpp"
@@ -130,8 +129,7 @@ void time_small_blocks(trace_view trace) {
   }
 }
 
-absl::Status run(const std::filesystem::path& file) {
-  DYNAMO_ASSIGN_OR_RETURN(const auto trace, read_trace(file));
+absl::Status run(const std::vector<trace_request>& trace) {
   compare_sizes(trace);
   fmt::print("\nHit rates of lru and reuse at 500, 1000, 4000 and 16000 blocks\n");
   compare_variants(trace);
@@ -144,9 +142,5 @@ absl::Status run(const std::filesystem::path& file) {
 }  // namespace dynamo::bench
 
 int main(int argc, char** argv) {
-  const auto status =
-      argc == 2 ? dynamo::bench::run(argv[1]) : dynamo::invalid("expected the path of a Mooncake trace");
-  if (!status.ok())
-    fmt::print(stderr, "eviction_bench: {}\n", dynamo::message_of(status));
-  return status.ok() ? EXIT_SUCCESS : EXIT_FAILURE;
+  return dynamo::bench::run_on_trace(argc, argv, dynamo::bench::run);
 }

@@ -1,7 +1,6 @@
 // Replays a Mooncake trace against the prefix index on one core, and checks every match against the naive twin.
 #include <algorithm>
 #include <cstdio>
-#include <cstdlib>
 #include <numeric>
 #include <random>
 
@@ -134,8 +133,7 @@ void hash_prompts(std::span<const trace_request> trace) {
   fmt::print("Hashing a prompt: {}\n", prompts.summary());
 }
 
-absl::Status run(const std::filesystem::path& file) {
-  DYNAMO_ASSIGN_OR_RETURN(const auto trace, read_trace(file));
+absl::Status run(const std::vector<trace_request>& trace) {
   DYNAMO_RETURN_IF_ERROR(replay(trace, 64, 16384));
   DYNAMO_RETURN_IF_ERROR(replay(trace, many_workers, 8192));
   DYNAMO_RETURN_IF_ERROR(match_shared_prefixes());
@@ -147,9 +145,5 @@ absl::Status run(const std::filesystem::path& file) {
 }  // namespace dynamo::bench
 
 int main(int argc, char** argv) {
-  const auto status =
-      argc == 2 ? dynamo::bench::run(argv[1]) : dynamo::invalid("expected the path of a Mooncake trace");
-  if (!status.ok())
-    fmt::print(stderr, "index_bench: {}\n", dynamo::message_of(status));
-  return status.ok() ? EXIT_SUCCESS : EXIT_FAILURE;
+  return dynamo::bench::run_on_trace(argc, argv, dynamo::bench::run);
 }

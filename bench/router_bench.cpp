@@ -148,9 +148,7 @@ absl::Status run(std::span<const trace_request> trace, const setup& chosen) {
   return absl::OkStatus();
 }
 
-absl::Status run_all(const char* file) {
-  DYNAMO_ASSIGN_OR_RETURN(const auto trace, read_trace(file));
-
+absl::Status run_all(const std::vector<trace_request>& trace) {
   for (const auto* policy : {"cost", "dynamo", "product", "round-robin"})
     DYNAMO_RETURN_IF_ERROR(run(trace, {.policy = policy}));
   DYNAMO_RETURN_IF_ERROR(run(trace, {.prefill_workers = 200}));
@@ -161,8 +159,5 @@ absl::Status run_all(const char* file) {
 }  // namespace dynamo::bench
 
 int main(int argc, char** argv) {
-  const auto status = argc == 2 ? dynamo::bench::run_all(argv[1]) : dynamo::invalid("usage: router_bench TRACE.jsonl");
-  if (!status.ok())
-    fmt::print(stderr, "{}\n", dynamo::message_of(status));
-  return status.ok() ? 0 : 1;
+  return dynamo::bench::run_on_trace(argc, argv, dynamo::bench::run_all);
 }

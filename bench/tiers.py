@@ -6,14 +6,13 @@ import json
 import os
 import random
 import statistics
-import sys
 import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from common import ROOT, BenchmarkError, say
+from common import ROOT, BenchmarkError, run, say
 from server import PROMPT_TOKENS, Server
 
 GRAPH = ROOT / "configs/tiered.yaml"
@@ -109,7 +108,4 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    try:
-        sys.exit(main())
-    except BenchmarkError as error:
-        sys.exit(f"tiers.py: {error}")
+    run(main)

@@ -1,5 +1,6 @@
 #include "trace.hpp"
 
+#include <cstdlib>
 #include <nlohmann/json.hpp>
 #include <random>
 #include <ranges>
@@ -102,6 +103,14 @@ std::vector<served_request> serve(std::span<const trace_request> trace, std::uin
     }
   }
   return served;
+}
+
+int run_on_trace(int argc, char** argv, absl::Status (*run)(const std::vector<trace_request>&)) {
+  const auto trace = argc == 2 ? read_trace(argv[1]) : invalid("expected the path of a Mooncake trace");
+  const auto status = trace.ok() ? run(*trace) : trace.status();
+  if (!status.ok())
+    fmt::print(stderr, "{}: {}\n", std::filesystem::path{argv[0]}.filename().string(), message_of(status));
+  return status.ok() ? EXIT_SUCCESS : EXIT_FAILURE;
 }
 
 }  // namespace dynamo::bench

@@ -28,6 +28,9 @@ struct trace_request {
 /// Reads lines of JSON with `timestamp`, `input_length`, `output_length` and `hash_ids`.
 absl::StatusOr<std::vector<trace_request>> read_trace(const std::filesystem::path& file);
 
+/// The `main` of a program whose one argument is a trace.
+int run_on_trace(int argc, char** argv, absl::Status (*run)(const std::vector<trace_request>&));
+
 /// Made-up tokens, which two prompts share exactly as far as they share pieces.
 std::vector<token_id> prompt_of(const trace_request& request);
 
