@@ -22,6 +22,14 @@ inline double to_milliseconds(time_point::duration duration) {
   return std::chrono::duration<double, std::milli>{duration}.count();
 }
 
+inline double to_seconds(time_point::duration duration) {
+  return std::chrono::duration<double>{duration}.count();
+}
+
+inline time_point::duration from_seconds(double seconds) {
+  return std::chrono::duration_cast<time_point::duration>(std::chrono::duration<double>{seconds});
+}
+
 /// A fresh id for a replica or a sequence. Thread-safe.
 std::uint64_t random_id();
 

@@ -67,6 +67,7 @@ void router::receive(pb::ToRouter& message) {
     case pb::ToRouter::kCleared:
       life_.on_cleared(message.header().from());
       break;
+    case pb::ToRouter::kTraffic:
     case pb::ToRouter::BODY_NOT_SET:
       break;
   }

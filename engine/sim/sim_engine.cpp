@@ -8,12 +8,12 @@
 #include <utility>
 
 #include "base/scramble.hpp"
-#include "engine/model/config.hpp"
 
 namespace dynamo {
 namespace {
 
 constexpr int default_output = 256;
+constexpr int byte_vocabulary = 256;
 
 struct token_range {
   token_id first = 0;
@@ -27,19 +27,23 @@ token_range ordinary_tokens(int vocab_size) {
   return {vocab_size / 8, std::max(vocab_size / 8, 1)};
 }
 
-time_point::duration from_seconds(double seconds) {
-  return std::chrono::duration_cast<time_point::duration>(std::chrono::duration<double>{seconds});
+/// The steps that a real engine times before it serves.
+std::vector<timed_step> calibration_of(const worker_timing& timing, const executor_options& options) {
+  const double chunk = options.max_step_tokens - options.max_step_sequences;
+  const double batch = std::max(options.max_step_sequences / 4, 2);
+  const double far = std::min(timing.context_length / 2, 4096);
+  std::vector<timed_step> steps;
+  for (const auto& work :
+       {step_work{1, 1}, step_work{batch, batch}, step_work{batch, batch * far},
+        step_work{0, 0, chunk, chunk * chunk / 2}, step_work{0, 0, chunk, chunk * (far + chunk / 2)}})
+    steps.push_back({work, timing.step_seconds(work)});
+  return steps;
 }
 
 class sim_executor final : public executor {
 public:
-  sim_executor(executor_info info, token_range tokens, const pb::SimSettings& timing, sim_timer timer)
-      : info_{std::move(info)},
-        tokens_{tokens},
-        costs_{.step = static_cast<double>(timing.step_ms()) / 1000,
-               .stream = 1.0 / timing.decode_rate(),
-               .prompt_token = 1.0 / timing.prefill_rate()},
-        timer_{std::move(timer)} {}
+  sim_executor(executor_info info, token_range tokens, step_timer step_seconds, sim_timer timer)
+      : info_{std::move(info)}, tokens_{tokens}, step_seconds_{std::move(step_seconds)}, timer_{std::move(timer)} {}
 
   const executor_info& info() const override { return info_; }
   std::span<std::byte> kv_memory() override { return {}; }
@@ -52,7 +56,7 @@ public:
       result.alternatives[0] = result.chosen;
       result.alternative_count = std::clamp(sample.top_logprobs, 0, 1);
     }
-    timer_(from_seconds(costs_.of(plan.work())),
+    timer_(from_seconds(step_seconds_(plan.work())),
            [done = std::move(done), results = std::move(results)]() mutable { done(std::move(results)); });
   }
 
@@ -65,7 +69,7 @@ private:
 
   executor_info info_;
   token_range tokens_;
-  step_costs costs_;
+  step_timer step_seconds_;
   sim_timer timer_;
 };
 
@@ -120,10 +124,8 @@ private:
 
 class sim_medium final : public block_medium {
 public:
-  sim_medium(std::size_t block_bytes, const pb::SimSettings& timing, int slowdown, const sim_timer& timer)
-      : block_bytes_{block_bytes},
-        reads_{static_cast<double>(timing.transfer_rate()) / slowdown, timer},
-        writes_{static_cast<double>(timing.transfer_rate()) / slowdown, timer} {}
+  sim_medium(std::size_t block_bytes, double bytes_a_second, const sim_timer& timer)
+      : block_bytes_{block_bytes}, reads_{bytes_a_second, timer}, writes_{bytes_a_second, timer} {}
 
   void read(batch blocks, completion done) override { move(reads_, blocks, std::move(done)); }
   void write(batch blocks, completion done) override { move(writes_, blocks, std::move(done)); }
@@ -143,49 +145,47 @@ private:
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<executor>> make_sim_executor(const std::filesystem::path& folder,
-                                                            const executor_options& options,
-                                                            const pb::SimSettings& timing, sim_timer timer) {
-  model_config model{.context_length = 1 << 20, .vocab_size = 256, .layers = 1, .kv_heads = 1, .head_size = 256};
-  if (!folder.empty()) {
-    DYNAMO_ASSIGN_OR_RETURN(model, load_model_config(folder));
-  }
-  const std::size_t element_bytes = options.kv_dtype == "f32" ? 4 : 2;
-  const auto block_bytes = 2 * element_bytes * model.layers * model.kv_heads * model.head_size * options.block_size;
+absl::StatusOr<std::unique_ptr<executor>> make_sim_executor(const worker_timing& timing, executor_options options,
+                                                            sim_timer timer) {
+  const auto block_bytes = timing.kv_token_bytes * options.block_size;
+  options.kv_cache_bytes = timing.kv_bytes;
   DYNAMO_ASSIGN_OR_RETURN(const int blocks, count_blocks(options, block_bytes));
+  const int vocab_size = timing.vocab_size > 0 ? timing.vocab_size : byte_vocabulary;
   executor_info info{
-      .weights_fingerprint = absl::StrCat("sim of ", model.vocab_size, " tokens"),
-      .context_length = model.context_length,
-      .vocab_size = model.vocab_size,
+      .weights_fingerprint = absl::StrCat("sim of ", vocab_size, " tokens"),
+      .context_length = timing.context_length,
+      .vocab_size = vocab_size,
       .default_output = default_output,
-      .device = "sim",
+      .device = timing.description,
       .kv = {.dtype = options.kv_dtype, .arrangement = "sim", .block_size = options.block_size, .blocks = blocks}};
-  info.kv.layers.push_back({.heads = model.layers * model.kv_heads,
-                            .head_size = model.head_size,
+  info.kv.layers.push_back({.heads = 1,
+                            .head_size = static_cast<int>(timing.kv_token_bytes),
                             .block_stride = block_bytes,
                             .block_bytes = block_bytes});
-  return std::make_unique<sim_executor>(std::move(info), folder.empty() ? letters : ordinary_tokens(model.vocab_size),
-                                        timing, std::move(timer));
+  if (timing.is_of_a_device)
+    info.calibration = calibration_of(timing, options);
+  return std::make_unique<sim_executor>(std::move(info), timing.vocab_size > 0 ? ordinary_tokens(vocab_size) : letters,
+                                        timing.step_seconds, std::move(timer));
 }
 
-std::unique_ptr<bulk_transport> make_sim_transport(const pb::SimSettings& timing, sim_timer timer) {
-  return std::make_unique<sim_transport>(static_cast<double>(timing.transfer_rate()), std::move(timer));
+std::unique_ptr<bulk_transport> make_sim_transport(const worker_timing& timing, sim_timer timer) {
+  return std::make_unique<sim_transport>(timing.peer_rate, std::move(timer));
 }
 
-absl::StatusOr<tier_set> make_sim_tiers(const pb::WorkerSettings& settings, const kv_layout& kv,
-                                        const sim_timer& timer) {
+absl::StatusOr<tier_set> make_sim_tiers(const pb::WorkerSettings& settings, const worker_timing& timing,
+                                        const kv_layout& kv, const sim_timer& timer) {
   tier_set tiers;
   DYNAMO_ASSIGN_OR_RETURN(tiers.sizes, size_host_tier(settings.tiers(), kv));
   const auto block_bytes = tiers.sizes.block_bytes;
-  const auto store_of = [&](std::uint64_t bytes, int slowdown) -> disk_store {
+  const auto store_of = [&](std::uint64_t bytes, double rate) -> disk_store {
     if (bytes == 0)
       return {};
     const auto blocks = std::min<std::uint64_t>(bytes / block_bytes, std::numeric_limits<block_id>::max());
-    return {std::make_unique<sim_medium>(block_bytes, settings.sim(), slowdown, timer), static_cast<int>(blocks)};
+    return {std::make_unique<sim_medium>(block_bytes, rate, timer), static_cast<int>(blocks)};
   };
-  tiers.host = std::make_unique<sim_medium>(block_bytes, settings.sim(), 1, timer);
-  tiers.disk = store_of(settings.tiers().disk_bytes(), 8);
-  tiers.object = store_of(settings.tiers().object_bytes(), 32);
+  tiers.host = std::make_unique<sim_medium>(block_bytes, timing.host_rate, timer);
+  tiers.disk = store_of(settings.tiers().disk_bytes(), timing.disk_rate);
+  tiers.object = store_of(settings.tiers().object_bytes(), timing.object_rate);
   return tiers;
 }
 

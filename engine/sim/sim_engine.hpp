@@ -1,12 +1,12 @@
 /// An engine that takes time and computes nothing. It has no thread and no memory, so thousands fit on one machine.
 #pragma once
 
-#include <filesystem>
 #include <functional>
 #include <memory>
 
 #include "engine/executor.hpp"
 #include "engine/kv/tiers/tier_set.hpp"
+#include "engine/timing/worker_timing.hpp"
 #include "transport/bulk.hpp"
 #include "transport/proto/graph.pb.h"
 
@@ -16,18 +16,15 @@ namespace dynamo {
 using sim_timer = std::function<void(time_point::duration, std::function<void()>)>;
 
 /// A token follows from the one before it, its position and the seed, so a resumed sequence goes on as it would have.
-/// The model in `folder` gives the context length and the size of a token's KV; with none that is 1 KiB, and tokens are
-/// letters.
-absl::StatusOr<std::unique_ptr<executor>> make_sim_executor(const std::filesystem::path& folder,
-                                                            const executor_options& options,
-                                                            const pb::SimSettings& timing, sim_timer timer);
+/// With no vocabulary, tokens are letters.
+absl::StatusOr<std::unique_ptr<executor>> make_sim_executor(const worker_timing& timing, executor_options options,
+                                                            sim_timer timer);
 
 /// Reads take their time one after another, and move nothing.
-std::unique_ptr<bulk_transport> make_sim_transport(const pb::SimSettings& timing, sim_timer timer);
+std::unique_ptr<bulk_transport> make_sim_transport(const worker_timing& timing, sim_timer timer);
 
-/// The same for the tiers. The host tier moves `transfer_rate`, the disk an eighth of it and the object store a
-/// thirty-second. Nothing is stored, so each worker's stores are its own and start empty.
-absl::StatusOr<tier_set> make_sim_tiers(const pb::WorkerSettings& settings, const kv_layout& kv,
-                                        const sim_timer& timer);
+/// The same for the tiers. Nothing is stored, so each worker's stores are its own and start empty.
+absl::StatusOr<tier_set> make_sim_tiers(const pb::WorkerSettings& settings, const worker_timing& timing,
+                                        const kv_layout& kv, const sim_timer& timer);
 
 }  // namespace dynamo

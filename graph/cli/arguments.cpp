@@ -5,6 +5,7 @@
 #include <CLI/Config.hpp>
 #include <CLI/Formatter.hpp>
 
+#include "graph/cli/tools.hpp"
 #include "graph/file/wording.hpp"
 
 namespace dynamo::cli {
@@ -39,9 +40,12 @@ constexpr auto examples = R"(Examples:
 
 Exit codes: 0 success, 2 bad usage or graph, 1 anything else.)";
 
-/// Shows the forms above in place of CLI11's one line.
+/// Shows a command's forms in place of CLI11's one line.
 struct help_formatter final : CLI::Formatter {
-  std::string make_usage(const CLI::App* /*app*/, std::string /*name*/) const override { return usage; }
+  explicit help_formatter(std::string text) : forms{std::move(text)} {}
+  std::string make_usage(const CLI::App* /*app*/, std::string /*name*/) const override { return forms; }
+
+  std::string forms;
 };
 
 CLI::Option* add_repeatable(CLI::App& app, const std::string& flag, const std::string& value, const std::string& help) {
@@ -53,12 +57,16 @@ void add_value(CLI::App& app, arguments& given, const std::string& flag, const s
   add_repeatable(app, flag, value, help)->each([&given, flag](const std::string& text) { given.values[flag] = text; });
 }
 
-void add_graph_options(CLI::App& app, arguments& given) {
+void add_graph_overrides(CLI::App& app, arguments& given) {
   add_value(app, given, "--model", "MODEL", "Replace the graph's model");
-  add_value(app, given, "--http-host", "HOST", "Listen on this address (default 127.0.0.1)");
-  add_value(app, given, "--http-port", "PORT", "Listen on this port (default 8000; 0 takes a free one)");
   add_repeatable(app, "--set", "NODE.KEY=VALUE", "Set a key of a node; may be repeated")
       ->each([&](const std::string& text) { given.sets.push_back(text); });
+}
+
+void add_graph_options(CLI::App& app, arguments& given) {
+  add_graph_overrides(app, given);
+  add_value(app, given, "--http-host", "HOST", "Listen on this address (default 127.0.0.1)");
+  add_value(app, given, "--http-port", "PORT", "Listen on this port (default 8000; 0 takes a free one)");
 }
 
 void add_cluster_options(CLI::App& app, arguments& given) {
@@ -71,6 +79,19 @@ void add_cluster_options(CLI::App& app, arguments& given) {
   add_value(app, given, "--advertise", "ADDRESS", "Where other hosts reach this one (default: the route to etcd)");
   add_value(app, given, "--certs", "DIR", "Use mutual TLS between nodes, with what 'certs DIR' made");
   app.add_flag_callback("--insecure-plaintext", [&] { given.insecure = true; }, "Go beyond loopback without TLS");
+}
+
+void add_tool(CLI::App& app, arguments& given, const tool& what) {
+  auto& command = *app.add_subcommand(what.name, what.summary);
+  command.formatter(std::make_shared<help_formatter>(what.usage))->footer(what.examples);
+  if (what.takes_graph)
+    add_graph_overrides(command, given);
+  for (const auto& flag : what.flags) {
+    if (flag.value.empty())
+      command.add_flag_callback(flag.name, [&] { given.values[flag.name]; }, flag.help);
+    else
+      add_value(command, given, flag.name, flag.value, flag.help);
+  }
 }
 
 absl::Status unknown_option(const CLI::App& app, const std::string& word) {
@@ -91,11 +112,11 @@ absl::Status unknown_option(const CLI::App& app, const std::string& word) {
 }  // namespace
 
 absl::StatusOr<arguments> sort_arguments(std::span<const std::string> words) {
-  if (!words.empty() && is_among(words.front(), {"simulate", "size", "render", "doctor", "profile"}))
+  if (!words.empty() && is_among(words.front(), {"render", "doctor"}))
     return graph_file::unsupported("the command " + quote(words.front()));
   arguments given;
   CLI::App app{"Serves a language model through a graph of gateway, router and workers.", "dynamo-run"};
-  app.formatter(std::make_shared<help_formatter>())->allow_extras();
+  app.formatter(std::make_shared<help_formatter>(usage))->allow_extras();
   app.set_version_flag("--version", fmt::format("dynamo-run {}\n", version()), "Print the version and exit");
   add_graph_options(app, given);
   add_value(app, given, "--max-tokens", "N", "Limit each answer (not for in=http)");
@@ -108,6 +129,8 @@ absl::StatusOr<arguments> sort_arguments(std::span<const std::string> words) {
   auto* dot = check.add_flag_callback("--dot", [&] { given.format = report_format::dot; }, "Print it for Graphviz");
   check.add_flag_callback("--json", [&] { given.format = report_format::json; }, "Print it as JSON")->excludes(dot);
   auto& certs = *app.add_subcommand("certs", "Make the certificates for --certs in the folder DIR");
+  for (const auto& each : tools())
+    add_tool(app, given, each);
   app.require_subcommand(0, 1);
   app.footer(examples);
 
@@ -122,8 +145,13 @@ absl::StatusOr<arguments> sort_arguments(std::span<const std::string> words) {
   }
   if (check.parsed() || certs.parsed())
     given.subcommand = check.parsed() ? command::check : command::certificates;
+  for (const auto& each : tools())
+    if (app.got_subcommand(each.name))
+      given.chosen_tool = &each;
   // Positionals are taken from the extras, since CLI11 would read one in brackets as a list.
-  for (const auto* level : {&app, &check, &certs}) {
+  auto levels = app.get_subcommands();
+  levels.insert(levels.begin(), &app);
+  for (const auto* level : levels) {
     for (const auto& word : level->remaining()) {
       if (word.starts_with("in=") || word.starts_with("out="))
         given.values[word.substr(0, word.find('='))] = word.substr(word.find('=') + 1);

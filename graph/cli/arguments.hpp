@@ -11,10 +11,13 @@
 
 namespace dynamo::cli {
 
+struct tool;
+
 /// The command line, sorted but not yet interpreted.
 struct arguments {
   std::optional<std::string> reply;   ///< To --help or --version.
   std::optional<command> subcommand;  ///< `check` or `certificates`.
+  const tool* chosen_tool = nullptr;
   report_format format = report_format::text;
   std::map<std::string, std::string> values;  ///< By flag, "in" or "out". The last one given counts.
   std::vector<std::string> sets;
@@ -30,5 +33,8 @@ struct arguments {
 
 /// Refuses unknown flags and those that lack a value. It reads no file.
 absl::StatusOr<arguments> sort_arguments(std::span<const std::string> words);
+
+/// The graph that the operands name, with the flags applied.
+absl::StatusOr<graph_file::description> read_graph(const arguments& given, const cluster_options& cluster = {});
 
 }  // namespace dynamo::cli

@@ -34,6 +34,8 @@ absl::Status write_certificates(const std::string& folder) {
 absl::Status run(const invocation& call) {
   if (call.what == command::print)
     return print(call.text);
+  if (call.what == command::tool)
+    return call.run_tool();
   if (call.what == command::certificates)
     return write_certificates(call.cluster.certificates);
   DYNAMO_ASSIGN_OR_RETURN(const auto graph, graph_file::validate(call.graph));

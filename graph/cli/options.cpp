@@ -6,6 +6,7 @@
 #include <limits>
 
 #include "graph/cli/arguments.hpp"
+#include "graph/cli/tools.hpp"
 #include "graph/file/values.hpp"
 
 namespace dynamo::cli {
@@ -32,7 +33,7 @@ absl::Status check_operands(const arguments& given) {
       continue;
     if (word.find('=') != std::string::npos && word.find('=') < word.find('/'))
       return invalid("unknown argument {}; expected in=INPUT, out=ENGINE or --set NODE.KEY=VALUE", quote(word));
-    if (const auto near = graph_file::nearest(word, {"check", "certs"});
+    if (const auto near = graph_file::nearest(word, {"check", "certs", "simulate", "size", "profile"});
         near && given.operands.size() > 1 && !given.subcommand)
       return invalid("unknown command {}; did you mean {}?", quote(word), quote(*near));
   }
@@ -120,15 +121,6 @@ absl::Status apply_overrides(const arguments& given, description& graph) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<description> read_graph(const arguments& given, const cluster_options& cluster) {
-  DYNAMO_ASSIGN_OR_RETURN(auto graph, choose_graph(given));
-  DYNAMO_RETURN_IF_ERROR(apply_overrides(given, graph));
-  for (const auto& node : cluster.only)
-    DYNAMO_RETURN_IF_ERROR(graph_file::located("--only", graph.index_of(node).status()));
-  DYNAMO_RETURN_IF_ERROR(set_up_gateway(given, cluster, graph));
-  return graph;
-}
-
 absl::StatusOr<cluster_options> read_cluster_options(const arguments& given) {
   cluster_options result{.only = given.only, .insecure = given.insecure};
   for (const auto& [flag, value] : {std::pair{"--discovery", &result.discovery},
@@ -197,10 +189,21 @@ absl::Status read_input_options(const arguments& given, invocation& result) {
 
 }  // namespace
 
+absl::StatusOr<description> read_graph(const arguments& given, const cluster_options& cluster) {
+  DYNAMO_ASSIGN_OR_RETURN(auto graph, choose_graph(given));
+  DYNAMO_RETURN_IF_ERROR(apply_overrides(given, graph));
+  for (const auto& node : cluster.only)
+    DYNAMO_RETURN_IF_ERROR(graph_file::located("--only", graph.index_of(node).status()));
+  DYNAMO_RETURN_IF_ERROR(set_up_gateway(given, cluster, graph));
+  return graph;
+}
+
 absl::StatusOr<invocation> parse_command_line(std::span<const std::string> words) {
   DYNAMO_ASSIGN_OR_RETURN(const auto given, sort_arguments(words));
   if (given.reply)
     return invocation{.what = command::print, .text = *given.reply};
+  if (given.chosen_tool != nullptr)
+    return invocation{.what = command::tool, .run_tool = [given] { return given.chosen_tool->run(given); }};
   if (given.subcommand == command::certificates)
     return certificates_invocation(given);
   invocation result{.format = given.format};

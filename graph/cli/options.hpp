@@ -14,14 +14,15 @@
 
 namespace dynamo::cli {
 
-enum class command : std::uint8_t { print, check, certificates, http, text, standard_input, batch };
+enum class command : std::uint8_t { print, check, certificates, tool, http, text, standard_input, batch };
 
 enum class report_format : std::uint8_t { text, dot, json };
 
 /// What a command line asks for.
 struct invocation {
   command what = command::http;
-  std::string text;               ///< The help or the version, for `print`.
+  std::string text;  ///< The help or the version, for `print`.
+  std::function<absl::Status()> run_tool;
   graph_file::description graph;  ///< With the flags applied, and not yet validated.
   /// Reads the graph file as it is now and applies the flags. Empty for a generated graph.
   std::function<absl::StatusOr<graph_file::description>()> read_again;

@@ -8,7 +8,6 @@
 #include "base/task_thread.hpp"
 #include "engine/echo_executor.hpp"
 #include "engine/model/native_executor.hpp"
-#include "engine/sim/sim_engine.hpp"
 #include "graph/api/kinds.hpp"
 #include "graph/supervisor/worker_assembly.hpp"
 
@@ -93,13 +92,11 @@ absl::StatusOr<any_node> make_worker(const pb::Launch& launch, context_ptr conte
                  .may_spin = launch.may_spin()};
   if (keys.engine() == pb::NATIVE)
     return make_native_worker(launch, options, std::move(context), record, std::move(announce));
-  std::unique_ptr<executor> device;
   if (keys.engine() == pb::SIM) {
-    const sim_timer timer = std::bind_front(&node_context::post_after, context);
-    DYNAMO_ASSIGN_OR_RETURN(device, make_sim_executor(folder, options, keys.sim(), timer));
-  } else {
-    DYNAMO_ASSIGN_OR_RETURN(device, make_echo_executor(options));
+    DYNAMO_ASSIGN_OR_RETURN(const auto timing, timing_of(keys, folder));
+    return assemble_sim_worker(launch, std::move(context), timing, record);
   }
+  DYNAMO_ASSIGN_OR_RETURN(auto device, make_echo_executor(options));
   return assemble_worker(launch, std::move(context), std::move(device), record);
 }
 

@@ -4,17 +4,22 @@
 
 #include "actors/node.hpp"
 #include "engine/executor.hpp"
+#include "engine/timing/worker_timing.hpp"
 #include "transport/proto/control.pb.h"
 
 namespace dynamo {
 
 executor_options executor_options_for(const pb::WorkerSettings& settings);
 
+using worker_node = std::shared_ptr<node<pb::ToWorker>>;
+
 /// Builds a worker around a device that was made with those options: its tiers, its transport and its logic. Fills in
 /// what others need to know of it.
-absl::StatusOr<std::shared_ptr<node<pb::ToWorker>>> assemble_worker(const pb::Launch& launch,
-                                                                    std::shared_ptr<node_context> context,
-                                                                    std::unique_ptr<executor> device,
-                                                                    pb::Replica& record);
+absl::StatusOr<worker_node> assemble_worker(const pb::Launch& launch, std::shared_ptr<node_context> context,
+                                            std::unique_ptr<executor> device, pb::Replica& record);
+
+/// The same around a device, tiers and a transport that only take time, on the clock of `context`.
+absl::StatusOr<worker_node> assemble_sim_worker(const pb::Launch& launch, std::shared_ptr<node_context> context,
+                                                const worker_timing& timing, pb::Replica& record);
 
 }  // namespace dynamo

@@ -188,11 +188,12 @@ replica_id virtual_graph::add_worker(pb::Role role, const pb::WorkerSettings& se
   const auto wanted = worker::options_for(settings);
   const sim_timer timer = std::bind_front(&node_context::post_after, added.world.get());
   const bool simulated = settings.engine() == pb::SIM;
-  worker_hardware hardware{
-      .device = must(simulated ? make_sim_executor({}, wanted, settings.sim(), timer) : make_echo_executor(wanted))};
+  const auto timing = simulated ? must(timing_of(settings, {})) : worker_timing{};
+  worker_hardware hardware{.device =
+                               must(simulated ? make_sim_executor(timing, wanted, timer) : make_echo_executor(wanted))};
   if (simulated) {
-    hardware.tiers = must(make_sim_tiers(settings, hardware.device->info().kv, timer));
-    hardware.transport = make_sim_transport(settings.sim(), timer);
+    hardware.tiers = must(make_sim_tiers(settings, timing, hardware.device->info().kv, timer));
+    hardware.transport = make_sim_transport(timing, timer);
   } else {
     // Copies have a queue of their own, as if they came from a replica 0.
     hardware.tiers = tiers.make(settings.tiers(), *hardware.device, [this, id = added.record.id()](auto task) {

@@ -101,7 +101,7 @@ TEST_CASE("bad usage gets its cause") {
       {{"none.yaml"}, "cannot read none.yaml"},
       {{"a/b"}, "put out=native before it"},
       {{"chekc", file}, "did you mean 'check'?"},
-      {{"simulate", file}, "the command 'simulate' is not supported by this version"},
+      {{"render", file}, "the command 'render' is not supported by this version"},
       {{file, "--only", "router,decoder"}, "--only: unknown node 'decoder'; did you mean 'decode'?"},
       {{file, "--only", "decode,"}, "--only: unknown node ''"},
       {{file, "--only", "decode", "in=text"}, "in=text needs a gateway on this host"},

@@ -255,7 +255,7 @@ TEST_CASE("a wrong value gets what is allowed") {
       {with_keys("decode", "replicas: 4294967297"), "from 0 to 1024"},
       {with_keys("decode", "replicas: [2]"), "g:7: replicas takes a single value, not a list"},
       {with_keys("decode", "replicas: "), "g:7: replicas has no value"},
-      {with_keys("decode", "block_size: 24"), "a power of two from 4 to 256"},
+      {with_keys("decode", "block_size: 24"), "a power of two from 4 to 512"},
       {with_keys("decode", "threads: all"), "threads must be auto or a whole number"},
       {with_keys("decode", "kv_cache: 512"), "g:7: kv_cache needs a unit after '512': B, KiB, MiB"},
       {with_keys("decode", "kv_cache: 512mib"), "unknown unit 'mib'; did you mean 'MiB'?"},
