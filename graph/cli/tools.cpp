@@ -1,9 +1,11 @@
 #include "graph/cli/tools.hpp"
 
+#include "graph/cli/simulate.hpp"
+
 namespace dynamo::cli {
 
 std::span<const tool> tools() {
-  static const std::vector<tool> all{};
+  static const std::vector<tool> all{simulate_tool()};
   return all;
 }
 
