@@ -28,7 +28,14 @@ absl::Status not_worth_another_attempt() {
 
 }  // namespace
 
+sequence_tracker::sequence_tracker(node_context& context)
+    : context_{context}, traffic_{context, [this](const traffic_meter::visitor& visit) {
+                                    for (const auto& [id, entry] : sequences_)
+                                      visit(entry.sequence, entry.times);
+                                  }} {}
+
 void sequence_tracker::configure(const pb::GatewaySettings& settings) {
+  traffic_.set_slo(settings.slo());
   max_attempts_ = settings.max_attempts();
   failover_timeout_ = std::chrono::milliseconds{settings.failover_timeout_ms()};
 }
@@ -43,6 +50,7 @@ void sequence_tracker::submit(pb::Sequence sequence, dispatcher::observer on_upd
                    .serial = ++submissions_,
                    .turn = is_first && !is_idle ? ++requests_ : requests_,
                    .has_place = !is_first};
+  entry->second.times = traffic_.on_arrival(entry->second.sequence);
   if (is_idle) {
     context_.post_after(idle_lifetime, [this, id = entry->first] {
       if (const auto found = sequences_.find(id); found != sequences_.end())
@@ -115,6 +123,8 @@ void sequence_tracker::on_update(replica_id from, pb::SequenceUpdate& update) {
   entry->current.decode = from;
   if (!std::exchange(entry->current.heard, true))
     leave_last_chances(*entry);
+  if (update.has_prefill())
+    traffic_.on_start(entry->sequence, entry->times, update.prefill());
   if (const auto source = std::exchange(entry->kv_source, 0); source != 0 && source != from)
     ++entry->new_moves;
   entry->setbacks = 0;
@@ -146,6 +156,7 @@ void sequence_tracker::on_topology(std::shared_ptr<const service_view> view) {
   const auto before = std::exchange(view_, std::move(view));
   const auto is_live = [&](replica_id id) { return context_.members().has(id); };
   departures_.record(before->members(), context_.members());
+  traffic_.on_topology();
 
   std::vector<tracked*> affected;
   for (auto& [id, entry] : sequences_) {
@@ -263,6 +274,7 @@ void sequence_tracker::start_attempt(tracked& entry) {
 }
 
 void sequence_tracker::hold(tracked& entry) {
+  traffic_.on_held(entry.sequence);
   if (entry.setbacks == 0) {
     entry.setbacks = 1;
     entry.first_setback = context_.now();
@@ -407,6 +419,7 @@ void sequence_tracker::fail(tracked& entry, const absl::Status& cause) {
 }
 
 void sequence_tracker::forget(const tracked& entry) {
+  traffic_.on_end(entry.sequence, entry.times, entry.current.decode);
   leave_last_chances(entry);
   by_attempt_.erase(entry.current.id);
   sequences_.erase(entry.sequence.id());

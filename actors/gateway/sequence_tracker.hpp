@@ -13,6 +13,7 @@
 #include "actors/gateway/departure_log.hpp"
 #include "actors/gateway/dispatcher.hpp"
 #include "actors/gateway/service_view.hpp"
+#include "actors/gateway/traffic_meter.hpp"
 #include "actors/node.hpp"
 
 namespace dynamo {
@@ -27,7 +28,7 @@ public:
   /// Idle work that has found no turn in this time is dropped.
   static constexpr std::chrono::seconds idle_lifetime{30};
 
-  explicit sequence_tracker(node_context& context) : context_{context} {}
+  explicit sequence_tracker(node_context& context);
 
   void configure(const pb::GatewaySettings& settings);
 
@@ -84,6 +85,7 @@ private:
     int credit = 0;
     int new_failovers = 0;  // These two are for its next update.
     int new_moves = 0;
+    traffic_meter::timing times;
   };
 
   bool drop_if_idle(tracked& entry, const absl::Status& cause);
@@ -104,6 +106,7 @@ private:
   tracked* find_attempt(sequence_id id);
 
   node_context& context_;
+  traffic_meter traffic_;
   std::size_t max_attempts_ = 0;
   std::chrono::milliseconds failover_timeout_{};
   std::shared_ptr<const service_view> view_ = std::make_shared<const service_view>();

@@ -20,6 +20,7 @@ void router_feed::on_snapshot_wanted(replica_id router) {
 }
 
 void router_feed::flush(const backlog& on_hand, std::map<replica_id, pb::WorkerStatus> statuses) {
+  tell_planners(on_hand);
   const auto changes = take_changes();
   // A quarter of a stream's way to its expected end is news.
   const std::tuple summary{on_hand.sequences, on_hand.blocks, on_hand.work.prompt_tokens,
@@ -38,6 +39,18 @@ void router_feed::flush(const backlog& on_hand, std::map<replica_id, pb::WorkerS
     *status.mutable_blocks() = std::exchange(wants_snapshot, false) ? snapshot() : changes;
     context_.send(router, std::move(message));
   }
+}
+
+/// Once a second, and when the work ends, since no step follows that.
+void router_feed::tell_planners(const backlog& on_hand) {
+  const auto& planners = context_.members().with_role(pb::PLANNER);
+  const bool has_work = on_hand.sequences > 0;
+  if (planners.empty() || (context_.now() < planners_due_ && (has_work || !planners_saw_work_)))
+    return;
+  planners_due_ = context_.now() + std::chrono::seconds{1};
+  planners_saw_work_ = has_work;
+  for (const auto* planner : planners)
+    tell<pb::ToRouter>(context_, planner->id(), [&](auto& message) { *message.mutable_status() = describe(on_hand); });
 }
 
 pb::BlockEvents router_feed::take_changes() {

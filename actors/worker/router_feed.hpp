@@ -29,6 +29,7 @@ public:
 
 private:
   pb::WorkerStatus describe(const backlog& on_hand) const;
+  void tell_planners(const backlog& on_hand);
   pb::BlockEvents take_changes();
   pb::BlockEvents snapshot() const;
 
@@ -40,6 +41,8 @@ private:
   std::uint64_t event_number_ = 0;
   std::tuple<int, int, double, int> reported_;
   transfer_meter imports_;
+  time_point planners_due_;
+  bool planners_saw_work_ = false;
 };
 
 }  // namespace dynamo
