@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "actors/planner/planner_node.hpp"
 #include "actors/stage/stage_node.hpp"
 #include "base/scramble.hpp"
 #include "graph/supervisor/node_factory.hpp"
@@ -161,8 +162,8 @@ absl::StatusOr<any_node> virtual_cluster::make(const pb::Launch& order, pb::Repl
   }
   if (spec.role() == pb::STAGE)
     return make_open_stage(context);
-  if (spec.role() == pb::PLANNER)  // PLANNER: make it here, with `graph_`, `*this` and `on_decision_`.
-    return absl::UnimplementedError("a planner cannot be simulated");
+  if (spec.role() == pb::PLANNER)
+    return std::make_shared<planner_node>(std::move(context), graph_, spec, *this, on_decision_);
   return make_node(order, std::move(context), record, {});
 }
 
