@@ -1,5 +1,5 @@
 add_library(dynamo_bench_support STATIC measure.cpp trace.cpp)
-target_link_libraries(dynamo_bench_support PUBLIC dynamo_actors)
+target_link_libraries(dynamo_bench_support PUBLIC dynamo_graph)
 
 # Each NAME_bench.cpp is a program.
 file(GLOB sources CONFIGURE_DEPENDS *_bench.cpp)

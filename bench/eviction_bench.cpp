@@ -12,7 +12,7 @@ namespace dynamo::bench {
 namespace {
 
 using test::cache_load;
-using trace_view = std::span<const trace_request>;
+using trace_view = std::span<const sim::trace_request>;
 
 constexpr std::uint32_t piece_tokens = 512;
 constexpr int unlimited = 1 << 30;
@@ -26,7 +26,7 @@ cache_load load_of(trace_view trace, std::uint32_t block_size = piece_tokens) {
   cache_load load;
   for (const auto& request : trace) {
     auto& added = load.emplace_back();
-    added.arrival = static_cast<double>(request.arrival_ms) / 1000;
+    added.arrival = request.arrival;
     added.partial_block = static_cast<double>(request.input_tokens % block_size) / block_size;
     for (std::uint32_t block = 0; block < request.input_tokens / block_size; ++block)
       added.prompt.push_back(static_cast<token_id>(request.pieces[block * block_size / piece_tokens]));
@@ -129,7 +129,13 @@ void time_small_blocks(trace_view trace) {
   }
 }
 
-absl::Status run(const std::vector<trace_request>& trace) {
+absl::Status run(const sim::trace& file) {
+  const trace_view trace = file.requests;
+  const auto is_covered = [](const auto& request) {
+    return request.pieces.size() * piece_tokens >= request.input_tokens;
+  };
+  if (file.piece_tokens != piece_tokens || !std::ranges::all_of(trace, is_covered))
+    return invalid("the trace needs a hash id for each {} tokens of every prompt", piece_tokens);
   compare_sizes(trace);
   fmt::print("\nHit rates of lru and reuse at 500, 1000, 4000 and 16000 blocks\n");
   compare_variants(trace);

@@ -69,7 +69,7 @@ double replay_seconds(std::span<const served_request> requests, const Lookup& lo
   return times[rounds / 2];
 }
 
-absl::Status replay(std::span<const trace_request> trace, std::uint32_t workers, std::size_t cache_blocks) {
+absl::Status replay(const sim::trace& trace, std::uint32_t workers, std::size_t cache_blocks) {
   fmt::print("{} workers with caches of {} blocks\n", workers, cache_blocks);
   const auto requests = serve(trace, workers, cache_blocks);
   DYNAMO_ASSIGN_OR_RETURN(const auto blocks, check(requests, workers));
@@ -124,16 +124,16 @@ absl::Status match_shared_prefixes() {
   return match_shared("each holds to a different length", lengths, false);
 }
 
-void hash_prompts(std::span<const trace_request> trace) {
+void hash_prompts(const sim::trace& trace) {
   latencies prompts;
-  for (const auto& request : trace) {
-    const auto tokens = prompt_of(request);
+  for (std::size_t index = 0; index < trace.requests.size(); ++index) {
+    const auto tokens = prompt_of(trace, index);
     prompts.time([&] { chain_of({}, tokens); });
   }
   fmt::print("Hashing a prompt: {}\n", prompts.summary());
 }
 
-absl::Status run(const std::vector<trace_request>& trace) {
+absl::Status run(const sim::trace& trace) {
   DYNAMO_RETURN_IF_ERROR(replay(trace, 64, 16384));
   DYNAMO_RETURN_IF_ERROR(replay(trace, many_workers, 8192));
   DYNAMO_RETURN_IF_ERROR(match_shared_prefixes());

@@ -81,7 +81,7 @@ struct worker {
   }
 };
 
-absl::Status run(std::span<const trace_request> trace, const setup& chosen) {
+absl::Status run(const sim::trace& trace, const setup& chosen) {
   const auto& [policy_name, prefill_workers, tier_blocks] = chosen;
   pb::RouterSettings settings;
   settings.set_policy(policy_name);
@@ -106,8 +106,8 @@ absl::Status run(std::span<const trace_request> trace, const setup& chosen) {
   std::size_t hits = 0;
   std::size_t pulls = 0;
   sequence_id id = 0;
-  for (const auto& request : trace) {
-    const auto prompt = prompt_of(request);
+  for (const auto& request : trace.requests) {
+    const auto prompt = prompt_of(trace, id);
     pb::Job job;
     job.mutable_sequence()->set_id(++id);
     job.mutable_sequence()->mutable_prompt()->Assign(prompt.begin(), prompt.end());
@@ -148,7 +148,7 @@ absl::Status run(std::span<const trace_request> trace, const setup& chosen) {
   return absl::OkStatus();
 }
 
-absl::Status run_all(const std::vector<trace_request>& trace) {
+absl::Status run_all(const sim::trace& trace) {
   for (const auto* policy : {"cost", "dynamo", "product", "round-robin"})
     DYNAMO_RETURN_IF_ERROR(run(trace, {.policy = policy}));
   DYNAMO_RETURN_IF_ERROR(run(trace, {.prefill_workers = 200}));

@@ -1,54 +1,16 @@
 #include "trace.hpp"
 
 #include <cstdlib>
-#include <nlohmann/json.hpp>
 #include <random>
 #include <ranges>
-#include <sstream>
 
-#include "base/files.hpp"
-#include "base/json.hpp"
+#include "graph/sim/trace_file.hpp"
 
 namespace dynamo::bench {
-namespace {
 
-constexpr std::size_t piece_tokens = 512;
-constexpr std::size_t max_trace_bytes = std::size_t{1} << 30;
-
-absl::StatusOr<trace_request> parse_request(const std::string& line) {
-  DYNAMO_ASSIGN_OR_RETURN(const auto fields, parse_json(line));
-  try {
-    trace_request request{fields.at("timestamp"), fields.at("input_length"), fields.at("output_length"),
-                          fields.at("hash_ids").get<std::vector<std::uint32_t>>()};
-    if (request.input_tokens > request.pieces.size() * piece_tokens)
-      return invalid("hash_ids needs an id for each {} tokens of input_length", piece_tokens);
-    return request;
-  } catch (const json::exception& failure) {
-    return invalid("{}", failure.what());
-  }
-}
-
-}  // namespace
-
-absl::StatusOr<std::vector<trace_request>> read_trace(const std::filesystem::path& file) {
-  DYNAMO_ASSIGN_OR_RETURN(const auto text, read_text_file(file, max_trace_bytes));
-  std::istringstream lines{text};
-  std::vector<trace_request> trace;
-  for (std::string line; std::getline(lines, line);) {
-    auto request = parse_request(line);
-    if (!request.ok())
-      return invalid("{}:{}: {}", file.string(), trace.size() + 1, message_of(request.status()));
-    trace.push_back(*std::move(request));
-  }
-  if (trace.empty())
-    return invalid("{} holds no requests", file.string());
-  return trace;
-}
-
-std::vector<token_id> prompt_of(const trace_request& request) {
-  std::vector<token_id> tokens(request.input_tokens);
-  for (std::size_t i = 0; i < tokens.size(); ++i)
-    tokens[i] = static_cast<token_id>(request.pieces[i / piece_tokens]);
+std::vector<token_id> prompt_of(const sim::trace& trace, std::size_t index) {
+  std::vector<token_id> tokens(trace.requests[index].input_tokens);
+  sim::make_prompt(trace, index, 0, tokens.data());
   return tokens;
 }
 
@@ -77,18 +39,17 @@ lru_cache::change lru_cache::use(std::span<const block_hash> chain) {
   return result;
 }
 
-std::vector<served_request> serve(std::span<const trace_request> trace, std::uint32_t workers,
-                                  std::size_t cache_blocks) {
+std::vector<served_request> serve(const sim::trace& trace, std::uint32_t workers, std::size_t cache_blocks) {
   std::mt19937 random{1};
-  absl::flat_hash_map<std::uint32_t, std::uint32_t> last_workers;  // By second piece, as the first is common to all.
+  absl::flat_hash_map<std::uint64_t, std::uint32_t> last_workers;  // By second piece, as the first is common to all.
   std::vector<served_request> served;
-  for (const auto& request : trace) {
+  for (const auto& request : trace.requests) {
     auto worker = static_cast<std::uint32_t>(random() % workers);
     if (request.pieces.size() > 1) {
       auto& last = last_workers.try_emplace(request.pieces[1], worker).first->second;
       worker = last = random() % 4 == 0 ? worker : last;
     }
-    auto tokens = prompt_of(request);
+    auto tokens = prompt_of(trace, served.size());
     const auto reply = -1 - static_cast<token_id>(served.size());
     tokens.resize(std::min(tokens.size() + request.output_tokens, cache_blocks * block_tokens), reply);
     served.push_back({worker, chain_of(root_hash("trace", ""), tokens),
@@ -105,8 +66,8 @@ std::vector<served_request> serve(std::span<const trace_request> trace, std::uin
   return served;
 }
 
-int run_on_trace(int argc, char** argv, absl::Status (*run)(const std::vector<trace_request>&)) {
-  const auto trace = argc == 2 ? read_trace(argv[1]) : invalid("expected the path of a Mooncake trace");
+int run_on_trace(int argc, char** argv, absl::Status (*run)(const sim::trace&)) {
+  const auto trace = argc == 2 ? sim::read_trace(argv[1]) : invalid("expected the path of a trace");
   const auto status = trace.ok() ? run(*trace) : trace.status();
   if (!status.ok())
     fmt::print(stderr, "{}: {}\n", std::filesystem::path{argv[0]}.filename().string(), message_of(status));

@@ -1,4 +1,4 @@
-/// Mooncake's request traces as tokens and blocks, and the block events of workers that serve them.
+/// Request traces as tokens and blocks, and the block events of workers that serve them.
 #pragma once
 
 #include <absl/container/flat_hash_map.h>
@@ -6,33 +6,22 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
-#include <filesystem>
 #include <list>
 #include <span>
 #include <vector>
 
 #include "base/status.hpp"
+#include "graph/sim/trace.hpp"
 #include "transport/block_hash.hpp"
 
 namespace dynamo::bench {
 
 inline constexpr std::size_t block_tokens = 16;
 
-struct trace_request {
-  std::uint64_t arrival_ms = 0;
-  std::uint32_t input_tokens = 0;
-  std::uint32_t output_tokens = 0;
-  std::vector<std::uint32_t> pieces;  ///< Each names 512 tokens of the prompt and all that precede them.
-};
-
-/// Reads lines of JSON with `timestamp`, `input_length`, `output_length` and `hash_ids`.
-absl::StatusOr<std::vector<trace_request>> read_trace(const std::filesystem::path& file);
-
 /// The `main` of a program whose one argument is a trace.
-int run_on_trace(int argc, char** argv, absl::Status (*run)(const std::vector<trace_request>&));
+int run_on_trace(int argc, char** argv, absl::Status (*run)(const sim::trace&));
 
-/// Made-up tokens, which two prompts share exactly as far as they share pieces.
-std::vector<token_id> prompt_of(const trace_request& request);
+std::vector<token_id> prompt_of(const sim::trace& trace, std::size_t index);
 
 /// The hashes of the full blocks.
 std::vector<block_hash> chain_of(block_hash parent, std::span<const token_id> tokens);
@@ -79,7 +68,6 @@ struct served_request {
 
 /// Three in four later turns of a conversation go where the last one went, and all else to a seeded random worker.
 /// A sequence is cut to the size of a cache.
-std::vector<served_request> serve(std::span<const trace_request> trace, std::uint32_t workers,
-                                  std::size_t cache_blocks);
+std::vector<served_request> serve(const sim::trace& trace, std::uint32_t workers, std::size_t cache_blocks);
 
 }  // namespace dynamo::bench

@@ -120,6 +120,8 @@ const std::vector<key_row>& key_table() {
      DYNAMO_STORE(mutable_gateway()->set_failover_timeout_ms(v.number))},
     {"max_pin_ttl", gateways, "1h", duration("0s", "24h"),
      DYNAMO_STORE(mutable_gateway()->set_max_pin_ttl_ms(v.number))},
+    {"record_trace", gateways, "", folder_path,
+     DYNAMO_STORE(mutable_gateway()->set_record_trace(v.text))},
     {"slo_ttft", gateways, "0s", duration("0s", "24h"),
      DYNAMO_STORE(mutable_gateway()->mutable_slo()->set_ttft_ms(v.number))},
     {"slo_ttft_slowdown", gateways, "0", real(1e6),

@@ -26,6 +26,7 @@ using graph_file::quote;
 
 constexpr std::uint32_t mooncake_piece_tokens = 512;
 constexpr std::size_t max_models = 4096;
+constexpr std::size_t max_title_lines = 10;
 
 enum field : std::uint8_t { time, input, output, ids, piece, strict_priority, priority, model, version, field_count };
 
@@ -127,15 +128,19 @@ public:
       line_ = lines_.number();
       DYNAMO_RETURN_IF_ERROR(next.status());
       if (!*next)
-        return absl::OkStatus();
+        return check_header_followed();
       const auto text = trimmed(**next);
-      // Windows PowerShell starts a file with #TYPE, and Excel may be told the separator by sep=.
-      if (text.empty() || text.starts_with('#') || text.starts_with("sep="))
+      // Windows PowerShell starts a file with #TYPE.
+      if (text.empty() || text.starts_with('#'))
         continue;
-      if (header_.empty() && (text.starts_with('{') || text.starts_with('[') || !trace_.requests.empty()))
+      if (!header_.empty()) {
+        DYNAMO_RETURN_IF_ERROR(read_csv(**next));
+      } else if (text.starts_with('{') || text.starts_with('[') || !trace_.requests.empty()) {
+        DYNAMO_RETURN_IF_ERROR(check_header_followed());
         DYNAMO_RETURN_IF_ERROR(read_json(text));
-      else
-        DYNAMO_RETURN_IF_ERROR(header_.empty() ? read_header(**next) : read_csv(**next));
+      } else {
+        DYNAMO_RETURN_IF_ERROR(read_header(**next));
+      }
     }
   }
 
@@ -163,6 +168,7 @@ private:
     return !lines_.has_line_break() && is_recording_ && may_be_recorded(text) ? absl::OkStatus() : status;
   }
 
+  /// A line that names no column may be a title above the header.
   absl::Status read_header(std::string_view text) {
     for (const char separator : {',', ';', '\t', '|'}) {
       std::vector<std::string> cells;
@@ -172,25 +178,35 @@ private:
         separator_ = separator;
       }
     }
-    for (std::size_t column = header_.size(); column-- > 0;) {
-      for (std::size_t kind = 0; kind < field_count; ++kind) {
-        const bool is_azure = kind < azure_names.size() && is_named(header_[column], azure_names[kind]);
-        if (!is_azure && !is_named(header_[column], field_names[kind]))
-          continue;
-        columns_[kind] = column;
-        // Mooncake's names bring its milliseconds with them.
-        if (kind == input)
-          unit_seconds_ = is_azure ? 1 : 1e-3;
-      }
+    const auto column_named = [&](std::string_view name) {
+      const auto found = std::ranges::find_if(header_, [&](const auto& cell) { return is_named(cell, name); });
+      return found == header_.end() ? std::nullopt : std::optional<std::size_t>{found - header_.begin()};
+    };
+    for (std::size_t kind = 0; kind < field_count; ++kind)
+      columns_[kind] = column_named(field_names[kind]);
+    // Mooncake's names bring its milliseconds with them.
+    unit_seconds_ = columns_[input] ? 1e-3 : 1;
+    for (const auto kind : {time, input, output})
+      columns_[kind] = columns_[kind] ? columns_[kind] : column_named(azure_names[kind]);
+    if (!columns_[time] && !columns_[input] && !columns_[output]) {
+      header_.clear();
+      title_ = title_.value_or(std::pair{line_, quote(text)});
+      return line_ - title_->first < max_title_lines ? absl::OkStatus() : check_header_followed();
     }
+    title_.reset();
     for (const auto kind : {time, input, output}) {
       if (!columns_[kind])
-        return invalid(
-            "{} is not a JSON object, and names no column {}; a trace is Mooncake's JSON lines, or CSV with the "
-            "header TIMESTAMP,ContextTokens,GeneratedTokens",
-            quote(text), azure_names[kind]);
+        return invalid("the header {} has no column {}", quote(text), azure_names[kind]);
     }
     return absl::OkStatus();
+  }
+
+  absl::Status check_header_followed() {
+    if (!title_)
+      return absl::OkStatus();
+    line_ = title_->first;
+    return invalid("{} is neither a JSON object nor a header such as TIMESTAMP,ContextTokens,GeneratedTokens",
+                   title_->second);
   }
 
   absl::Status read_csv(std::string_view text) {
@@ -310,7 +326,8 @@ private:
 
   line_reader lines_;
   std::size_t line_ = 0;
-  std::vector<std::string> header_;  // Empty for JSON.
+  std::vector<std::string> header_;                           // Empty for JSON.
+  std::optional<std::pair<std::size_t, std::string>> title_;  // The first line, while no header has followed it.
   std::vector<std::string> cells_;
   std::array<std::optional<std::size_t>, field_count> columns_;
   char separator_ = ',';

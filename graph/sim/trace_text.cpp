@@ -61,19 +61,14 @@ struct scanner {
   bool is_sound = true;
 };
 
-/// Days since 1970, from 2023-11-16, 2023/11/16, 11/16/2023 or 16.11.2023.
-long double take_date(scanner& text, std::string_view mark) {
-  std::array<int, 3> parts{};
-  for (auto& part : parts) {
-    if (&part != parts.data())
-      text.expect(mark);
-    part = text.number(4, 9999);
-  }
+using date_parts = std::array<int, 3>;
+
+/// Days since 1970. `is_day_first` matters only if the year is last.
+std::optional<int> day_number(date_parts parts, bool is_day_first) {
   if (parts[0] <= 31)
-    parts = mark == "/" ? std::array{parts[2], parts[0], parts[1]} : std::array{parts[2], parts[1], parts[0]};
+    parts = is_day_first ? date_parts{parts[2], parts[1], parts[0]} : date_parts{parts[2], parts[0], parts[1]};
   const auto date = std::chrono::year{parts[0]} / std::min(parts[1], 13) / std::min(parts[2], 32);
-  text.is_sound = text.is_sound && date.ok();
-  return std::chrono::sys_days{date}.time_since_epoch().count();
+  return date.ok() ? std::optional<int>{std::chrono::sys_days{date}.time_since_epoch().count()} : std::nullopt;
 }
 
 /// Nanoseconds. Further digits are dropped.
@@ -100,20 +95,25 @@ long double take_zone(scanner& text) {
 }
 
 struct clock_time {
+  std::optional<date_parts> date;
   long double ns = 0;
-  long double period_ns = 0;  // After which it starts again, if it has no date.
+  long double period_ns = 24 * hour_ns;  // After which it starts again, if it has no date.
 };
 
 std::optional<clock_time> parse_clock(std::string_view written) {
   const auto mark = written.substr(std::min(written.size(), written.find_first_not_of("0123456789")), 1);
   const bool has_date = mark == "-" || mark == "/" || mark == ".";
   scanner text{written};
-  clock_time time{.period_ns = has_date ? 0 : 24 * hour_ns};
+  clock_time time;
   if (has_date) {
-    time.ns = take_date(text, mark) * 24 * hour_ns;
+    for (auto& part : time.date.emplace()) {
+      if (&part != time.date->data())
+        text.expect(mark);
+      part = text.number(4, 9999);
+    }
     if (text.rest.empty())
       return text.is_sound ? std::optional{time} : std::nullopt;
-    if (!text.take("T") && !text.take("t"))
+    if (!text.take("T") && !text.take("t") && !text.take(", "))
       text.expect(" ");
   }
   int hours = text.number(2, 59);
@@ -263,21 +263,49 @@ std::optional<long double> parse_decimal(std::string_view text) {
   return is_number ? std::optional{number} : std::nullopt;
 }
 
+/// 01/02/2024 has two readings. The file's second date settles which, as the one that puts it nearer to the first.
+std::optional<int> time_reader::days_after_first(const date_parts& date) {
+  first_date_ = first_date_.value_or(date);
+  std::optional<int> nearest;
+  bool is_day_first = false;
+  for (const bool reading : {false, true}) {
+    const auto from = day_number(*first_date_, reading);
+    const auto to = day_number(date, reading);
+    if (from && to && is_day_first_.value_or(reading) == reading &&
+        (!nearest || std::abs(*to - *from) < std::abs(*nearest))) {
+      nearest = *to - *from;
+      is_day_first = reading;
+    }
+  }
+  if (date != *first_date_)
+    is_day_first_ = is_day_first;
+  return nearest;
+}
+
 absl::StatusOr<double> time_reader::read(std::string_view text, double unit_seconds) {
   long double ns = 0;
-  if (const auto time = parse_clock(text)) {
+  const auto time = parse_clock(text);
+  if (time) {
     ns = time->ns;
-    // A time without a date is the one that lies nearest to that of the line before.
-    if (time->period_ns > 0 && first_)
+    if (time->date) {
+      const auto days = days_after_first(*time->date);
+      if (!days)
+        return invalid("the timestamp {} has no such date; write it as YYYY-MM-DD", graph_file::quote(text));
+      ns += *days * 24 * hour_ns;
+    } else if (first_) {
+      // It is the one that lies nearest to the time of the line before.
       ns += std::round((last_ - ns) / time->period_ns) * time->period_ns;
+    }
   } else if (const auto number = parse_decimal(text)) {
-    if (!unit_)
+    if (!first_)
       unit_ = unit_of(*number, unit_seconds);
-    ns = std::round(*number * *unit_);
+    ns = std::round(*number * unit_.value_or(0));
   } else {
     return invalid("the timestamp {} is neither a number nor a time such as 2023-11-16 18:15:46.68",
                    graph_file::quote(text));
   }
+  if (first_ && time.has_value() == unit_.has_value())
+    return invalid("the timestamp {} is not of the same form as those before it", graph_file::quote(text));
   last_ = ns;
   first_ = first_.value_or(ns);
   return static_cast<double>(ns - *first_);

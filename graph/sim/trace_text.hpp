@@ -1,6 +1,7 @@
 /// The lines, cells and times of a trace, in the forms that exports and spreadsheets give them.
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <optional>
@@ -59,6 +60,10 @@ public:
   absl::StatusOr<double> read(std::string_view text, double unit_seconds);
 
 private:
+  std::optional<int> days_after_first(const std::array<int, 3>& date);
+
+  std::optional<std::array<int, 3>> first_date_;  // As it is written.
+  std::optional<bool> is_day_first_;
   std::optional<long double> first_;
   long double last_ = 0;
   std::optional<long double> unit_;

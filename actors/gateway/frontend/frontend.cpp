@@ -203,6 +203,7 @@ frontend::frontend(const model_catalog& catalog, const catalog_entry& entry, req
       has_stages_{catalog.has_stages},
       meters_{std::move(meters)},
       speculator_{std::move(next_turns)},
+      recorder_{catalog.recorder},
       graph_{graph} {
   for (const auto& node : catalog.spec.nodes()) {
     if (node.model() != key_)
@@ -216,6 +217,8 @@ frontend::frontend(const model_catalog& catalog, const catalog_entry& entry, req
 absl::StatusOr<request_handle> frontend::submit(const text_request& what, event_sink sink) const {
   const auto running = std::make_shared<running_request>(graph_, std::move(sink), meters_, what.origin);
   auto status = add_choices(what, *running);
+  if (status.ok() && recorder_)
+    running->record(recorder_, name_);
   if (status.ok())
     status = explain(running->start());
   if (status.ok())

@@ -15,6 +15,7 @@ namespace dynamo {
 
 class running_request;
 class speculator;
+class trace_recorder;
 struct catalog_entry;
 struct model_catalog;
 struct text_model;
@@ -78,6 +79,7 @@ private:
   bool has_stages_;
   request_meters meters_;
   std::shared_ptr<speculator> speculator_;
+  std::shared_ptr<trace_recorder> recorder_;
   dispatcher& graph_;
 };
 

@@ -4,6 +4,7 @@
 #include <set>
 
 #include "actors/gateway/frontend/text_model.hpp"
+#include "actors/gateway/frontend/trace_recorder.hpp"
 
 namespace dynamo {
 namespace {
@@ -50,6 +51,12 @@ absl::StatusOr<std::shared_ptr<const model_catalog>> model_catalog::load(const p
   }
   if (catalog.entries.empty())
     return invalid("no edges lead from the gateway '{}' to a decode worker", gateway.name());
+  if (const auto& file = catalog.settings.record_trace();
+      previous != nullptr && previous->settings.record_trace() == file) {
+    catalog.recorder = previous->recorder;
+  } else if (!file.empty()) {
+    DYNAMO_ASSIGN_OR_RETURN(catalog.recorder, trace_recorder::open(file));
+  }
   return std::make_shared<const model_catalog>(std::move(catalog));
 }
 

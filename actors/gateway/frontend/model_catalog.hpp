@@ -9,6 +9,7 @@
 
 namespace dynamo {
 
+class trace_recorder;
 struct text_model;
 
 /// A model that a gateway's edges lead to.
@@ -28,7 +29,8 @@ struct model_catalog {
   pb::GraphSpec spec;
   pb::GatewaySettings settings;
   bool has_stages = false;
-  std::vector<catalog_entry> entries;  ///< In the graph's order, and never empty.
+  std::vector<catalog_entry> entries;        ///< In the graph's order, and never empty.
+  std::shared_ptr<trace_recorder> recorder;  ///< Null unless `record_trace` is set.
 };
 
 }  // namespace dynamo

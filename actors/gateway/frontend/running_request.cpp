@@ -81,6 +81,12 @@ running_request::choice::choice(pb::Sequence unsent, choice_decoder text, bool f
 running_request::running_request(dispatcher& graph, event_sink sink, request_meters meters, request_origin origin)
     : graph_{graph}, sink_{std::move(sink)}, account_{std::move(meters), std::move(origin), now()} {}
 
+running_request::~running_request() {
+  for (auto& each : choices_)
+    if (recorder_ && each.record.output_tokens > 0)
+      recorder_->add(std::move(each.record));
+}
+
 void running_request::add_choice(pb::Sequence sequence, choice_decoder decoder, bool counts_prompt) {
   choices_.emplace_back(std::move(sequence), std::move(decoder), counts_prompt);
 }
@@ -88,6 +94,20 @@ void running_request::add_choice(pb::Sequence sequence, choice_decoder decoder, 
 void running_request::speculate(next_turn turn, std::weak_ptr<speculator> taker) {
   next_turn_ = std::move(turn);
   speculator_ = std::move(taker);
+}
+
+void running_request::record(std::shared_ptr<trace_recorder> recorder, const std::string& model) {
+  recorder_ = std::move(recorder);
+  const auto arrival = std::chrono::system_clock::now();
+  for (auto& each : choices_) {
+    const auto& sequence = each.sequence;
+    each.record = {.arrival = arrival,
+                   .model = model,
+                   .cache_salt = sequence.cache_salt(),
+                   .prompt = {sequence.prompt().begin(), sequence.prompt().end()},
+                   .strict_priority = sequence.hints().strict_priority(),
+                   .priority = sequence.hints().priority()};
+  }
 }
 
 absl::Status running_request::start() {
@@ -140,6 +160,7 @@ void running_request::on_update(std::uint32_t index, const pb::SequenceUpdate& u
   auto event = is_bare ? text_event{} : current.decoder.decode(update);
   event.choice = index;
   usage_.completion_tokens += event.tokens.size();
+  current.record.output_tokens += event.tokens.size();
   account_.on_update(index, update, event.tokens.size(), now());
   if (event.finish || !event.tokens.empty())
     count_prompt(current);

@@ -11,6 +11,7 @@
 
 #include "actors/gateway/frontend/frontend.hpp"
 #include "actors/gateway/frontend/speculator.hpp"
+#include "actors/gateway/frontend/trace_recorder.hpp"
 #include "text/detokenizer.hpp"
 #include "text/stop_matcher.hpp"
 
@@ -44,6 +45,9 @@ private:
 class running_request : public std::enable_shared_from_this<running_request> {
 public:
   running_request(dispatcher& graph, event_sink sink, request_meters meters, request_origin origin);
+  running_request(const running_request&) = delete;
+  running_request& operator=(const running_request&) = delete;
+  ~running_request();
 
   const std::string& id() const { return account_.id(); }
 
@@ -52,6 +56,9 @@ public:
 
   /// Before `start`. If the request ends well, `turn` goes to `taker` after the last event.
   void speculate(next_turn turn, std::weak_ptr<speculator> taker);
+
+  /// After the last `add_choice` and before `start`. Each choice that gets a token is recorded when the request ends.
+  void record(std::shared_ptr<trace_recorder> recorder, const std::string& model);
 
   absl::Status start();
   /// Ends a request that has not started.
@@ -69,6 +76,7 @@ private:
     pb::Sequence sequence;  // Until it is sent.
     choice_decoder decoder;
     std::optional<pb::Prefill> prefill;
+    recorded_request record;
     std::atomic<bool> running = true;
   };
 
@@ -80,6 +88,7 @@ private:
   event_sink sink_;
   request_account account_;
   std::deque<choice> choices_;
+  std::shared_ptr<trace_recorder> recorder_;
   std::atomic<bool> cancelled_ = false;
 
   /// Keeps events in order. `cancel` and `set_paused` do without it, because the sink may call them.
