@@ -9,16 +9,16 @@ void load_reporter::on_topology() {
 }
 
 void load_reporter::send(const pb::Load& load, std::map<replica_id, pb::Report> reports) {
-  auto encoded = load.SerializeAsString();
-  const bool changed = encoded != reported_;
-  reported_ = std::move(encoded);
-  for (const auto* gateway : context_.members().with_role(pb::GATEWAY))
-    if (informed_.insert(gateway->id()).second || changed)
-      reports.try_emplace(gateway->id());
-  for (auto& entry : reports) {
-    *entry.second.mutable_load() = load;
-    tell<pb::ToGateway>(context_, entry.first, [&](auto& message) { message.mutable_report()->Swap(&entry.second); });
+  load.SerializeToString(&encoded_);
+  if (encoded_ != reported_) {
+    std::swap(encoded_, reported_);
+    informed_.clear();
   }
+  for (const auto* gateway : context_.members().with_role(pb::GATEWAY))
+    if (informed_.insert(gateway->id()).second)
+      *reports[gateway->id()].mutable_load() = load;
+  for (auto& entry : reports)
+    tell<pb::ToGateway>(context_, entry.first, [&](auto& message) { message.mutable_report()->Swap(&entry.second); });
 }
 
 }  // namespace dynamo

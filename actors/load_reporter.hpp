@@ -15,11 +15,12 @@ public:
 
   void on_topology();
 
-  /// Sends `reports`, each with `load`, and `load` alone to the other gateways that have not seen it.
+  /// Sends `reports`, and `load` to the gateways that have not seen it.
   void send(const pb::Load& load, std::map<replica_id, pb::Report> reports = {});
 
 private:
   node_context& context_;
+  std::string encoded_;  // Kept for its memory.
   std::string reported_;
   std::set<replica_id> informed_;
 };

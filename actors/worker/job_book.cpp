@@ -103,7 +103,7 @@ std::map<replica_id, pb::WorkerStatus> job_book::take_statuses() {
   return std::exchange(statuses_, {});
 }
 
-void job_book::flush(pb::Load load) {
+void job_book::flush(pb::Load& load) {
   load.MergeFrom(counts_);
   load.set_active_requests(jobs_.size());
   gateways_.send(load, std::exchange(reports_, {}));

@@ -51,8 +51,8 @@ public:
   /// What has gathered for each router.
   std::map<replica_id, pb::WorkerStatus> take_statuses();
 
-  /// Sends what has gathered for the gateways, with `load` and the counts kept here.
-  void flush(pb::Load load);
+  /// Sends what has gathered for the gateways, with `load`, to which it adds the counts kept here.
+  void flush(pb::Load& load);
 
 private:
   struct account {

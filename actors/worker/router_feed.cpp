@@ -57,8 +57,7 @@ pb::BlockEvents router_feed::take_changes() {
   pb::BlockEvents batch;
   for (const auto& [tier, pool] : pools_)
     for (const auto& run : pool->take_changes())
-      if (tier != pb::OBJECT)
-        *batch.add_events() = to_proto(run, tier);
+      *batch.add_events() = to_proto(run, tier);
   event_number_ += batch.events().empty() ? 0 : 1;
   batch.set_number(event_number_);
   return batch;
@@ -69,7 +68,7 @@ pb::BlockEvents router_feed::snapshot() const {
   batch.set_number(event_number_);
   batch.set_snapshot(true);
   for (const auto& [tier, pool] : pools_)
-    if (tier != pb::OBJECT && pool->stored() > 0)
+    if (pool->stored() > 0)
       *batch.add_events() = to_proto(block_run{.stored = true, .hashes = pool->contents()}, tier);
   return batch;
 }

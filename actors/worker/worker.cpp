@@ -85,19 +85,17 @@ executor_options worker::options_for(const pb::WorkerSettings& settings) {
 
 void worker::describe(pb::Replica& record) const {
   *record.mutable_kv_format() = links_.format();
-  *record.mutable_load() = load();
+  describe(*record.mutable_load());
   record.set_max_batch(engine_.limits().max_batch);
   record.set_peer_pull(peer_pull_);
   record.set_block_bytes(links_.block_bytes());
 }
 
-pb::Load worker::load() const {
-  pb::Load load;
+void worker::describe(pb::Load& load) const {
   load.set_used_blocks(engine_.pool().used());
   load.set_cached_blocks(engine_.pool().cached());
   load.set_total_blocks(engine_.pool().total());
   cache_.describe(load);
-  return load;
 }
 
 void worker::on_topology() {
@@ -265,16 +263,21 @@ void worker::start_step() {
   if (plan == nullptr)
     return;
   watchdog_.on_launch();
-  device_->launch(*plan, [this, plan, started, post = home_.post](absl::StatusOr<std::vector<sample_result>> results) {
-    post([this, plan, started, results = std::move(results)] {
-      watchdog_.on_completion();
-      steps_.add(plan->work(), to_milliseconds(context_->now() - started) / 1000);
-      finish_step(results);
+  step_.work = plan->work();
+  step_.started = started;
+  device_->launch(*plan, [this](absl::StatusOr<std::vector<sample_result>> results) {
+    step_.results = std::move(results);
+    context_->post([this] {
+      finish_step();
+      advance();
     });
   });
 }
 
-void worker::finish_step(const absl::StatusOr<std::vector<sample_result>>& results) {
+void worker::finish_step() {
+  watchdog_.on_completion();
+  steps_.add(step_.work, to_seconds(context_->now() - step_.started));
+  const auto& results = step_.results;
   if (!results.ok()) {
     // The step stays in flight, so no other starts before the supervisor ends this replica.
     context_->report_failure(results.status());
@@ -319,9 +322,10 @@ void worker::advance() {
   // Routers first: a client that has its last token may send its next request at once.
   const auto on_hand = engine_.on_hand();
   routers_.flush(on_hand, jobs_.take_statuses());
-  auto current = load();
-  current.set_prefill_tokens(static_cast<std::uint32_t>(on_hand.work.prompt_tokens));
-  jobs_.flush(std::move(current));
+  load_.Clear();
+  describe(load_);
+  load_.set_prefill_tokens(static_cast<std::uint32_t>(on_hand.work.prompt_tokens));
+  jobs_.flush(load_);
   const bool waits = exporter_.busy() || importer_.busy() || borrower_.busy() || links_.busy();
   if ((waits || (heir_tokens_ > 0 && !jobs_.empty())) && !std::exchange(tick_due_, true))
     home_.post_after(tick_period, [this] { tick(); });

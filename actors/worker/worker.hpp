@@ -39,8 +39,14 @@ public:
   void receive(pb::ToWorker& message) override;
 
 private:
+  struct step {
+    step_work work;
+    time_point started;
+    absl::StatusOr<std::vector<sample_result>> results;  // The device's thread sets them before it posts.
+  };
+
   home_thread make_home();
-  pb::Load load() const;
+  void describe(pb::Load& load) const;
 
   /// Opens the job's account and adapts it to this engine. False if it is not to be run.
   bool accept(pb::Job& job);
@@ -50,7 +56,7 @@ private:
   void look_for_heir();
   void move_sequences();
   void start_step();
-  void finish_step(const absl::StatusOr<std::vector<sample_result>>& results);
+  void finish_step();
   void tick();
 
   /// Follows every event: starts whatever it has made possible, and reports.
@@ -60,6 +66,8 @@ private:
   home_thread home_;  // What it runs is followed by `advance`.
   bool peer_pull_;
   step_fit steps_;
+  step step_;
+  pb::Load load_;  // Kept for its memory.
   scheduler engine_;
   std::unique_ptr<executor> device_;  // Ends before the plan that it may be running.
   tiered_cache cache_;                // These two end before the memory that they read and write.

@@ -15,8 +15,19 @@ std::span<const block_hash> block_table::reusable() const {
 
 void block_table::append(token_id token) {
   tokens_.push_back(token);
-  if (length() % size_ == 0)
-    hashes_.push_back(child_hash(hashes_.empty() ? root_ : hashes_.back(), tokens().last(size_)));
+  hash_full_blocks();
+}
+
+void block_table::append(std::span<const token_id> more) {
+  constexpr std::size_t room_for_output = 1024;
+  tokens_.reserve(tokens_.size() + more.size() + (more.empty() ? 0 : room_for_output));
+  tokens_.insert(tokens_.end(), more.begin(), more.end());
+  hash_full_blocks();
+}
+
+void block_table::hash_full_blocks() {
+  for (auto first = std::ssize(hashes_) * size_; first + size_ <= length(); first += size_)
+    hashes_.push_back(child_hash(hashes_.empty() ? root_ : hashes_.back(), tokens().subspan(first, size_)));
 }
 
 void block_table::set_use(const block_use& use) {

@@ -33,6 +33,7 @@ public:
   const block_hash* next_reusable() const { return reusable().empty() ? nullptr : reusable().data(); }
 
   void append(token_id token);
+  void append(std::span<const token_id> more);
 
   /// Marks the blocks that it holds, and those that it will reuse or fill, as used in this way.
   void set_use(const block_use& use);
@@ -54,6 +55,8 @@ public:
   void release();
 
 private:
+  void hash_full_blocks();
+
   block_pool& pool_;
   int size_;
   block_hash root_;

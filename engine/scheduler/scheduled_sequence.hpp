@@ -20,10 +20,8 @@ struct scheduler::sequence {
         idle{request.hints().idle()},
         expected_output{request.hints().expected_output()},
         pin_ttl{request.hints().pin_ms()} {
-    for (const auto token : request.prompt())
-      kv.append(token);
-    for (const auto token : request.output())
-      kv.append(token);
+    for (const auto* part : {&request.prompt(), &request.output()})
+      kv.append({part->data(), static_cast<std::size_t>(part->size())});
   }
 
   bool paused() const { return what == duty::generate && rules.output_tokens() >= credit; }

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <iterator>
 #include <limits>
+#include <numeric>
 #include <utility>
 
 #include "engine/executor.hpp"
@@ -278,10 +279,10 @@ void scheduler::plan_tokens(sequence& who, int count, time_point now) {
       .first_block = static_cast<int>(plan_.block_tables.size()),
       .prompt_tokens = who.prompt_tokens,
   });
-  for (int position = first; position < first + count; ++position) {
-    plan_.tokens.push_back(who.kv.tokens()[position]);
-    plan_.positions.push_back(position);
-  }
+  const auto tokens = who.kv.tokens().subspan(first, count);
+  plan_.tokens.insert(plan_.tokens.end(), tokens.begin(), tokens.end());
+  plan_.positions.resize(plan_.tokens.size());
+  std::iota(plan_.positions.end() - count, plan_.positions.end(), first);
   const auto blocks = who.kv.blocks().first((first + count - 1) / limits_.block_size + 1);
   plan_.block_tables.insert(plan_.block_tables.end(), blocks.begin(), blocks.end());
   const bool sampled = first + count == who.kv.length();
@@ -295,8 +296,9 @@ void scheduler::plan_tokens(sequence& who, int count, time_point now) {
 std::vector<pb::SequenceUpdate> scheduler::complete(std::span<const sample_result> results, time_point now) {
   DYNAMO_ASSERT(results.size() == plan_.samples.size());
   std::vector<pb::SequenceUpdate> updates;
+  updates.reserve(results.size());
   auto result = results.begin();
-  for (const auto& [who, tokens, sampled] : std::exchange(in_flight_, {})) {
+  for (const auto& [who, tokens, sampled] : in_flight_) {
     who->in_step = false;
     who->kv.advance(tokens);
     if (!sampled)
@@ -310,6 +312,7 @@ std::vector<pb::SequenceUpdate> scheduler::complete(std::span<const sample_resul
       remove(who->id);
     }
   }
+  in_flight_.clear();
   return updates;
 }
 

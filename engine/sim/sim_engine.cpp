@@ -49,15 +49,15 @@ public:
   std::span<std::byte> kv_memory() override { return {}; }
 
   void launch(const batch_plan& plan, completion done) override {
-    std::vector<sample_result> results;
+    done_ = std::move(done);
+    results_.reserve(plan.samples.size());
     for (const auto& sample : plan.samples) {
-      auto& result = results.emplace_back();
+      auto& result = results_.emplace_back();
       result.chosen.token = draw(plan.tokens[sample.row], sample);
       result.alternatives[0] = result.chosen;
       result.alternative_count = std::clamp(sample.top_logprobs, 0, 1);
     }
-    timer_(from_seconds(step_seconds_(plan.work())),
-           [done = std::move(done), results = std::move(results)]() mutable { done(std::move(results)); });
+    timer_(from_seconds(step_seconds_(plan.work())), [this] { std::exchange(done_, {})(std::exchange(results_, {})); });
   }
 
 private:
@@ -71,6 +71,8 @@ private:
   token_range tokens_;
   step_timer step_seconds_;
   sim_timer timer_;
+  completion done_;  // These two are of the step in flight.
+  std::vector<sample_result> results_;
 };
 
 class sim_transport final : public bulk_transport {
@@ -122,7 +124,7 @@ private:
   std::deque<pending> reads_;
 };
 
-class sim_medium final : public block_medium {
+class sim_medium : public block_medium {
 public:
   sim_medium(std::size_t block_bytes, double bytes_a_second, const sim_timer& timer)
       : block_bytes_{block_bytes}, reads_{bytes_a_second, timer}, writes_{bytes_a_second, timer} {}
@@ -141,6 +143,49 @@ private:
   std::size_t block_bytes_;
   sim_transport reads_;
   sim_transport writes_;
+};
+
+/// An object store, which has to be asked what it holds.
+class sim_object_store final : public sim_medium {
+public:
+  sim_object_store(std::size_t block_bytes, double bytes_a_second, const sim_timer& timer,
+                   std::shared_ptr<sim_bucket> bucket, std::size_t capacity)
+      : sim_medium{block_bytes, bytes_a_second, timer}, bucket_{std::move(bucket)}, capacity_{capacity} {}
+
+  void find(const std::vector<block_hash>& chain, const completion& done) override {
+    const auto absent = std::ranges::find_if(chain, [this](const auto& hash) { return !bucket_->held.contains(hash); });
+    done(leading(absent - chain.begin(), chain.size()));
+  }
+
+  void read(batch blocks, completion done) override {
+    const auto absent =
+        std::ranges::find_if(blocks, [this](auto& block) { return !bucket_->held.contains(block.hash); });
+    auto result = leading(absent - blocks.begin(), blocks.size());
+    blocks.resize(result.blocks);
+    sim_medium::read(std::move(blocks),
+                     [result = std::move(result), done = std::move(done)](const auto& /*moved*/) { done(result); });
+  }
+
+  void write(batch blocks, completion done) override {
+    sim_medium::write(blocks, [this, blocks, done = std::move(done)](transfer_result result) {
+      auto& [held, by_age] = *bucket_;
+      for (const auto& block : blocks)
+        if (held.insert(block.hash).second)
+          by_age.push_back(block.hash);
+      for (; by_age.size() > capacity_; by_age.pop_front())
+        held.erase(by_age.front());
+      done(std::move(result));
+    });
+  }
+
+private:
+  static transfer_result leading(std::ptrdiff_t blocks, std::size_t wanted) {
+    return {static_cast<int>(blocks),
+            std::cmp_equal(blocks, wanted) ? absl::OkStatus() : absl::NotFoundError("the bucket has no more")};
+  }
+
+  std::shared_ptr<sim_bucket> bucket_;
+  std::size_t capacity_;
 };
 
 }  // namespace
@@ -173,19 +218,18 @@ std::unique_ptr<bulk_transport> make_sim_transport(const worker_timing& timing, 
 }
 
 absl::StatusOr<tier_set> make_sim_tiers(const pb::WorkerSettings& settings, const worker_timing& timing,
-                                        const kv_layout& kv, const sim_timer& timer) {
+                                        const kv_layout& kv, const sim_timer& timer,
+                                        std::shared_ptr<sim_bucket> bucket) {
   tier_set tiers;
   DYNAMO_ASSIGN_OR_RETURN(tiers.sizes, size_host_tier(settings.tiers(), kv));
   const auto block_bytes = tiers.sizes.block_bytes;
-  const auto store_of = [&](std::uint64_t bytes, double rate) -> disk_store {
-    if (bytes == 0)
-      return {};
-    const auto blocks = std::min<std::uint64_t>(bytes / block_bytes, std::numeric_limits<block_id>::max());
-    return {std::make_unique<sim_medium>(block_bytes, rate, timer), static_cast<int>(blocks)};
-  };
   tiers.host = std::make_unique<sim_medium>(block_bytes, timing.host_rate, timer);
-  tiers.disk = store_of(settings.tiers().disk_bytes(), timing.disk_rate);
-  tiers.object = store_of(settings.tiers().object_bytes(), timing.object_rate);
+  if (const auto blocks = settings.tiers().disk_bytes() / block_bytes; blocks > 0)
+    tiers.disk = {std::make_unique<sim_medium>(block_bytes, timing.disk_rate, timer),
+                  static_cast<int>(std::min<std::uint64_t>(blocks, std::numeric_limits<block_id>::max()))};
+  if (const auto blocks = settings.tiers().object_bytes() / block_bytes; blocks > 0)
+    tiers.object.medium =
+        std::make_unique<sim_object_store>(block_bytes, timing.object_rate, timer, std::move(bucket), blocks);
   return tiers;
 }
 

@@ -1,6 +1,9 @@
 /// An engine that takes time and computes nothing. It has no thread and no memory, so thousands fit on one machine.
 #pragma once
 
+#include <absl/container/flat_hash_set.h>
+
+#include <deque>
 #include <functional>
 #include <memory>
 
@@ -23,8 +26,15 @@ absl::StatusOr<std::unique_ptr<executor>> make_sim_executor(const worker_timing&
 /// Reads take their time one after another, and move nothing.
 std::unique_ptr<bulk_transport> make_sim_transport(const worker_timing& timing, sim_timer timer);
 
-/// The same for the tiers. Nothing is stored, so each worker's stores are its own and start empty.
+/// What a simulated object store holds. Workers on one thread may share it.
+struct sim_bucket {
+  absl::flat_hash_set<block_hash> held;
+  std::deque<block_hash> by_age;
+};
+
+/// The same for the tiers. Nothing is stored, so the disk starts empty.
 absl::StatusOr<tier_set> make_sim_tiers(const pb::WorkerSettings& settings, const worker_timing& timing,
-                                        const kv_layout& kv, const sim_timer& timer);
+                                        const kv_layout& kv, const sim_timer& timer,
+                                        std::shared_ptr<sim_bucket> bucket = std::make_shared<sim_bucket>());
 
 }  // namespace dynamo

@@ -153,8 +153,12 @@ void virtual_cluster::finish_loading(const pb::Launch& order) {
 absl::StatusOr<any_node> virtual_cluster::make(const pb::Launch& order, pb::Replica& record) {
   const auto& spec = order.node();
   auto context = network_.open(order.id());
-  if (is_worker(spec.role()))
-    return assemble_sim_worker(order, std::move(context), timings_.at(spec.name()), record);
+  if (is_worker(spec.role())) {
+    auto& bucket = buckets_[spec.worker().tiers().object_url()];
+    if (!bucket)
+      bucket = std::make_shared<sim_bucket>();
+    return assemble_sim_worker(order, std::move(context), timings_.at(spec.name()), record, bucket);
+  }
   if (spec.role() == pb::GATEWAY) {
     // A launch leaves a gateway's settings out.
     const auto& keys = std::ranges::find(graph_.nodes(), spec.name(), &pb::NodeSpec::name)->gateway();

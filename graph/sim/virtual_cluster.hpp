@@ -68,6 +68,7 @@ private:
   virtual_network network_;
   std::vector<std::shared_ptr<gateway_node>> gateways_;
   std::map<replica_id, life> lives_;
+  std::map<std::string, std::shared_ptr<sim_bucket>> buckets_;  // By URL.
   topology members_;
   std::string published_;
   time_point reconcile_due_ = time_point::max();

@@ -7,7 +7,6 @@
 #include <utility>
 
 #include "actors/worker/worker.hpp"
-#include "engine/sim/sim_engine.hpp"
 
 namespace dynamo {
 namespace {
@@ -52,12 +51,14 @@ absl::StatusOr<worker_node> assemble_worker(const pb::Launch& launch, std::share
 }
 
 absl::StatusOr<worker_node> assemble_sim_worker(const pb::Launch& launch, std::shared_ptr<node_context> context,
-                                                const worker_timing& timing, pb::Replica& record) {
+                                                const worker_timing& timing, pb::Replica& record,
+                                                std::shared_ptr<sim_bucket> bucket) {
   const auto& keys = launch.node().worker();
   const sim_timer timer = std::bind_front(&node_context::post_after, context);
   worker_hardware hardware{.transport = make_sim_transport(timing, timer)};
   DYNAMO_ASSIGN_OR_RETURN(hardware.device, make_sim_executor(timing, worker::options_for(keys), timer));
-  DYNAMO_ASSIGN_OR_RETURN(hardware.tiers, make_sim_tiers(keys, timing, hardware.device->info().kv, timer));
+  DYNAMO_ASSIGN_OR_RETURN(hardware.tiers,
+                          make_sim_tiers(keys, timing, hardware.device->info().kv, timer, std::move(bucket)));
   return put_together(launch, std::move(context), std::move(hardware), record);
 }
 

@@ -4,7 +4,7 @@
 
 #include "actors/node.hpp"
 #include "engine/executor.hpp"
-#include "engine/timing/worker_timing.hpp"
+#include "engine/sim/sim_engine.hpp"
 #include "transport/proto/control.pb.h"
 
 namespace dynamo {
@@ -20,6 +20,7 @@ absl::StatusOr<worker_node> assemble_worker(const pb::Launch& launch, std::share
 
 /// The same around a device, tiers and a transport that only take time, on the clock of `context`.
 absl::StatusOr<worker_node> assemble_sim_worker(const pb::Launch& launch, std::shared_ptr<node_context> context,
-                                                const worker_timing& timing, pb::Replica& record);
+                                                const worker_timing& timing, pb::Replica& record,
+                                                std::shared_ptr<sim_bucket> bucket = std::make_shared<sim_bucket>());
 
 }  // namespace dynamo

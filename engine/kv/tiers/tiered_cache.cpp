@@ -79,8 +79,6 @@ std::vector<std::pair<pb::Tier, block_pool*>> tiered_cache::pools() {
   std::vector<std::pair<pb::Tier, block_pool*>> all{{pb::DEVICE, &device_}, {pb::HOST, &host_.pool()}};
   if (disk_)
     all.emplace_back(pb::DISK, disk_->index());
-  if (object_ && object_->index() != nullptr)
-    all.emplace_back(pb::OBJECT, object_->index());
   return all;
 }
 
