@@ -1,4 +1,5 @@
-# Eight simulated H200s, each serving Llama 3.1 8B.
+# Eight simulated H200s, each serving Llama 3.1 8B. The profile and the pool are fitted to timings that NVIDIA's Dynamo
+# project published of nvidia/Llama-3.1-8B-Instruct-FP8 under vLLM. See docs/timing.md.
 version: 1
 nodes:
   gateway: { kind: gateway, port: 8000, max_sequences: 1048576, slo_ttft: 2s, slo_ttft_slowdown: 5, slo_itl: 50ms }
@@ -7,12 +8,20 @@ nodes:
     kind: decode
     engine: sim
     replicas: 8
+    gpu: h200
+    sim_model: nvidia/Llama-3.1-8B-Instruct-FP8
     sim_kv_tokens: 945029
-    sim_transfer_rate: 46GiB
+    sim_start: 60s  # A guess.
     block_size: 512
     max_batch: 256
-    profile: >-
-      {"step": 4.3e-3, "stream": 4e-5, "stream_context": 3.1e-8, "prompt_token": 1.6e-5, "prompt_context": 7.5e-10,
-       "request": 0.0135, "start": 60, "kv_token_bytes": 131072}
+    profile:
+      version: 1
+      description: Llama 3.1 8B in fp8 on an H200
+      step: 4.388e-3
+      stream: 3.851e-5
+      stream_context: 2.932e-8
+      prompt_token: 1.411e-5
+      prompt_context: 9.838e-10
+      request: 1.416e-2
 edges:
   - gateway -> router -> decode

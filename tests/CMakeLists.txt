@@ -32,3 +32,6 @@ dynamo_test_program(host actors ${sources})
 
 # The mock of the model hub.
 target_link_libraries(engine_tests PRIVATE PkgConfig::httplib OpenSSL::Crypto)
+
+# The published GPU timings, which a shipped graph is held against.
+target_sources(graph_tests PRIVATE engine/timing/measurements.cpp)

@@ -22,7 +22,8 @@ struct hardware {
   double network_bandwidth = 0;  ///< Its own share.
   double host_bandwidth = 0;     ///< To the host's memory.
 
-  bool is_measured = false;  ///< Timings of it are among those that the roofline was fitted to.
+  bool links_replicas = false;  ///< Its NVLink joins hosts, so KV moves between replicas that way.
+  bool is_measured = false;     ///< Timings of it are among those that the roofline was fitted to.
 };
 
 /// a100, h100, h200, b200, gb200 and cpu.

@@ -33,8 +33,15 @@ absl::Status check_layout(const model_shape& model, const parallel_layout& layou
 /// How many different experts of a layer some tokens are expected to choose, if all are equally popular.
 double experts_touched(const model_shape& model, double tokens);
 
-/// What real engines make of a datasheet.
-struct efficiencies;
+/// What real engines make of a datasheet. The defaults are what `timing_bench` fits to H100s and H200s.
+struct efficiencies {
+  double memory = 0.86;             ///< These three are shares of the peak.
+  double quantized_compute = 0.46;  ///< Of matrices in fp8 or fp4.
+  double link = 0.88;
+  double kernel_seconds = 4.3e-6;   ///< For each kernel, however little it does.
+  double hop_seconds = 4.9e-6;      ///< For each doubling of the devices in a collective.
+  double stream_seconds = 2.95e-5;  ///< Sampling and bookkeeping, for each stream in a step.
+};
 
 /// One replica.
 struct deployment {
@@ -48,7 +55,7 @@ class roofline {
 public:
   /// Fails with kInvalidArgument as `check_layout` does, and with kResourceExhausted if the weights leave no room for
   /// KV.
-  static absl::StatusOr<roofline> make(const deployment& replica);
+  static absl::StatusOr<roofline> make(const deployment& replica, const efficiencies& achieved = {});
 
   const deployment& replica() const { return replica_; }
 
@@ -60,10 +67,39 @@ public:
   /// For the work of the whole replica.
   double step_seconds(const step_work& work) const;
 
+  /// Bytes of one copy of the KV that the replica moves in a second, if each device has a link of this bandwidth.
+  double kv_rate(double bandwidth) const { return bandwidth * kv_lanes_; }
+
 private:
+  /// Seconds to read an operation's bytes, and to compute it, each for some unit of work.
+  struct operation {
+    double reading = 0;
+    double computing = 0;
+
+    double seconds(double units_read, double units_computed) const;
+  };
+
+  void price_computation(const efficiencies& achieved);
+  void price_communication(const efficiencies& achieved);
+  double busiest_expert_share(double tokens) const;
+
   deployment replica_;
   double weight_bytes_per_gpu_ = 0;
   std::uint64_t kv_tokens_ = 0;
+  double kv_lanes_ = 0;
+
+  // These are for a pass through all layers, on one device of each stage.
+  double fixed_seconds_ = 0;
+  double stream_seconds_ = 0;
+  double exchange_seconds_ = 0;  // For a token of the device's group.
+  operation matrices_;           // All of them are read, and a token of the group is computed.
+  operation output_;
+  operation experts_;    // The same, for a token of any group.
+  operation attention_;  // For a stream and a position that it sees.
+  double prompt_attention_seconds_ = 0;
+  double windowed_share_ = 0;
+  double log_of_miss_ = 0;  // Of the chance that a token passes an expert by.
+  double expert_spread_ = 0;
 };
 
 struct worker_timing;

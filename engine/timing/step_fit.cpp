@@ -4,6 +4,8 @@
 #include <functional>
 #include <numeric>
 
+#include "engine/timing/least_squares.hpp"
+
 namespace dynamo {
 namespace {
 
@@ -15,36 +17,6 @@ constexpr double prompt_steps_remembered = 64;
 constexpr double other_steps_remembered = 512;
 constexpr double pull_of_typical = 0.003;  // As much as this share of a step.
 constexpr double shortest_step = 1e-6;
-
-/// Gaussian elimination. The matrix is positive definite, so it needs no pivoting.
-vector solve(matrix left, vector right) {
-  for (std::size_t pivot = 0; pivot < terms; ++pivot) {
-    for (std::size_t row = 0; row < terms; ++row) {
-      if (row == pivot)
-        continue;
-      const double factor = left[row][pivot] / left[pivot][pivot];
-      for (std::size_t column = pivot; column < terms; ++column)
-        left[row][column] -= factor * left[pivot][column];
-      right[row] -= factor * right[pivot];
-    }
-  }
-  for (std::size_t row = 0; row < terms; ++row)
-    right[row] /= left[row][row];
-  return right;
-}
-
-/// Holds the most negative term at zero, until none is.
-vector solve_non_negative(matrix left, vector right) {
-  while (true) {
-    const auto solution = solve(left, right);
-    const auto worst = static_cast<std::size_t>(std::ranges::min_element(solution) - solution.begin());
-    if (!(solution[worst] < 0))
-      return solution;
-    for (std::size_t other = 0; other < terms; ++other)
-      left[worst][other] = left[other][worst] = other == worst ? 1 : 0;
-    right[worst] = 0;
-  }
-}
 
 double total(const vector& values) {
   return std::accumulate(values.begin(), values.end(), 0.0);
@@ -89,7 +61,7 @@ step_costs step_fit::costs() const {
       left[row][column] = with_prompts_.products[row][column] + without_prompts_.products[row][column];
     left[row][row] += pull_of_typical / (scales[row] * scales[row]);
   }
-  const auto factors = solve_non_negative(left, right);
+  const auto factors = normal_equations<terms>{left, right}.solve_non_negative();
   return {.step = typical.step * factors[0],
           .stream = typical.stream * factors[1],
           .stream_context = typical.stream_context * factors[2],

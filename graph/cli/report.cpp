@@ -22,13 +22,20 @@ std::string summary_of(const resolved_node& node) {
   return fmt::format("{}, {} {}", node.spec.kind(), node.spec.replicas(), is_process ? "processes" : "threads");
 }
 
+/// Those that hold a whole file are only mentioned.
+std::string brief_value(std::string_view key, const std::string& text) {
+  if (key == "profile")
+    return text.empty() ? "none" : "given";
+  return key == "chat_template" ? "replaced" : graph_file::printable(text);
+}
+
 /// The keys that the user set. A stage's are left out, since they may be secrets.
 std::string choices_of(const resolved_node& node, bool with_model) {
   std::string text;
   for (const auto& [name, content, place] : node.keys) {
     const bool shows_model = with_model && node.is_worker() && name == "served_name";
     if ((place || shows_model) && node.spec.role() != pb::STAGE && !graph_file::is_common_key(name))
-      text += fmt::format(", {} {}", name, name == "chat_template" ? "replaced" : graph_file::printable(content.text));
+      text += fmt::format(", {} {}", name, brief_value(name, content.text));
   }
   return text;
 }

@@ -8,6 +8,7 @@
 #include "base/files.hpp"
 #include "base/units.hpp"
 #include "graph/file/keys.hpp"
+#include "graph/file/timing.hpp"
 #include "graph/file/wording.hpp"
 
 namespace dynamo::graph_file {
@@ -44,6 +45,8 @@ private:
   std::string place_of(const yaml_value& value) const { return fmt::format("{}:{}", name_, value.line); }
 
   setting setting_of(const yaml_value& value) const {
+    if (value.key == "profile" && value.type == yaml_type::map)
+      return {value.key, profile_as_json(value), place_of(value), folder_};
     return {value.key, value.text, place_of(value), folder_, value.type};
   }
 

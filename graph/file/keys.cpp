@@ -7,6 +7,7 @@
 
 #include "base/units.hpp"
 #include "graph/api/kinds.hpp"
+#include "graph/file/timing.hpp"
 
 namespace dynamo::graph_file {
 namespace {
@@ -62,6 +63,11 @@ struct key_row {
 void store_pin_quota(pb::NodeSpec& node, const value& quota) {
   if (quota.text != "auto")
     node.mutable_worker()->mutable_tiers()->set_pin_bytes(quota.number);
+}
+
+void store_sim_start(pb::NodeSpec& node, const value& start) {
+  if (start.text != "auto")
+    node.mutable_worker()->mutable_sim()->set_start_ms(start.number);
 }
 
 /// Every key but `kind` and `model`. Choices that stand for an enum are in the order of its values.
@@ -144,7 +150,7 @@ const std::vector<key_row>& key_table() {
      DYNAMO_STORE(mutable_worker()->set_engine(static_cast<pb::Engine>(v.number)))},
     {"kv_cache", workers, "512MiB", size("1KiB", "16TiB"),
      DYNAMO_STORE(mutable_worker()->set_kv_cache_bytes(v.number))},
-    {"kv_dtype", workers, "f16", choice({"f16", "f32"}),
+    {"kv_dtype", workers, "f16", choice({"f16", "f32", "fp8"}),
      DYNAMO_STORE(mutable_worker()->set_kv_dtype(v.text))},
     {"block_size", workers, "16", power_of_two(4, 512),
      DYNAMO_STORE(mutable_worker()->set_block_size(v.count()))},
@@ -177,8 +183,23 @@ const std::vector<key_row>& key_table() {
      DYNAMO_STORE(mutable_worker()->set_peer_pull(v.number != 0))},
     {"peer_weights", workers, "true", boolean,
      DYNAMO_STORE(mutable_worker()->set_peer_weights(v.number != 0))},
-    {"profile", workers, "", any_text,
+    {"profile", workers, "", profile_source,
      DYNAMO_STORE(mutable_worker()->set_profile(v.text))},
+    {"gpu", workers, "", gpu_name,
+     DYNAMO_STORE(mutable_worker()->mutable_sim()->set_gpu(v.text)), sim_engine},
+    {"sim_model", workers, "", shape_source,
+     DYNAMO_STORE(mutable_worker()->mutable_sim()->set_model(v.text)), sim_engine},
+    {"weight_dtype", workers, "auto", choice({"auto", "bf16", "f16", "fp8", "fp4"}),
+     DYNAMO_STORE(mutable_worker()->mutable_sim()->set_weight_dtype(v.text == "auto" ? "" : v.text)), sim_engine},
+    {"tensor_parallel", workers, "1", count(1, 1024),
+     DYNAMO_STORE(mutable_worker()->mutable_parallel()->set_tensor(v.count())), sim_engine},
+    {"pipeline_parallel", workers, "1", count(1, 1024),
+     DYNAMO_STORE(mutable_worker()->mutable_parallel()->set_pipeline(v.count())), sim_engine},
+    {"expert_parallel", workers, "1", count(1, 1024),
+     DYNAMO_STORE(mutable_worker()->mutable_parallel()->set_expert(v.count())), sim_engine},
+    {"data_parallel", workers, "1", count(1, 1024),
+     DYNAMO_STORE(mutable_worker()->mutable_parallel()->set_data(v.count())), sim_engine},
+    {"sim_start", workers, "auto", duration_or_auto("24h"), store_sim_start, sim_engine},
     {"sim_kv_tokens", workers, "auto", count_or_auto(1, 2000000000),
      DYNAMO_STORE(mutable_worker()->mutable_sim()->set_kv_tokens(v.number)), sim_engine},
     {"sim_step", workers, "5ms", duration("0s", "24h"),
@@ -260,9 +281,11 @@ absl::Status resolve_key(const key_row& row, const node_description& node, bool 
   const auto* written = is_hidden ? nullptr : node.find(row.name);
   const auto& needed = row.only_with;
   const bool applies = !needed || result.key(needed->key).content.text == needed->text;
-  if (needed && !applies && written != nullptr)
+  if (needed && !applies && written != nullptr) {
+    DYNAMO_RETURN_IF_ERROR(located(written->place, refuse_reserved_key(row.name)));
     return invalid("{}: {} works only with '{}: {}', and the {} of {} is {}", written->place, row.name, needed->key,
                    needed->text, needed->key, quote(node.name), result.key(needed->key).content.text);
+  }
   DYNAMO_ASSIGN_OR_RETURN(auto content, read_value(written != nullptr ? *written : fallback, row.read));
   if (row.store != nullptr)
     row.store(result.spec, content);
@@ -307,6 +330,7 @@ absl::StatusOr<resolved_node> resolve_node(const node_description& node) {
       DYNAMO_RETURN_IF_ERROR(resolve_key(row, node, std::ranges::find(declared, row.name) != declared.end(), result));
   }
   if (result.is_worker()) {
+    DYNAMO_RETURN_IF_ERROR(settle_timing_keys(result));
     const auto& tiers = result.spec.worker().tiers();
     if (tiers.host_bytes() > 0 && tiers.pin_bytes() > tiers.host_bytes())
       return invalid("{}: a pin_quota of {} is more than the host_cache of {}, which holds the pins",
@@ -360,10 +384,18 @@ bool is_common_key(std::string_view key) {
 absl::Status refuse_reserved_key(std::string_view key) {
   if (key.starts_with("lora") || key.ends_with("_lora") || key == "adapters")
     return unsupported(fmt::format("LoRA (the key {})", quote(key)));
+  const auto refuse = [&](std::string_view form) {
+    return invalid("{}; only a worker with 'engine: sim' takes {}_parallel",
+                   message_of(unsupported(fmt::format("{} parallelism (the key {})", form, quote(key)))), form);
+  };
   if (key.starts_with("pipeline") || key == "pp")
-    return unsupported(fmt::format("pipeline parallelism (the key {})", quote(key)));
+    return refuse("pipeline");
   if (key.starts_with("tensor_parallel") || key == "tp")
-    return unsupported(fmt::format("tensor parallelism (the key {})", quote(key)));
+    return refuse("tensor");
+  if (key.starts_with("expert_parallel") || key == "ep")
+    return refuse("expert");
+  if (key.starts_with("data_parallel") || key == "dp")
+    return refuse("data");
   return absl::OkStatus();
 }
 

@@ -8,6 +8,7 @@
 
 #include "graph/file/models.hpp"
 #include "graph/file/shape.hpp"
+#include "graph/file/timing.hpp"
 
 namespace dynamo::graph_file {
 namespace {
@@ -89,6 +90,7 @@ absl::StatusOr<resolved_graph> validate(const description& written) {
   DYNAMO_RETURN_IF_ERROR(check_shape(graph));
   DYNAMO_RETURN_IF_ERROR(resolve_models(written.model, graph));
   DYNAMO_RETURN_IF_ERROR(check_routes(graph));
+  DYNAMO_RETURN_IF_ERROR(check_timing(graph));
   return graph;
 }
 

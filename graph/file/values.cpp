@@ -190,6 +190,12 @@ value_reader duration(std::string_view least, std::string_view most) {
   return quantity(duration_units, "10s", least, most);
 }
 
+value_reader duration_or_auto(std::string_view most) {
+  return [read = duration("0s", most)](const setting& written) -> absl::StatusOr<value> {
+    return written.text == "auto" ? value{written.text} : read(written);
+  };
+}
+
 value_reader choice(names choices, names reserved) {
   return
       [choices = std::move(choices), reserved = std::move(reserved)](const setting& written) -> absl::StatusOr<value> {

@@ -54,6 +54,9 @@ value_reader size_or_zero(std::string_view most);
 /// As `size_or_zero`. Only the text tells "auto" from zero.
 value_reader size_or_auto(std::string_view most);
 
+/// Likewise.
+value_reader duration_or_auto(std::string_view most);
+
 /// Refuses the `reserved` words as not supported.
 value_reader choice(names choices, names reserved = {});
 
