@@ -20,6 +20,7 @@ constexpr auto usage = R"(
 Usage: dynamo-run GRAPH [in=INPUT] [OPTIONS]
        dynamo-run [in=INPUT] [out=ENGINE] [MODEL] [OPTIONS]
        dynamo-run check GRAPH [--dot | --json] [OPTIONS]
+       dynamo-run simulate|size|profile ...   (each has its own --help)
        dynamo-run certs DIR
 
   GRAPH                       A graph file
@@ -36,6 +37,7 @@ constexpr auto examples = R"(Examples:
   dynamo-run in=text HuggingFaceTB/SmolLM2-135M-Instruct
   dynamo-run configs/aggregated.yaml in=batch:prompts.jsonl --max-tokens 100
   dynamo-run check configs/disaggregated.yaml --dot | dot -Tsvg > graph.svg
+  dynamo-run simulate configs/sim-h200-llama8b.yaml --rate 40 --isl 4000 --osl 300 --report report.html
   dynamo-run configs/disaggregated.yaml --only decode --discovery etcd://10.0.0.1 --certs certs
 
 Exit codes: 0 success, 2 bad usage or graph, 1 anything else.)";

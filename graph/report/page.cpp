@@ -27,7 +27,7 @@ pre,.table{overflow:auto;margin:12px 0}.table{max-height:520px}
 table{border-collapse:collapse;width:100%;font-size:14px;font-variant-numeric:tabular-nums}
 th,td{padding:5px 12px;text-align:left;vertical-align:top}td{border-top:1px solid var(--grid)}
 th{position:sticky;top:0;background:var(--card);color:var(--faint);font-weight:500}
-.number{text-align:right;white-space:nowrap}
+.number{width:1%;text-align:right;white-space:nowrap}
 .plot{width:100%;font-size:12px}.wide{grid-column:1/-1}.plot text{fill:var(--ink)}.plot .faint{fill:var(--faint)}
 .title{font-size:14px;font-weight:600}.label{paint-order:stroke;stroke:var(--card);stroke-width:3px}
 .plot path{fill:none}.grid{stroke:var(--grid)}.axis{stroke:var(--faint)}.rule{stroke:var(--faint);stroke-dasharray:4 3}

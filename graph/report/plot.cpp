@@ -244,7 +244,7 @@ private:
       text("legend", x + 20, y, "start", each.name);
       x += 36 + width_of(each.name);
     }
-    return y + 10;
+    return std::max(y, bottom_ + 3 * line_height + 4) + 10;  // As tall without a legend, so that rows are even.
   }
 
   const plot& plot_;

@@ -13,7 +13,7 @@ using outcome = sim::request_outcome;
 using rows = std::vector<std::vector<std::string>>;
 
 constexpr std::size_t most_windows = 120;
-constexpr std::size_t window_requests = 20;  // On average. Fewer would plot mostly noise.
+constexpr std::size_t window_requests = 50;  // On average. Fewer would plot mostly noise.
 constexpr std::size_t distribution_points = 200;
 constexpr std::size_t most_rows = 500;
 constexpr std::size_t most_marked_faults = 30;
@@ -52,7 +52,8 @@ std::vector<plot> distributions(const sim::run_result& run) {
   plot ttft{"Time to first token", {"ms", true}, share, {distribution(std::move(ttfts), run.requests.size())}};
   plot itl{"Mean inter-token latency", {"ms", true}, share, {distribution(std::move(itls), streams)}};
   if (run.slo.ttft_ms() > 0)
-    ttft.rules = {{true, static_cast<double>(run.slo.ttft_ms()), run.slo.ttft_slowdown() > 0 ? "least limit" : "SLO"}};
+    ttft.rules = {
+        {true, static_cast<double>(run.slo.ttft_ms()), run.slo.ttft_slowdown() > 0 ? "SLO for short prompts" : "SLO"}};
   if (run.slo.itl_ms() > 0)
     itl.rules = {{true, static_cast<double>(run.slo.itl_ms()), "SLO"}};
   if (run.slo.ttft_slowdown() == 0)
@@ -100,7 +101,12 @@ public:
           windowed("refused or failed", [&](const auto& sum) { return rate(sum.refused + sum.failed); }));
       load.data[1].colour = red;
     }
+    const auto tokens = [&](const char* name, double sim::summary::* which) {
+      return windowed(name, [&](const auto& sum) { return sum.*which / window_seconds_; });
+    };
     return {load,
+            frame("Tokens served", {"tokens/s", true},
+                  {tokens("prompt", &sim::summary::input_tokens), tokens("output", &sim::summary::output_tokens)}),
             frame("Attainment", {.label = "% of requests", .most = 100},
                   {windowed("", [&](const auto& sum) { return percent(sum.attainment, sum.requests); })}),
             latency("Time to first token", &sim::summary::ttft_ms),

@@ -183,6 +183,9 @@ def test_recording_goes_on_after_a_kill_a_full_disk_and_a_rotation(tmp_path):
         server.complete(prompt, max_tokens=1)
         eventually(lambda: file.exists() and len(recorded(file)) == lines, "the request is recorded")
 
+    def logged(server, text, times):
+        eventually(lambda: server.log().count(text) == times, f"the log says {text}")
+
     with Server(*graph, deaths_expected=True) as server:
         ask(server, 1)
         server.process.send_signal(signal.SIGKILL)
@@ -191,13 +194,14 @@ def test_recording_goes_on_after_a_kill_a_full_disk_and_a_rotation(tmp_path):
         ask(server, 2)
         # A limit on the size of files cuts a write short, as a full disk does.
         limits = resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE)
-        resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, (file.stat().st_size + 100, limits[1]))
-        ask(server, 2)
-        eventually(lambda: "left out of the trace" in server.log(), "the loss is logged")
-        resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, limits)
-        ask(server, 3)
-        eventually(lambda: "lost_requests=1" in server.log(), "the loss is counted")
+        for lines, room in enumerate([100, 0], 2):
+            resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, (file.stat().st_size + room, limits[1]))
+            ask(server, lines)
+            logged(server, "left out of the trace", lines - 1)
+            resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, limits)
+            ask(server, lines + 1)
+            logged(server, "lost_requests=1", lines - 1)
         older = file.rename(tmp_path / "trace.1.jsonl")
         ask(server, 1)
     lines = recorded(older) + recorded(file)
-    assert [line["hash_ids"] for line in lines] == 4 * [lines[0]["hash_ids"]]
+    assert [line["hash_ids"] for line in lines] == 5 * [lines[0]["hash_ids"]]

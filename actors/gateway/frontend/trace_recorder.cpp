@@ -5,6 +5,7 @@
 #include <openssl/evp.h>
 #include <openssl/rand.h>
 #include <sys/file.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 
 #include <algorithm>
@@ -75,6 +76,9 @@ public:
 
   /// All of it or none.
   absl::Status append(std::string_view text) {
+    // A write that starts beyond `ulimit -f` would end the process.
+    if (rlimit limit{}; ::getrlimit(RLIMIT_FSIZE, &limit) == 0 && std::cmp_greater_equal(size_, limit.rlim_cur))
+      return write_error(path_, EFBIG);
     const auto written = ::write(file_.get(), text.data(), text.size());
     if (written == std::ssize(text)) {
       size_ += written;

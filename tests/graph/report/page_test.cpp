@@ -39,7 +39,7 @@ TEST_CASE("every text of a page stays text") {
     CHECK_FALSE(shows(html, raw));
 }
 
-TEST_CASE("figures are short and never in exponents") {
+TEST_CASE("figures are short, and rounding claims no perfection") {
   CHECK(figure(0.012345) == "0.0123");
   CHECK(figure(45.67) == "45.7");
   CHECK(figure(999.7) == "1,000");
