@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "actors/sleeping_pool.hpp"
+
 namespace dynamo {
 namespace {
 
@@ -21,18 +23,28 @@ bool may_lead(pb::Role from, pb::Role to) {
 bool stands(const replica_group& group, standing least) {
   if (least == standing::usable)
     return !group.usable.empty();
-  return group.has_ready || (least == standing::coming && (group.has_starting || group.is_expected));
+  if (group.sleeps)
+    return least == standing::asleep;
+  return group.has_ready || (least != standing::ready && (group.has_starting || group.is_expected));
+}
+
+bool has_planner(const topology& members) {
+  return !members.with_role(pb::PLANNER).empty() ||
+         std::ranges::count(members.proto().expected(), pb::PLANNER, &pb::Replica::role) > 0;
+}
+
+bool is_in_crash_loop(const pb::Topology& members, const std::string& node) {
+  return std::ranges::any_of(members.health(),
+                             [&](const pb::NodeHealth& each) { return each.node() == node && each.crash_loop(); });
 }
 
 absl::Status lacks_replica(const pb::Topology& members, const std::string& node) {
-  const bool crashes = std::ranges::any_of(
-      members.health(), [&](const pb::NodeHealth& each) { return each.node() == node && each.crash_loop(); });
   const bool is_unlinked = std::ranges::count(members.replicas(), node, &pb::Replica::node) == 0 &&
                            std::ranges::any_of(members.expected(), [&](const pb::Replica& each) {
-                             return each.node() == node && !each.host().empty();
+                             return each.node() == node && !each.host().empty() && !is_sleeping_pool(each);
                            });
   return make_error(absl::StatusCode::kUnavailable, "the node '{}' has no replica that is ready{}{}", node,
-                    crashes ? ", and is in a crash loop" : "",
+                    is_in_crash_loop(members, node) ? ", and is in a crash loop" : "",
                     is_unlinked ? "; a host lists one, but it is loading or its link has failed" : "");
 }
 
@@ -42,7 +54,7 @@ route_map::route_map(topology members) : members_{std::move(members)} {
   const auto group_of = [this](const pb::Replica& replica, bool is_expected) -> replica_group& {
     // From the back, since the replicas of a node are neighbours.
     const auto found = std::find_if(groups_.rbegin(), groups_.rend(), [&](const replica_group& group) {
-      return group.is_expected == is_expected && are_alike(*group.sample, replica);
+      return group.is_expected == is_expected && !group.sleeps && are_alike(*group.sample, replica);
     });
     return found != groups_.rend()
                ? *found
@@ -56,8 +68,12 @@ route_map::route_map(topology members) : members_{std::move(members)} {
     else
       group.usable.push_back(&replica);
   }
-  for (const auto& replica : members_.proto().expected())
-    group_of(replica, true);
+  for (const auto& replica : members_.proto().expected()) {
+    if (!is_sleeping_pool(replica))
+      group_of(replica, true);
+    else if (has_planner(members_) && !is_in_crash_loop(members_.proto(), replica.node()))
+      groups_.push_back({.sample = &replica, .sleeps = true});
+  }
 }
 
 std::set<std::string> route_map::models() const {
@@ -138,9 +154,14 @@ bool route_map::awaits_node(const std::string& model) const {
     const auto stands_in = [&](const replica_group& other) {
       return other.sample->node() == coming.sample->node() && !other.usable.empty();
     };
-    return is_worker(coming.sample->role()) && coming.sample->model() == model &&
+    return is_worker(coming.sample->role()) && coming.sample->model() == model && !coming.sleeps &&
            std::ranges::none_of(groups_, stands_in);
   });
+}
+
+bool route_map::has_sleeping_pool(const std::string& model) const {
+  return std::ranges::any_of(
+      groups_, [&](const replica_group& group) { return group.sleeps && group.sample->model() == model; });
 }
 
 absl::Status route_map::no_path(const std::string& model) const {

@@ -15,6 +15,7 @@ enum class standing : std::uint8_t {
   ready,
   usable,  ///< Ready or draining.
   coming,  ///< Ready, starting or expected.
+  asleep,  ///< Any of those, or of a pool that a planner will wake.
 };
 
 /// Replicas of one node that are alike: they have the same model, KV format and pool size.
@@ -22,6 +23,7 @@ struct replica_group {
   const pb::Replica* sample = nullptr;
   std::vector<const pb::Replica*> usable;
   bool is_expected = false;  ///< They are no members yet, so their KV format is unknown.
+  bool sleeps = false;       ///< It stands for a `sleeping_pool`, and has no replicas.
   bool has_ready = false;
   bool has_starting = false;
 };
@@ -57,6 +59,9 @@ public:
 
   /// Whether one of the model's worker nodes has no usable replica and one on its way, whose pool may be the largest.
   bool awaits_node(const std::string& model) const;
+
+  /// Whether one of the model's worker nodes is a `sleeping_pool`.
+  bool has_sleeping_pool(const std::string& model) const;
 
   /// Why a request for the model has no ready path.
   absl::Status no_path(const std::string& model) const;

@@ -171,7 +171,7 @@ absl::Status gateway_node::can_serve(const std::string& model) const {
   if (draining_)
     return shutting_down();
   const auto known = view_->of(model);
-  return known.usable && known.may_come ? absl::OkStatus() : view_->no_path(model);
+  return (known.usable && known.may_come) || known.sleeps || known.wakes ? absl::OkStatus() : view_->no_path(model);
 }
 
 bool gateway_node::await(const std::function<bool(const dynamo::topology&)>& condition, time_point deadline,

@@ -6,6 +6,8 @@
 #include <algorithm>
 #include <array>
 
+#include "actors/sleeping_pool.hpp"
+
 namespace dynamo {
 namespace {
 
@@ -37,7 +39,7 @@ std::vector<node_view> view_graph(const pb::GraphSpec& spec, const pb::Topology&
     node_of(replica).members.push_back(replica);
   }
   for (const auto& replica : topology.expected())
-    if (replica.id() == 0 || listed.insert(replica.id()).second)
+    if (replica.id() == 0 ? !is_sleeping_pool(replica) : listed.insert(replica.id()).second)
       node_of(replica).expected.emplace_back(replica).set_state(pb::Replica::STARTING);
   for (const auto& of_host : topology.health())
     if (const auto node = std::ranges::find(nodes, of_host.node(), &node_view::name); node != nodes.end())

@@ -22,6 +22,9 @@ constexpr auto settled_attempt = 1s;
 /// Lets the sequences that died with a suspect get under way, so that they do not share its next step too.
 constexpr auto suspect_delay = 100ms;
 
+/// For a planner to hear of a request and start a replica, however short the failover_timeout is.
+constexpr auto planner_patience = 60s;
+
 absl::Status not_worth_another_attempt() {
   return absl::UnavailableError("idle work has lost its way, and is not sent again");
 }
@@ -275,12 +278,17 @@ void sequence_tracker::start_attempt(tracked& entry) {
 
 void sequence_tracker::hold(tracked& entry) {
   traffic_.on_held(entry.sequence);
+  const auto known = view_->of(entry.sequence.model());
+  if (known.wakes) {
+    entry.setbacks = 0;  // The start ends within its own timeout, and with a new topology either way.
+    return;
+  }
   if (entry.setbacks == 0) {
     entry.setbacks = 1;
     entry.first_setback = context_.now();
   }
-  const auto left = entry.first_setback + failover_timeout_ - context_.now();
-  if (view_->of(entry.sequence.model()).may_come && left > 0ms)
+  const auto left = entry.first_setback + failover_timeout_ + (known.sleeps ? planner_patience : 0s) - context_.now();
+  if (known.may_come && left > 0ms)
     start_after(entry, left);  // A new topology cuts the wait short.
   else
     give_up(entry, left <= 0ms);
@@ -291,7 +299,9 @@ void sequence_tracker::give_up(tracked& entry, bool timed_out) {
   const auto known = view_->of(model);
   auto cause = known.ready && known.complete ? "the gateway, the router and the workers cannot all reach one another"
                                              : message_of(view_->no_path(model));
-  if (timed_out)
+  if (known.sleeps)
+    cause += ", and the planner has not started one; its log says why";
+  else if (timed_out)
     cause += fmt::format(", after {}ms (the gateway's failover_timeout)", failover_timeout_.count());
   if (entry.resumed)
     cause = "a replica has died while serving the request, and no other can take over: " + cause;

@@ -10,8 +10,12 @@ service_view::service_view(const topology& members, replica_id gateway) : map_{m
   for (const auto& model : map_.models()) {
     auto& known = services_[model] = {.ready = map_.has_path(*self_, model, standing::ready),
                                       .usable = map_.has_path(*self_, model, standing::usable),
-                                      .may_come = map_.has_path(*self_, model, standing::coming),
+                                      .may_come = map_.has_path(*self_, model, standing::asleep),
                                       .complete = !map_.awaits_node(model)};
+    if (!known.ready && known.may_come) {
+      known.sleeps = !map_.has_path(*self_, model, standing::coming);
+      known.wakes = !known.sleeps && map_.has_sleeping_pool(model);
+    }
     for (const auto& group : map_.groups())
       if (group.sample->role() == pb::ROUTER)
         for (const auto& way : map_.routes_from(*group.sample, model))

@@ -56,6 +56,7 @@ void kv_importer::on_blocks(const pb::KvBlocks& chunk) {
     return;
   auto& open = found->second;
   DYNAMO_ASSERT(open.next_block.has_value());
+  open.expires = parts_.context.now() + parts_.lease;
   const auto remaining = parts_.engine.table(chunk.id())->blocks().subspan(*open.next_block);
   DYNAMO_ASSERT(chunk.blocks_size() <= std::ssize(remaining));
   if (!chunk.blocks().empty())
@@ -117,9 +118,18 @@ void kv_importer::on_closed(const pb::KvClosed& closed) {
   }
 }
 
+/// After a change of roles two workers may each hold blocks for the other's prompt, and lack the room to compute their
+/// own. So such a transfer is kept alive by its progress alone.
+bool kv_importer::may_be_awaited_by(replica_id peer) const {
+  const auto& members = parts_.context.members();
+  const auto& source = *members.find(peer);
+  return members.find(parts_.context.id())->role() == pb::PREFILL ||
+         (source.role() == pb::DECODE && source.state() != pb::Replica::DRAINING);
+}
+
 void kv_importer::on_renew(const pb::KvRenew& renewal) {
   for (const auto id : renewal.ids())
-    if (const auto found = imports_.find(id); found != imports_.end())
+    if (const auto found = imports_.find(id); found != imports_.end() && !may_be_awaited_by(found->second.peer))
       found->second.expires = parts_.context.now() + parts_.lease;
 }
 
@@ -132,7 +142,8 @@ void kv_importer::tick() {
   const auto now = parts_.context.now();
   for (auto next = imports_.begin(); next != imports_.end();)
     if (const auto& [id, open] = *next++; open.expires <= now)
-      compute_here(id, "it has fallen silent");
+      compute_here(id, may_be_awaited_by(open.peer) ? "it has made no progress since a change of roles"
+                                                    : "it has fallen silent");
   send_renewals(parts_.context, imports_);
 }
 

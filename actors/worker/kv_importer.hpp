@@ -51,6 +51,7 @@ private:
   void read(sequence_id id, transfer& open, const pb::KvBlocks& chunk, std::span<const block_id> targets);
   void on_read(sequence_id id, const absl::Status& status);
   void confirm_if_complete(sequence_id id, const transfer& open);
+  bool may_be_awaited_by(replica_id peer) const;
   void compute_here(sequence_id id, std::string_view reason);
 
   worker_parts& parts_;

@@ -198,6 +198,8 @@ bool worker::accept(pb::Job& job) {
     jobs_.report_missing(job.router(), sequence.id(), {context_->id()});
     return false;
   }
+  if (job.kv_source() == context_->id())
+    job.set_last_resort(true);  // If it is to generate here again, no peer had room.
   return jobs_.open(job);
 }
 
@@ -232,9 +234,10 @@ void worker::finish_handshake() {
 
 void worker::look_for_heir() {
   heir_tokens_ = 0;
-  if (!life_.draining())
-    return;
   const auto& self = *context_->members().find(context_->id());
+  has_decoded_ = has_decoded_ || self.role() == pb::DECODE;
+  if (!life_.draining() && !(has_decoded_ && self.role() == pb::PREFILL))
+    return;
   for (const auto* peer : context_->members().with_role(pb::DECODE))
     if (peer->state() == pb::Replica::READY && peer->model() == self.model() &&
         check_same_format(self.kv_format(), peer->kv_format()).ok())
@@ -243,8 +246,8 @@ void worker::look_for_heir() {
     heir_tokens_ = std::numeric_limits<std::int64_t>::max();
 }
 
-/// A moved sequence leaves its blocks in the cache, where nothing evicts them, since no new work comes. Its next
-/// attempt has this worker for its prefill worker, and finds them there.
+/// A moved sequence leaves its blocks in the cache. Its next attempt has this worker for its prefill worker, and finds
+/// them there unless new work has evicted them, which never comes to a worker that drains.
 void worker::move_sequences() {
   for (const auto id : engine_.movable()) {
     if (!jobs_.may_move(id, heir_tokens_))

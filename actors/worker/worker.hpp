@@ -25,7 +25,8 @@ struct worker_hardware {
 };
 
 /// A prefill or decode replica: one device with its KV pool and the tiers below it. The two differ only in the jobs
-/// that they are sent. Steps and copies run on other threads, so messages are served meanwhile.
+/// that they are sent, so a topology may turn one into the other. Steps and copies run on other threads, so messages
+/// are served meanwhile.
 class worker final : public node<pb::ToWorker> {
 public:
   worker(std::shared_ptr<node_context> context, const pb::WorkerSettings& settings, worker_hardware hardware);
@@ -82,7 +83,10 @@ private:
   kv_importer importer_;
   kv_lender lender_;
   kv_borrower borrower_;
-  std::int64_t heir_tokens_ = 0;  // While it drains: the longest sequence that a peer can take over as it is.
+  // While it drains, or once it has turned from decode to prefill: the longest sequence that a peer can take over as it
+  // is.
+  std::int64_t heir_tokens_ = 0;
+  bool has_decoded_ = false;
   bool handshake_over_ = false;
   bool tick_due_ = false;
 };

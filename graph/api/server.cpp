@@ -133,6 +133,8 @@ struct server::state {
       return make_error(absl::StatusCode::kNotFound, "the graph has no node {}", graph_file::quote(node));
     if (found->second == pb::GATEWAY)
       return invalid("the node '{}' is a gateway, which has one replica", node);
+    if (found->second == pb::PLANNER && count > 1)
+      return invalid("the node '{}' is a planner, which has 1 replica, or 0 to turn it off", node);
     if (count > graph_file::max_replicas)
       return invalid("replicas must be from 0 to {}", graph_file::max_replicas);
     if (stopping.stop_requested())

@@ -97,6 +97,11 @@ std::string graph_as_dot(const resolved_graph& graph) {
     text += fmt::format("  \"{0}\" [label=\"{0}\\n{1}\"];\n", node.spec.name(), summary_of(node));
   for (const auto& edge : graph.edges)
     text += fmt::format("  \"{}\" -> \"{}\";\n", graph.nodes[edge.from].spec.name(), graph.nodes[edge.to].spec.name());
+  const auto planner = std::ranges::find(graph.nodes, pb::PLANNER, [](const auto& node) { return node.spec.role(); });
+  for (const auto& node : graph.nodes)
+    if (planner != graph.nodes.end() && node.is_worker())
+      text += fmt::format("  \"{}\" -> \"{}\" [style=dotted, label=\"{} to {}\"];\n", planner->spec.name(),
+                          node.spec.name(), node.spec.min_replicas(), node.spec.max_replicas());
   return text + "}\n";
 }
 

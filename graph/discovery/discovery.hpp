@@ -23,6 +23,9 @@ public:
 
   /// Replaces this host's record. Of several in quick succession, the others may see only the last.
   virtual void announce(const pb::Host& record) = 0;
+
+  /// Whether the lease is sure to hold, so that no other host can have seen this one leave.
+  virtual bool is_listed() const = 0;
 };
 
 /// Fails only for bad options. `on_change` may run before this returns, and does not once the result is destroyed.

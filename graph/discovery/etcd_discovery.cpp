@@ -67,6 +67,7 @@ void etcd_discovery::run() {
     absl::Status status;
     {
       etcd_client etcd{connection_, origin()};
+      const auto renewed = steady_clock::now();
       status = begin(etcd);
       failures = status.ok() ? 0 : failures + 1;
       if (status.ok() && std::exchange(is_away, false))
@@ -77,8 +78,13 @@ void etcd_discovery::run() {
                      others.size());
         on_change_(std::move(others));
       }
-      if (status.ok())
+      if (status.ok()) {
+        // The news first: a host that comes back must not act on what it knew before.
+        if (auto hosts = table_.take_news())
+          on_change_(*std::move(hosts));
+        listed_until_ = renewed + timing_.lease;
         status = follow(etcd);
+      }
     }
     if (connection_.interrupted())
       return;
@@ -145,11 +151,13 @@ absl::Status etcd_discovery::follow(etcd_client& etcd) {
 
 /// A watch that has died in silence looks like one with nothing to say, until etcd shows a change that it lacks.
 absl::Status etcd_discovery::beat(etcd_client& etcd) {
+  const auto renewed = steady_clock::now();
   DYNAMO_ASSIGN_OR_RETURN(const auto revision, etcd.keep_alive(id_));
   if (revision < table_.revision())
     return absl::UnavailableError("its revision went back");
   if (table_.revision() < awaited_)
     return absl::UnavailableError("the watch is silent");
+  listed_until_ = renewed + timing_.lease;
   table_.expire(steady_clock::now());
   if (revision == table_.revision())
     return absl::OkStatus();

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <chrono>
 #include <cstdint>
 #include <mutex>
@@ -32,6 +33,7 @@ public:
   ~etcd_discovery() override;
 
   void announce(const pb::Host& record) override;
+  bool is_listed() const override { return std::chrono::steady_clock::now() < listed_until_.load(); }
 
 private:
   void run();
@@ -51,6 +53,7 @@ private:
   const std::string prefix_;
   const std::string key_;
   etcd_connection connection_;
+  std::atomic<time_point> listed_until_{time_point::min()};
 
   std::mutex mutex_;  // Guards the next two.
   std::optional<std::string> record_;

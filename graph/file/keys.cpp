@@ -24,15 +24,16 @@ constexpr auto kind_table = std::to_array<kind_row>({
     {"router", pb::ROUTER},
     {"prefill", pb::PREFILL},
     {"decode", pb::DECODE},
+    {"planner", pb::PLANNER},
     {"encode", std::nullopt},
     {"diffusion", std::nullopt},
-    {"planner", std::nullopt},
 });
 
 using role_set = unsigned;
 constexpr role_set gateways = 1U << pb::GATEWAY;
 constexpr role_set stages = 1U << pb::STAGE;
 constexpr role_set routers = 1U << pb::ROUTER;
+constexpr role_set planners = 1U << pb::PLANNER;
 constexpr role_set workers = 1U << pb::PREFILL | 1U << pb::DECODE;
 constexpr role_set every_role = ~0U;
 constexpr role_set supervised = every_role & ~gateways;
@@ -145,6 +146,23 @@ const std::vector<key_row>& key_table() {
      DYNAMO_STORE(mutable_router()->set_max_queue(v.count()))},
     {"queue_timeout", routers, "10m", duration("10ms", "24h"),
      DYNAMO_STORE(mutable_router()->set_queue_timeout_ms(v.number))},
+
+    {"policy", planners, "slo", choice({"slo", "dynamo"}),
+     DYNAMO_STORE(mutable_planner()->set_policy(v.text))},
+    {"advise_only", planners, "false", boolean,
+     DYNAMO_STORE(mutable_planner()->set_advise_only(v.number != 0))},
+    {"gpu_budget", planners, "auto", count_or_auto(1, 1000000),
+     DYNAMO_STORE(mutable_planner()->set_gpu_budget(v.count()))},
+    {"interval", planners, "10s", duration("50ms", "24h"),
+     DYNAMO_STORE(mutable_planner()->set_interval_ms(v.number))},
+    {"scale_down_delay", planners, "2m", duration("0s", "24h"),
+     DYNAMO_STORE(mutable_planner()->set_scale_down_delay_ms(v.number))},
+    {"idle_delay", planners, "10m", duration("0s", "24h"),
+     DYNAMO_STORE(mutable_planner()->set_idle_delay_ms(v.number))},
+    {"min_replicas", workers, "1", count(0, max_replicas),
+     DYNAMO_STORE(set_min_replicas(v.count()))},
+    {"max_replicas", workers, "auto", count_or_auto(1, max_replicas),
+     DYNAMO_STORE(set_max_replicas(v.count()))},
 
     {"engine", workers, "native", choice({"native", "echo", "sim"}, {"vllm", "sglang", "trtllm", "llamacpp", "openai"}),
      DYNAMO_STORE(mutable_worker()->set_engine(static_cast<pb::Engine>(v.number)))},

@@ -31,6 +31,8 @@ absl::Status check_members(const resolved_graph& graph) {
 
 /// Why `from` may not lead to `to`, or nothing if it may.
 std::optional<std::string_view> objection(pb::Role from, pb::Role to) {
+  if (from == pb::PLANNER || to == pb::PLANNER)
+    return "no request passes through a planner, so it has no edges";
   if (from == pb::DECODE)
     return "a request ends at a decode node";
   if (from == pb::PREFILL && to != pb::DECODE)
@@ -96,13 +98,13 @@ absl::Status check_paths(const resolved_graph& graph) {
   DYNAMO_RETURN_IF_ERROR(check_edges(graph));
   for (std::size_t index = 0; index < graph.nodes.size(); ++index) {
     const auto& node = graph.nodes[index];
-    if (!from_gateways.reached(index))
+    if (!from_gateways.reached(index) && node.spec.role() != pb::PLANNER)
       return invalid("{}: no edges lead from the gateway to the node {}", node.place, quote(node.spec.name()));
   }
   for (std::size_t index = 0; index < graph.nodes.size(); ++index) {
     const auto& node = graph.nodes[index];
     const auto role = node.spec.role();
-    if (role != pb::DECODE && std::ranges::count(graph.edges, index, &resolved_edge::from) == 0)
+    if (role != pb::DECODE && role != pb::PLANNER && std::ranges::count(graph.edges, index, &resolved_edge::from) == 0)
       return invalid("{}: the node {} needs an edge to a {} node", node.place, quote(node.spec.name()),
                      role == pb::PREFILL || role == pb::ROUTER ? "decode" : "router");
   }

@@ -7,6 +7,7 @@
 #include <map>
 
 #include "graph/file/models.hpp"
+#include "graph/file/planning.hpp"
 #include "graph/file/shape.hpp"
 #include "graph/file/timing.hpp"
 
@@ -91,6 +92,7 @@ absl::StatusOr<resolved_graph> validate(const description& written) {
   DYNAMO_RETURN_IF_ERROR(resolve_models(written.model, graph));
   DYNAMO_RETURN_IF_ERROR(check_routes(graph));
   DYNAMO_RETURN_IF_ERROR(check_timing(graph));
+  DYNAMO_RETURN_IF_ERROR(resolve_planning(graph));
   return graph;
 }
 

@@ -86,8 +86,10 @@ absl::Status virtual_cluster::scale(const std::string& node, std::uint32_t repli
   return absl::OkStatus();
 }
 
-absl::Status virtual_cluster::reassign(const std::string& /*from*/, const std::string& /*to*/) {
-  return absl::UnimplementedError("workers cannot change their role");
+absl::Status virtual_cluster::reassign(const std::string& from, const std::string& to) {
+  DYNAMO_RETURN_IF_ERROR(wanted_.reassign(from, to));
+  reconcile_by(clock_.now());
+  return absl::OkStatus();
 }
 
 void virtual_cluster::on_event(replica_id from, const pb::ToSupervisor& event) {

@@ -6,6 +6,7 @@
 #include <limits>
 #include <utility>
 
+#include "actors/sleeping_pool.hpp"
 #include "actors/topology.hpp"
 #include "graph/file/models.hpp"
 #include "transport/protocol.hpp"
@@ -29,6 +30,15 @@ void add_health(pb::Directory& directory, const pb::NodeHealth& other) {
     return;
   }
   *directory.add_health() = other;
+}
+
+template <class Predicate>
+bool has_ready(const pb::Directory& directory, Predicate wanted) {
+  return std::ranges::any_of(directory.processes(), [&](const pb::Process& process) {
+    return std::ranges::any_of(process.replicas(), [&](const pb::Replica& replica) {
+      return replica.state() == pb::Replica::READY && wanted(replica);
+    });
+  });
 }
 
 /// The lines of `found` that `known` lacks. `known` then holds `found`.
@@ -107,9 +117,36 @@ bool cluster_view::runs(const std::string& node) const {
   return std::ranges::any_of(others_, [&](const pb::Host& host) { return host.nodes().contains(node); });
 }
 
-void cluster_view::order(const std::string& node, std::uint32_t replicas, std::uint64_t id,
-                         std::int64_t wall_clock_us) {
-  auto& latest = orders_[node];
+cluster_view::shares cluster_view::divide(const std::string& node, std::uint32_t total, shares own) const {
+  auto result = std::move(own);
+  for (const auto& host : others_)
+    if (host.nodes().contains(node) && !host.directory().processes().empty())
+      result[host.directory().processes(0).id()] = host.nodes().at(node);
+  if (result.empty())
+    return result;
+  std::uint64_t sum = 0;
+  for (auto& [host, count] : result)
+    sum += count = std::min(count, total);
+  for (; sum < total; ++sum)
+    ++std::ranges::min_element(result, {}, &shares::value_type::second)->second;
+  for (; sum > total; --sum)
+    --std::ranges::max_element(result, {}, &shares::value_type::second)->second;
+  return result;
+}
+
+bool cluster_view::has_senior_planner(const pb::Process& own) const {
+  return std::ranges::any_of(others_, [&](const pb::Host& host) {
+    if (!has_ready(host.directory(), [](const pb::Replica& replica) { return replica.role() == pb::PLANNER; }))
+      return false;
+    const auto& theirs = host.directory().processes(0);
+    return std::pair{theirs.born_us(), theirs.id()} < std::pair{own.born_us(), own.id()};
+  });
+}
+
+void cluster_view::order(const std::string& node, std::uint32_t replicas, std::uint64_t id, std::int64_t wall_clock_us,
+                         const shares& by_host) {
+  auto& latest = orders_[node] = {};
+  latest.mutable_shares()->insert(by_host.begin(), by_host.end());
   latest.set_node(node);
   latest.set_replicas(replicas);
   latest.set_id(id);
@@ -132,10 +169,25 @@ pb::Host cluster_view::record(const std::string& address, const pb::Directory& l
 }
 
 pb::Directory cluster_view::merge(pb::Directory local) const {
+  if (others_.empty())
+    return local;
+  const auto own = local;
+  const auto is_awake_elsewhere = [&](const pb::Replica& expected, const pb::Directory& source) {
+    const auto serves = [&](const pb::Directory& directory) {
+      return &directory != &source &&
+             has_ready(directory, [&](const pb::Replica& replica) { return replica.node() == expected.node(); });
+    };
+    return is_sleeping_pool(expected) && (serves(own) || std::ranges::any_of(others_, serves, &pb::Host::directory));
+  };
+  local.clear_expected();
+  for (const auto& replica : own.expected())
+    if (!is_awake_elsewhere(replica, own))
+      *local.add_expected() = replica;
   for (const auto& host : others_) {
     local.mutable_processes()->MergeFrom(host.directory().processes());
     for (const auto& replica : host.directory().expected())
-      (*local.add_expected() = replica).set_host(host.address());
+      if (!is_awake_elsewhere(replica, host.directory()))
+        (*local.add_expected() = replica).set_host(host.address());
     for (const auto& health : host.directory().health())
       add_health(local, health);
   }

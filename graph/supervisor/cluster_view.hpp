@@ -36,13 +36,25 @@ public:
   /// Whether another host runs the node.
   bool runs(const std::string& node) const;
 
+  /// Counts by the id of each host's main process.
+  using shares = std::map<std::uint64_t, std::uint32_t>;
+
+  /// Spreads `total` replicas over the other hosts that run the node and those in `own`. It adds where there are fewest
+  /// and takes where there are most, and moves none.
+  shares divide(const std::string& node, std::uint32_t total, shares own) const;
+
+  /// Whether another host has a ready planner, and a main process that is older than `own`.
+  bool has_senior_planner(const pb::Process& own) const;
+
   /// Replaces this host's last order for the node with one that beats all that it has seen, whatever its clock says.
-  void order(const std::string& node, std::uint32_t replicas, std::uint64_t id, std::int64_t wall_clock_us);
+  void order(const std::string& node, std::uint32_t replicas, std::uint64_t id, std::int64_t wall_clock_us,
+             const shares& by_host = {});
 
   pb::Host record(const std::string& address, const pb::Directory& local,
                   const std::map<std::string, std::uint32_t>& counts) const;
 
-  /// Adds the other hosts' processes, expected replicas and health. The edges stay this host's.
+  /// Adds the other hosts' processes, expected replicas and health. The edges stay this host's. A pool sleeps only if
+  /// no other host has a ready replica of it.
   pb::Directory merge(pb::Directory local) const;
 
 private:

@@ -14,7 +14,11 @@ pb::Launch recipe_for(const pb::GraphSpec& graph, const pb::NodeSpec& node) {
   pb::Launch recipe;
   *recipe.mutable_node() = node;
   recipe.mutable_node()->clear_replicas();
+  recipe.mutable_node()->clear_min_replicas();
+  recipe.mutable_node()->clear_max_replicas();
   recipe.mutable_node()->clear_gateway();  // A gateway takes new settings while it runs.
+  if (node.role() == pb::PLANNER)
+    *recipe.mutable_graph() = graph;
   for (const auto& model : graph.models()) {
     if (node.role() == pb::STAGE || (is_worker(node.role()) && node.model() == model.key())) {
       auto& needed = *recipe.add_models() = model;
@@ -54,9 +58,12 @@ host_plan plan_host(const pb::GraphSpec& graph, std::span<const pb::NodeSpec* co
   host_plan plan{.edges = {graph.edges().begin(), graph.edges().end()}};
   for (const auto* node : local)
     plan.nodes.push_back({recipe_for(graph, *node), node->replicas()});
-  for (const auto& node : graph.nodes())
+  for (const auto& node : graph.nodes()) {
+    plan.names.insert(node.name());
+    plan.is_planned = plan.is_planned || (node.role() == pb::PLANNER && !node.planner().advise_only());
     if (is_worker(node.role()))
       plan.models[node.name()] = node.model();
+  }
   return plan;
 }
 
@@ -66,6 +73,29 @@ bool same_recipe(const pb::Launch& a, const pb::Launch& b) {
   if (a.models_size() == 1 && b.models_size() == 1 && a.models(0).folder().empty())
     found.mutable_models(0)->set_folder(b.models(0).folder());
   return canonical_bytes(found) == canonical_bytes(b);
+}
+
+std::optional<std::string_view> difference_between(const pb::Launch& a, const pb::Launch& b) {
+  const auto& one = a.node().worker();
+  const auto& other = b.node().worker();
+  // What the supervisor looks up anew each time, such as the drain_timeout, may differ.
+  for (const auto& [what, same] :
+       {std::pair{"model", a.node().model() == b.node().model()},
+        {"placement", a.node().placement() == b.node().placement()},
+        {"heartbeat_timeout", a.node().heartbeat_timeout_ms() == b.node().heartbeat_timeout_ms()},
+        {"kv_cache", one.kv_cache_bytes() == other.kv_cache_bytes()},
+        {"kv_dtype", one.kv_dtype() == other.kv_dtype()},
+        {"block_size", one.block_size() == other.block_size()},
+        {"prefill_chunk", one.prefill_chunk() == other.prefill_chunk()},
+        {"max_batch", one.max_batch() == other.max_batch()},
+        {"threads", one.threads() == other.threads()},
+        {"their tiers", one.tiers().SerializeAsString() == other.tiers().SerializeAsString()},
+        {"their parallelism", one.parallel().SerializeAsString() == other.parallel().SerializeAsString()},
+        {"other keys of a worker", one.SerializeAsString() == other.SerializeAsString()}}) {
+    if (!same)
+      return what;
+  }
+  return std::nullopt;
 }
 
 bool computes(const pb::NodeSpec& node) {

@@ -2,8 +2,11 @@
 
 #include <cstdint>
 #include <map>
+#include <optional>
+#include <set>
 #include <span>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "base/status.hpp"
@@ -21,6 +24,8 @@ struct host_plan {
   std::vector<node_plan> nodes;
   std::vector<pb::Edge> edges;                ///< Of the whole graph.
   std::map<std::string, std::string> models;  ///< The key of each worker node's, also of the whole graph.
+  std::set<std::string> names;                ///< Of all the graph's nodes.
+  bool is_planned = false;                    ///< The graph has a planner that does more than advise.
 };
 
 /// The nodes that `only` names, or all if it is empty. A name that the graph lacks is an error.
@@ -32,6 +37,9 @@ host_plan plan_host(const pb::GraphSpec& graph, std::span<const pb::NodeSpec* co
 
 /// `a` is the earlier one.
 bool same_recipe(const pb::Launch& a, const pb::Launch& b);
+
+/// What keeps a worker that was launched by one recipe from serving as if by the other. Nothing if they are alike.
+std::optional<std::string_view> difference_between(const pb::Launch& a, const pb::Launch& b);
 
 /// Whether the node's replicas run a model on this host's cores.
 bool computes(const pb::NodeSpec& node);

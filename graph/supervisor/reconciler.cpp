@@ -1,4 +1,4 @@
-// Lives and counts. Trials are in reconciler_trial.cpp.
+// Lives and counts. Trials are in reconciler_trial.cpp, and what only a planner needs in reconciler_fleet.cpp.
 #include "graph/supervisor/reconciler.hpp"
 
 #include <spdlog/spdlog.h>
@@ -109,6 +109,7 @@ void reconciler::on_failed(replica_id id, const absl::Status& cause, time_point 
     end_life(*spot);
     return;
   }
+  owner->sleeps = false;  // Requests wait for a restart no longer than they do anywhere else.
   const auto wait = spot->restarts.after_death(milliseconds{spec.restart_backoff_ms()});
   end_life(*spot, now + wait);
   owner->health.set_restarts(owner->health.restarts() + 1);
@@ -124,6 +125,7 @@ reconciler::actions reconciler::step(time_point now) {
     serve_timers(each, now);
     roll(each, now);
     resize(each, now);
+    note_sleep(each, now);
     std::erase_if(each.slots, [this](const slot& spot) {
       return spot.stage == phase::vacant &&
              (stopping_ || spot.rank == standing::outgoing || spot.rank == standing::draining);
@@ -139,9 +141,11 @@ reconciler::actions reconciler::step(time_point now) {
 
 time_point reconciler::next_step() const {
   auto next = time_point::max();
-  for (const auto& [name, each] : nodes_)
+  for (const auto& [name, each] : nodes_) {
+    next = std::min(next, each.awake_at);
     for (const auto& spot : each.slots)
       next = std::min({next, spot.due, spot.obeys_signal});
+  }
   return next;
 }
 
@@ -182,6 +186,7 @@ reconciler::snapshot reconciler::view() const {
       *result.directory.add_health() = std::move(health);
     }
   }
+  add_sleeping_pools(result.directory);
   add_edges(result.directory);
   return result;
 }
@@ -231,7 +236,7 @@ void reconciler::end_life(slot& spot, time_point next_launch) {
 }
 
 void reconciler::retire(slot& spot, time_point now) {
-  if (spot.stage == phase::ready && spot.rank != standing::on_trial) {
+  if (spot.stage == phase::ready && spot.rank != standing::on_trial && spot.role() != pb::PLANNER) {
     log_life(spdlog::level::info, spot.record, "is draining");
     spot.due = now + milliseconds{spot.recipe->node().drain_timeout_ms()};
   } else {
@@ -297,7 +302,6 @@ void reconciler::resize(node& owner, time_point now) {
 }
 
 void reconciler::roll(node& owner, time_point now) {
-  const auto serves = [](const slot& spot) { return spot.rank == standing::current && spot.stage == phase::ready; };
   std::vector<slot*> outgoing;
   for (auto& spot : owner.slots) {
     if (spot.rank == standing::outgoing && spot.stage == phase::ready)
@@ -310,9 +314,9 @@ void reconciler::roll(node& owner, time_point now) {
   // Old replicas may be able to work only with one another, so one of each stays until every successor serves.
   const bool new_graph_serves = std::ranges::all_of(nodes_, [&](const auto& entry) {
     const node& other = entry.second;
-    return !other.changed || other.wanted == 0 || std::ranges::any_of(other.slots, serves);
+    return !other.changed || other.wanted == 0 || std::ranges::any_of(other.slots, &slot::serves);
   });
-  const std::size_t ready = std::ranges::count_if(owner.slots, serves);
+  const std::size_t ready = std::ranges::count_if(owner.slots, &slot::serves);
   for (const std::size_t kept = new_graph_serves ? 0 : 1;
        outgoing.size() > kept && ready + outgoing.size() > owner.wanted; outgoing.pop_back())
     retire(*outgoing.back(), now);

@@ -49,6 +49,10 @@ public:
   /// False if the node does not run here.
   bool scale(const std::string& name, std::uint32_t replicas);
 
+  /// Gives a ready worker to another node, under its id and with all that it holds, and changes both counts. It is
+  /// restarted as that node's from then on. A refusal changes nothing.
+  absl::Status reassign(const std::string& from, const std::string& to);
+
   /// Fails a trial that runs. From now on nothing is launched, and SIGTERM to a child is ignored.
   void stop();
 
@@ -71,6 +75,9 @@ public:
   bool is_alive(replica_id id) { return find(id).spot != nullptr; }
   bool only_gateways_live() const;
 
+  /// The one planner here that may act, or 0. During a reload there are two, and the other has an old or untried graph.
+  replica_id planner() const;
+
   /// Whether a replica here can give that model's weights to another.
   bool has_weights(const std::string& model) const;
 
@@ -91,6 +98,7 @@ private:
     time_point obeys_signal = time_point::max();
 
     pb::Role role() const { return recipe->node().role(); }
+    bool serves() const { return rank == standing::current && stage == phase::ready; }
   };
 
   struct node {
@@ -102,6 +110,8 @@ private:
     std::vector<pb::Edge> old_edges;  // If it is removed, its replicas need them to finish.
     std::list<slot> slots;
     pb::NodeHealth health;
+    bool sleeps = false;  // See `sleeping_pool`.
+    time_point awake_at = time_point::max();
   };
 
   struct place {
@@ -125,6 +135,8 @@ private:
   void roll(node& owner, time_point now);
   void launch(slot& spot, time_point now);
   void add_edges(pb::Directory& directory) const;
+  static void note_sleep(node& owner, time_point now);
+  void add_sleeping_pools(pb::Directory& directory) const;
 
   host_cores cores_;
   std::function<replica_id()> fresh_id_;
@@ -132,6 +144,7 @@ private:
   std::vector<pb::Edge> edges_;
   std::optional<host_plan> trial_;
   std::optional<absl::Status> outcome_;
+  bool is_planned_ = false;
   bool stopping_ = false;
   actions pending_;
 };

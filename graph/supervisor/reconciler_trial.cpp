@@ -122,6 +122,7 @@ void reconciler::commit() {
     }
   }
   edges_ = std::move(trial_->edges);
+  is_planned_ = trial_->is_planned;
   trial_.reset();
 }
 

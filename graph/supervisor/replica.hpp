@@ -7,9 +7,9 @@ namespace dynamo {
 
 /// Builds a replica in this process and starts its actor, which for a worker means loading the model. `events` gets
 /// `started` or `failed` before this returns, and later the whole record of a worker that was unfinished.
-/// `make_gateway` is used for the gateway alone.
+/// `make_resident` is used for a gateway or a planner.
 void start_replica(const actor_host::starter& start, const pb::Launch& launch, const actor_host::event_sink& events,
-                   const actor_host::node_factory& make_gateway = {});
+                   const actor_host::node_factory& make_resident = {});
 
 /// Sends the log to stderr, and takes SIGHUP back from UCX. Only the first call does anything.
 void prepare_process();

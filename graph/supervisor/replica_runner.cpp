@@ -23,11 +23,11 @@ replica_event failure(replica_id id, const absl::Status& cause, bool last) {
 
 }  // namespace
 
-replica_runner::replica_runner(std::unique_ptr<actor_host> host, pb::Network network, gateway_factory make_gateway,
+replica_runner::replica_runner(std::unique_ptr<actor_host> host, pb::Network network, resident_factory make_resident,
                                event_sink events)
     : host_{std::move(host)},
       network_{std::move(network)},
-      make_gateway_{std::move(make_gateway)},
+      make_resident_{std::move(make_resident)},
       events_{std::move(events)} {}
 
 replica_runner::~replica_runner() {
@@ -76,13 +76,13 @@ void replica_runner::start_loader(pb::Launch order) {
   const auto id = order.id();
   const auto tell = [this, line = line_](replica_event event) { line->call([&] { events_(std::move(event)); }); };
   const auto report = [id, tell](pb::ToSupervisor message) { tell({id, std::move(message)}); };
-  const auto make_gateway = [this, line = line_, name = order.node().name()](std::shared_ptr<node_context> context) {
+  const auto make_resident = [this, line = line_, order](std::shared_ptr<node_context> context) {
     absl::StatusOr<any_node> made = absl::UnavailableError("the server is shutting down");
-    line->call([&] { made = make_gateway_(name, std::move(context)); });
+    line->call([&] { made = make_resident_(order, std::move(context)); });
     return made;
   };
   std::packaged_task<void()> load{[=, start = host_->start_later(id, report), order = std::move(order)] {
-    start_replica(start, order, report, make_gateway);
+    start_replica(start, order, report, make_resident);
     tell({.from = id, .last = true});
   }};
   auto done = load.get_future();

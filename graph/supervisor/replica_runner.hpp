@@ -27,10 +27,11 @@ struct replica_event {
 class replica_runner {
 public:
   using event_sink = std::function<void(replica_event)>;
-  using gateway_factory = std::function<any_node(const std::string& node, std::shared_ptr<node_context>)>;
+  /// Makes a gateway or a planner, which work with objects of the main process.
+  using resident_factory = std::function<any_node(const pb::Launch&, std::shared_ptr<node_context>)>;
 
   /// `events` is called on any thread. Hand each event to `observe`.
-  replica_runner(std::unique_ptr<actor_host> host, pb::Network network, gateway_factory make_gateway,
+  replica_runner(std::unique_ptr<actor_host> host, pb::Network network, resident_factory make_resident,
                  event_sink events);
   replica_runner(const replica_runner&) = delete;
   replica_runner& operator=(const replica_runner&) = delete;
@@ -73,7 +74,7 @@ private:
 
   std::unique_ptr<actor_host> host_;
   pb::Network network_;
-  gateway_factory make_gateway_;
+  resident_factory make_resident_;
   event_sink events_;
   std::map<replica_id, child> children_;
   std::map<replica_id, loader> loaders_;

@@ -21,17 +21,24 @@ constexpr std::chrono::seconds listing_patience{1};
 
 absl::StatusOr<std::unique_ptr<supervisor>> supervisor::create(const cluster_options& cluster,
                                                                const pb::Network& network,
-                                                               replica_runner::gateway_factory make_gateway) {
+                                                               gateway_factory make_gateway) {
   DYNAMO_ASSIGN_OR_RETURN(auto host, actor_host::create(network));
   auto result = std::make_unique<supervisor>(network.host());
   auto* self = result.get();
+  self->self_ = host->describe();
   if (!cluster.discovery.empty()) {
     DYNAMO_RETURN_IF_ERROR(host->listen());
     const auto listener = [self](std::vector<pb::Host> others) { self->on_hosts(std::move(others)); };
     DYNAMO_ASSIGN_OR_RETURN(self->discovery_, join_cluster(cluster, listener));
     self->in_cluster_ = true;
   }
-  self->runner_.emplace(std::move(host), network, std::move(make_gateway), [self](replica_event event) {
+  const auto make_resident = [self, make_gateway = std::move(make_gateway)](const pb::Launch& launch,
+                                                                            std::shared_ptr<node_context> context) {
+    if (launch.node().role() == pb::PLANNER)
+      return self->make_planner(launch, std::move(context));
+    return make_gateway(launch.node().name(), std::move(context));
+  };
+  self->runner_.emplace(std::move(host), network, make_resident, [self](replica_event event) {
     const std::lock_guard lock{self->mutex_};
     self->events_.push_back(std::move(event));
     self->wake_.notify_one();
@@ -53,9 +60,7 @@ absl::Status supervisor::begin_trial(host_plan plan) {
     stepped_.wait_for(lock, listing_patience, [this] { return knows_hosts_; });
   mark_changed();
   tried_models_ = plan.models;
-  tried_nodes_.clear();
-  for (const auto& edge : plan.edges)
-    tried_nodes_.insert({edge.from(), edge.to()});
+  tried_nodes_ = plan.names;
   return wanted_.begin_trial(std::move(plan));
 }
 
@@ -84,13 +89,17 @@ absl::Status supervisor::scale(const std::string& node, std::uint32_t replicas) 
   const std::lock_guard lock{mutex_};
   if (!wanted_.scale(node, replicas) && !cluster_.runs(node))
     return make_error(absl::StatusCode::kFailedPrecondition, "no host is known to run the node '{}'", node);
+  give_order(node, replicas);
+  return absl::OkStatus();
+}
+
+void supervisor::give_order(const std::string& node, std::uint32_t replicas, const cluster_view::shares& by_host) {
   if (in_cluster_) {
     const auto since_epoch = std::chrono::system_clock::now().time_since_epoch();
-    cluster_.order(node, replicas, random_id(), since_epoch / std::chrono::microseconds{1});
+    cluster_.order(node, replicas, random_id(), since_epoch / std::chrono::microseconds{1}, by_host);
     ordered_ = true;
   }
   mark_changed();
-  return absl::OkStatus();
 }
 
 std::map<std::string, std::uint32_t> supervisor::counts() {
@@ -213,8 +222,12 @@ void supervisor::reconcile(std::unique_lock<std::mutex>& lock, time_point now) {
 
 void supervisor::on_hosts(std::vector<pb::Host> others) {
   const std::lock_guard lock{mutex_};
-  for (const auto& order : cluster_.update(std::move(others)))
-    wanted_.scale(order.node(), std::min(order.replicas(), graph_file::max_replicas));
+  for (const auto& order : cluster_.update(std::move(others))) {
+    const auto share = order.shares().find(self_.id());
+    if (share != order.shares().end() || order.shares().empty())
+      wanted_.scale(order.node(),
+                    std::min(order.shares().empty() ? order.replicas() : share->second, graph_file::max_replicas));
+  }
   knows_hosts_ = true;
   stepped_.notify_all();
   log_mismatches();

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <condition_variable>
+#include <functional>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -21,9 +22,11 @@ namespace dynamo {
 /// `reconciler`, and that one's decisions to the `replica_runner` and to etcd. Thread-safe.
 class supervisor {
 public:
+  using gateway_factory = std::function<any_node(const std::string& node, std::shared_ptr<node_context>)>;
+
   /// It runs nothing until a graph is tried. In a cluster, `network` has this process's link timeout.
   static absl::StatusOr<std::unique_ptr<supervisor>> create(const cluster_options& cluster, const pb::Network& network,
-                                                            replica_runner::gateway_factory make_gateway);
+                                                            gateway_factory make_gateway);
 
   explicit supervisor(std::string address);
   supervisor(const supervisor&) = delete;
@@ -50,6 +53,10 @@ public:
   void finish_stop();
 
 private:
+  class planner_fleet;
+
+  any_node make_planner(const pb::Launch& launch, std::shared_ptr<node_context> context);
+  void give_order(const std::string& node, std::uint32_t replicas, const cluster_view::shares& by_host = {});
   void run();
   void handle(const replica_event& event, time_point now);
   void reconcile(std::unique_lock<std::mutex>& lock, time_point now);
@@ -58,6 +65,7 @@ private:
   void mark_changed();
 
   const std::string address_;
+  pb::Process self_;  // Its id and its age, set before any thread starts.
 
   std::mutex mutex_;
   std::condition_variable wake_;     // For the thread.
@@ -73,7 +81,7 @@ private:
   bool knows_hosts_ = false;
   bool finished_ = false;
 
-  // The rest belongs to the thread.
+  // The rest belongs to the thread, but a planner asks `discovery_` whether it may act, until `finished_`.
   std::optional<replica_runner> runner_;
   std::unique_ptr<discovery> discovery_;
   std::string published_;
