@@ -96,7 +96,12 @@ void forecast::add(double rate) {
 
   const auto run = since_last_jump(samples_);
   auto fit = line_through(run);
-  variance_ = run.size() < shortest_trend ? noise_of(run) : variance_around(fit, run);
+  if (run.size() >= shortest_trend) {
+    variance_ = variance_around(fit, run);
+    dispersion_ = fit.mean > 0 ? std::optional{variance_ / fit.mean} : std::nullopt;
+  } else {
+    variance_ = dispersion_ ? *dispersion_ * fit.mean : noise_of(run);
+  }
   if (fit.gain > 0)
     fit.slope *= std::max(1 - trend_evidence * variance_ / fit.gain, 0.0);
   span_ = static_cast<double>(run.size());

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <vector>
 
 namespace dynamo {
@@ -24,6 +25,7 @@ private:
   double trend_ = 0;  // For each second. Shrunk by as much as noise explains.
   double span_ = 0;   // The seconds that the line rests on.
   double variance_ = 0;
+  std::optional<double> dispersion_;  // The variance over the mean, which is taken to outlast a jump.
 };
 
 }  // namespace dynamo
