@@ -1,5 +1,9 @@
 #include "graph/cli/simulate.hpp"
 
+#include <absl/strings/ascii.h>
+#include <absl/strings/str_replace.h>
+
+#include <algorithm>
 #include <utility>
 
 #include "graph/cli/console.hpp"
@@ -62,6 +66,33 @@ absl::Status play(const pb::GraphSpec& graph, const sim::trace& load, bool finds
   return absl::OkStatus();
 }
 
+std::string shell_word(const std::string& text) {
+  const auto is_plain = [](char c) {
+    return absl::ascii_isalnum(static_cast<unsigned char>(c)) ||
+           std::string_view{"_-+=./,:@"}.find(c) != std::string_view::npos;
+  };
+  return !text.empty() && std::ranges::all_of(text, is_plain)
+             ? text
+             : "'" + absl::StrReplaceAll(text, {{"'", R"('\'')"}}) + "'";
+}
+
+/// Without the flags that only choose the output.
+std::string command_of(const arguments& given) {
+  std::string command = "dynamo-run simulate";
+  for (const auto& operand : given.operands)
+    command += " " + shell_word(operand);
+  const auto add = [&](const std::string& words) { command += " \\\n  " + words; };
+  for (const auto& [flag, value] : given.values) {
+    if (flag == "--find-capacity")
+      add(flag);
+    else if (flag != "--json" && flag != "--report")
+      add(flag + (flag.starts_with("--") ? " " : "=") + shell_word(value));
+  }
+  for (const auto& text : given.sets)
+    add("--set " + shell_word(text));
+  return command;
+}
+
 absl::Status run_simulate(const arguments& given) {
   report::simulation result;
   DYNAMO_ASSIGN_OR_RETURN(result.options, read_run_options(given));
@@ -72,12 +103,7 @@ absl::Status run_simulate(const arguments& given) {
   DYNAMO_RETURN_IF_ERROR(play(graph, load, given.find("--find-capacity") != nullptr, result));
   result.summary = sim::summarize(result.run.requests);
   result.graph = given.operands.empty() ? "a generated graph" : given.operands.front();
-  for (const auto& [flag, value] : given.values) {
-    if (flag.starts_with("--") && flag != "--json" && flag != "--report")
-      result.flags.push_back(value.empty() ? flag : fmt::format("{} {}", flag, value));
-  }
-  for (const auto& text : given.sets)
-    result.flags.push_back("--set " + text);
+  result.command = command_of(given);
   // Neither output is lost because the other cannot be written.
   auto status = page ? write_output_file(*page, report::as_html(result)) : absl::OkStatus();
   status.Update(print(given.find("--json") != nullptr ? report::as_json(result) : report::as_text(result)));

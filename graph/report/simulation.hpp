@@ -18,9 +18,9 @@ struct capacity_search {
 };
 
 struct simulation {
-  std::string graph;               ///< As the user named it.
-  std::vector<std::string> flags;  ///< Those that shaped the run, with their values.
-  sim::run_options options;        ///< Of `run`.
+  std::string graph;         ///< As the user named it.
+  std::string command;       ///< That repeats the run.
+  sim::run_options options;  ///< Of `run`.
   sim::run_result run;
   sim::summary summary;
   std::optional<capacity_search> capacity;

@@ -271,10 +271,7 @@ std::string as_html(const simulation& result) {
   add_lists(out, run);
 
   out.heading("Command");
-  auto command = "dynamo-run simulate " + result.graph;
-  for (const auto& flag : result.flags)
-    command += "\n  " + flag;
-  out.code(command);
+  out.code(result.command);
   return out.html();
 }
 

@@ -4,13 +4,14 @@ import gzip
 import json
 import os
 import resource
+import shlex
 import signal
 import subprocess
 import time
 import xml.etree.ElementTree as ET
 
 import pytest
-from harness import DYNAMO_RUN, PATIENCE_S, ROOT, Server, eventually, settings
+from harness import AGGREGATED, DYNAMO_RUN, PATIENCE_S, ROOT, Server, eventually, settings
 
 GRAPH = ROOT / "configs/sim-h200-llama8b.yaml"
 LOAD = ["--requests", 200, "--isl", 3000, "--osl", 20, "--spread", 0.5]
@@ -105,6 +106,13 @@ def test_the_report_is_one_page_in_which_names_stay_text(tmp_path):
     drawn = {plot.get("aria-label") for plot in html.iter("svg") if plot.find("*[@class='line c0']") is not None}
     assert drawn >= {"Time to first token", "Load", "Attainment", "Hit rate", "Replicas", "Queue"}
     assert "simulated" in html.findtext("body/p")
+    assert shlex.split(html.findtext("body/pre"))[:3] == ["dynamo-run", "simulate", str(graph)]
+
+
+def test_a_real_worker_that_has_no_profile_draws_a_warning(real_model):
+    load = ["--requests", 3, "--isl", 50, "--osl", 5]
+    assert "Warning: the timing of 'decode' is a guess" in run(AGGREGATED, *load)[1]
+    assert "Warning" not in run(GRAPH, *load)[1]
 
 
 def test_a_report_overwrites_no_input_and_is_checked_before_the_run(tmp_path):
