@@ -190,13 +190,12 @@ std::vector<tile> headline(const simulation& result) {
   const auto latency = [](const char* name, const sim::percentiles& ms) {
     return ms.max > 0 ? tile{name, time_text(ms.p50 / 1000), "p99 " + time_text(ms.p99 / 1000)} : tile{name, "none"};
   };
-  std::vector<tile> tiles{
-      {"Attainment", percent_text(sum.attainment), figure(sum.starved) + " starved"},
-      {"Requests", figure(sum.requests), fmt::format("{} refused, {} failed", figure(sum.refused), figure(sum.failed))},
-      latency("Median TTFT", sum.ttft_ms),
-      latency("Median ITL", sum.itl_ms),
-      {"Hit rate", percent_text(sum.hit_rate), "of prompt tokens"},
-      {"GPU-seconds", figure(result.run.gpu_seconds), "in " + time_text(result.run.seconds)}};
+  std::vector<tile> tiles{{"Attainment", percent_text(sum.attainment), figure(sum.starved) + " starved"},
+                          {"Requests", figure(sum.requests), figure(sum.refused + sum.failed) + " not served"},
+                          latency("Median TTFT", sum.ttft_ms),
+                          latency("Median ITL", sum.itl_ms),
+                          {"Hit rate", percent_text(sum.hit_rate), "of prompt tokens"},
+                          {"GPU-seconds", figure(result.run.gpu_seconds), "in " + time_text(result.run.seconds)}};
   if (const auto& found = result.capacity; found && found->speedup > 0 && !found->is_unbounded)
     tiles.insert(tiles.begin(), {"Capacity", fmt::format("{}x", found->speedup),
                                  figure(requests_a_second(result.run)) + " requests/s"});

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <numbers>
+#include <queue>
 #include <random>
 
 #include "base/scramble.hpp"
@@ -12,6 +13,7 @@ namespace dynamo::sim {
 namespace {
 
 constexpr std::uint32_t synthetic_piece_tokens = 16;
+constexpr double turn_gap_deviation = 0.5;
 
 absl::Status check_size(double requests, double pieces, double seconds) {
   if (requests > max_trace_requests)
@@ -48,6 +50,32 @@ double phase_at(double area, double depth) {
   return phase;
 }
 
+/// One that has a turn to come.
+struct conversation {
+  double arrival = 0;
+  std::uint64_t number = 0;
+  std::uint64_t prefix = 0;
+  double history_tokens = 0;
+  std::uint32_t turns_left = 0;
+
+  bool operator<(const conversation& other) const {
+    return std::pair{arrival, number} > std::pair{other.arrival, other.number};
+  }
+};
+
+/// All but its pieces.
+trace_request take_turn(const synthetic_load& load, conversation& talk, std::mt19937_64& random) {
+  const double added = load.input_tokens - load.prefix_tokens;
+  talk.history_tokens += added > 0 ? draw_length(random, added, load.spread) : 0;
+  trace_request request{
+      .arrival = talk.arrival,
+      .input_tokens = static_cast<std::uint32_t>(std::clamp<double>(talk.history_tokens, 1, max_trace_tokens)),
+      .output_tokens = static_cast<std::uint32_t>(draw_length(random, load.output_tokens, load.spread))};
+  talk.history_tokens += request.output_tokens;
+  --talk.turns_left;
+  return request;
+}
+
 }  // namespace
 
 absl::StatusOr<trace> synthesize(const synthetic_load& load) {
@@ -57,39 +85,45 @@ absl::StatusOr<trace> synthesize(const synthetic_load& load) {
     return invalid("a prefix of {} tokens does not fit in a prompt of {}", load.prefix_tokens, load.input_tokens);
   const double shared = load.turns == 1 ? load.prefix_tokens : load.input_tokens;
   DYNAMO_RETURN_IF_ERROR(check_size(load.requests, load.requests * shared / synthetic_piece_tokens, 0));
+  // Conversations begin before the load does, so that it has its full rate and its mix of turns from the start.
+  const double lead_seconds = 2 * (load.turns - 1) * load.turn_seconds;
+  if (lead_seconds * load.rate > max_trace_requests)
+    return invalid("too many conversations would be open at once; lower the rate, the turns or the time between them");
   // Apart, so that a change to the lengths leaves the times as they were.
   std::mt19937_64 times{load.seed};
   std::mt19937_64 contents{scramble(load.seed + 1)};
+  std::priority_queue<conversation> open;
+  const auto begin = [&](double arrival, std::uint64_t number) {
+    open.push({arrival, number, contents() % load.prefixes, static_cast<double>(load.prefix_tokens), load.turns});
+  };
+  begin(-lead_seconds, 0);
   trace result{.piece_tokens = synthetic_piece_tokens};
   result.requests.reserve(load.requests);
-  double start = 0;
   double pieces = 0;
-  for (std::uint64_t conversation = 0; result.requests.size() < load.requests; ++conversation) {
-    const std::uint64_t prefix = contents() % load.prefixes;
-    double arrival = start;
-    double history = load.prefix_tokens;
-    for (std::uint32_t turn = 0; turn < load.turns && result.requests.size() < load.requests; ++turn) {
-      const double added = load.input_tokens - load.prefix_tokens;
-      history += added > 0 ? draw_length(contents, added, load.spread) : 0;
-      trace_request request{
-          .arrival = arrival,
-          .input_tokens = static_cast<std::uint32_t>(std::clamp<double>(history, 1, max_trace_tokens)),
-          .output_tokens = static_cast<std::uint32_t>(draw_length(contents, load.output_tokens, load.spread))};
-      const auto count = (load.turns == 1 ? load.prefix_tokens : request.input_tokens) / synthetic_piece_tokens;
-      pieces += count;
-      DYNAMO_RETURN_IF_ERROR(check_size(0, pieces, arrival));
-      request.pieces.resize(count);
-      for (std::uint32_t at = 0; at < count; ++at) {
-        const auto owner = at < load.prefix_tokens / synthetic_piece_tokens ? prefix : load.prefixes + conversation;
-        request.pieces[at] = owner << 24U | at;
-      }
-      history += request.output_tokens;
-      arrival += load.turn_seconds * draw_gap(times, 0.5);
-      result.requests.push_back(std::move(request));
+  while (result.requests.size() < load.requests) {
+    auto talk = open.top();
+    open.pop();
+    if (talk.turns_left == load.turns)
+      begin(talk.arrival + load.turns / load.rate * draw_gap(times, load.burstiness), talk.number + 1);
+    auto request = take_turn(load, talk, contents);
+    if (talk.turns_left > 0) {
+      talk.arrival += load.turn_seconds * draw_gap(times, turn_gap_deviation);
+      open.push(talk);
     }
-    start += load.turns / load.rate * draw_gap(times, load.burstiness);
+    if (request.arrival < 0)
+      continue;
+    const auto count = (load.turns == 1 ? load.prefix_tokens : request.input_tokens) / synthetic_piece_tokens;
+    pieces += count;
+    DYNAMO_RETURN_IF_ERROR(check_size(0, pieces, request.arrival));
+    request.pieces.resize(count);
+    for (std::uint32_t at = 0; at < count; ++at) {
+      const auto owner = at < load.prefix_tokens / synthetic_piece_tokens ? talk.prefix : load.prefixes + talk.number;
+      request.pieces[at] = owner << 24U | at;
+    }
+    result.requests.push_back(std::move(request));
   }
-  std::ranges::stable_sort(result.requests, {}, &trace_request::arrival);
+  for (const double first = result.requests.front().arrival; auto& request : result.requests)
+    request.arrival -= first;
   return result;
 }
 

@@ -52,15 +52,24 @@ TEST_CASE("a synthetic load depends on its seed alone") {
 
 TEST_CASE("a synthetic conversation shares a prefix with others, and its history with itself") {
   const auto load = must(synthesize(
-      {.requests = 300, .input_tokens = 96, .output_tokens = 32, .prefix_tokens = 64, .prefixes = 4, .turns = 3}));
+      {.requests = 6000, .input_tokens = 96, .output_tokens = 32, .prefix_tokens = 64, .prefixes = 4, .turns = 3}));
   std::set<std::uint64_t> seen;
+  std::set<std::uint64_t> starts;
   for (const auto& request : load.requests) {
     const auto known = std::ranges::count_if(request.pieces, [&](auto id) { return !seen.insert(id).second; });
-    const auto tokens = static_cast<std::uint32_t>(known) * load.piece_tokens;
-    CHECK(std::set{96U, 160U, 224U}.contains(request.input_tokens));
-    CHECK((request.input_tokens == 96 ? tokens == 0 || tokens == 64 : tokens == request.input_tokens - 64));
+    starts.insert(request.pieces[0]);
+    REQUIRE(std::set{96U, 160U, 224U}.contains(request.input_tokens));
+    // Before that, a conversation's last turn may lie before the start.
+    if (request.arrival > 200)
+      CHECK(known * load.piece_tokens == std::max(64U, request.input_tokens - 64));
   }
-  CHECK(seen.size() * load.piece_tokens == 4 * 64 + 100 * (224 - 64));
+  CHECK(starts.size() == 4);
+  CHECK(load.requests.front().arrival == 0);
+  CHECK(std::ranges::is_sorted(load.requests, {}, &trace_request::arrival));
+}
+
+TEST_CASE("a load that is shorter than its conversations has its full rate") {
+  CHECK(mean_rate(must(synthesize({.requests = 4000, .rate = 200, .input_tokens = 16, .turns = 4}))) == about(200));
 }
 
 TEST_CASE("a day keeps a load's mean rate, swings as asked, and never repeats a prefix") {
@@ -82,6 +91,7 @@ TEST_CASE("a load that is too large to hold is refused before it is made") {
   CHECK(fails_with(synthesize({.requests = 4'000'000'000}).status(), "the limit is"));
   CHECK(
       fails_with(synthesize({.requests = 1'000'000, .input_tokens = 1'000'000, .turns = 2}).status(), "shared blocks"));
+  CHECK(fails_with(synthesize({.rate = 1e6, .turns = 100}).status(), "open at once"));
   CHECK(fails_with(synthesize({.rate = 1e-9}).status(), "366 days"));
   CHECK(fails_with(shape_into_day(must(synthesize({.rate = 1e5})), 5).status(), "the limit is"));
   CHECK(fails_with(shape_into_day(must(synthesize({.requests = 1})), 5).status(), "all come at once"));

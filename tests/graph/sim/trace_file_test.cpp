@@ -92,8 +92,7 @@ TEST_CASE("a trace reads the same in every encoding and with every line end") {
 TEST_CASE("a trace's CSV may be quoted, reordered, widened and separated in any usual way") {
   for (const auto* content : {
            "GeneratedTokens,Note,timestamp, Context Tokens\n5,\"a, \"\"b\"\"\nc\",0,10\n6,,1.5, 20\n",
-           "#TYPE "
-           "Object\n\"TIMESTAMP\",\"ContextTokens\",\"GeneratedTokens\"\n\"0\",\"10\",\"5\"\n\"1.5\",\"20\",\"6\"",
+           "#TYPE Object\n\"TIMESTAMP\",ContextTokens,\"GeneratedTokens\"\n\"0\",\"10\",\"5\"\n\"1.5\",20,\"6\"",
            "sep=;\nTIMESTAMP;ContextTokens;GeneratedTokens\n0,0;10;5\n1,5;20;6\n;;\n",
            "\tTIMESTAMP\tContextTokens\tGeneratedTokens\n0\t0\t10.0\t5.0\n1\t1.5\t2e1\t6.0\n",
            "TIMESTAMP,ContextTokens,GeneratedTokens\n1.5,20,6,\nTIMESTAMP,ContextTokens,GeneratedTokens\n0,10,5\n",
