@@ -109,6 +109,16 @@ def test_the_report_is_one_page_in_which_names_stay_text(tmp_path):
     assert shlex.split(html.findtext("body/pre"))[:3] == ["dynamo-run", "simulate", str(graph)]
 
 
+def test_a_planners_decisions_are_listed_with_their_reasons(tmp_path):
+    graph, page = tmp_path / "graph.yaml", tmp_path / "report.html"
+    graph.write_text(GRAPH.read_text().replace("nodes:\n", "nodes:\n  planner: { kind: planner }\n"))
+    result = simulate(graph, "--rate", 0.1, "--requests", 200, "--osl", 5, "--report", page)
+    first = result["decisions"][0]
+    assert (first["node"], first["before"]) == ("decode", 8)
+    assert result["pools"][0]["least_ready"] <= first["after"] < result["pools"][0]["most_ready"] == 8
+    assert first["reason"] in [cell.text for cell in ET.fromstring(page.read_text()).iter("td")]
+
+
 def test_a_real_worker_that_has_no_profile_draws_a_warning(real_model):
     load = ["--requests", 3, "--isl", 50, "--osl", 5]
     assert "Warning: the timing of 'decode' is a guess" in run(AGGREGATED, *load)[1]
