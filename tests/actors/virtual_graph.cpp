@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "actors/router/router.hpp"
+#include "actors/sleeping_pool.hpp"
 #include "actors/stage/stage_node.hpp"
 #include "actors/worker/worker.hpp"
 #include "engine/echo_executor.hpp"
@@ -254,6 +255,13 @@ void virtual_graph::refresh(replica& self) const {
     awaited.set_node(pb::Role_Name(role));
     awaited.set_role(role);
   }
+  if (sleeping_) {
+    pb::NodeSpec pool;
+    pool.set_name("DECODE");
+    pool.set_role(pb::DECODE);
+    *members.add_expected() = sleeping_pool(pool);
+    members.add_expected()->set_role(pb::PLANNER);
+  }
   self.members = topology{std::move(members)};
   std::visit([](const auto& logic) { logic->on_topology(); }, self.logic);
 }
@@ -313,6 +321,11 @@ void virtual_graph::set_expected(pb::Role role, bool expected) {
   refresh_all();
 }
 
+void virtual_graph::set_sleeping(bool sleeping) {
+  sleeping_ = sleeping;
+  refresh_all();
+}
+
 const outcome& virtual_graph::submit(sequence_id id, const std::vector<token_id>& prompt) {
   return submit(make_sequence(id, prompt, static_cast<int>(prompt.size()) + 1));
 }
@@ -357,6 +370,13 @@ void virtual_graph::kill(replica_id id) {
 
 void virtual_graph::drain(replica_id id) {
   set_state(id, pb::Replica::DRAINING);
+}
+
+void virtual_graph::switch_role(replica_id id) {
+  auto& record = replicas_.at(id)->record;
+  record.set_role(record.role() == pb::DECODE ? pb::PREFILL : pb::DECODE);
+  record.set_node(pb::Role_Name(record.role()));
+  set_state(id, record.state());
 }
 
 void virtual_graph::set_frozen(replica_id id, bool frozen) {

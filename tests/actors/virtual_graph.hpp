@@ -64,10 +64,14 @@ public:
   void set_frozen(replica_id id, bool frozen);
   /// It leaves once it reports that it has drained.
   void drain(replica_id id);
+  /// Moves a worker to the node of the other role.
+  void switch_role(replica_id id);
   /// Breaking a link loses the latest of what was on it.
   void set_linked(replica_id a, replica_id b, bool linked);
   /// Whether gateways are told that a replica of this role is on its way.
   void set_expected(pb::Role role, bool expected);
+  /// Whether they are told that the decode node is a `sleeping_pool`, and that a planner is on its way.
+  void set_sleeping(bool sleeping);
 
   /// Runs one event that is due, if there is one.
   bool step();
@@ -114,6 +118,7 @@ private:
   std::map<std::pair<replica_id, replica_id>, link> links_;
   std::vector<pb::Edge> edges_;  // Empty until `start`.
   std::set<pb::Role> expected_;
+  bool sleeping_ = false;
   bool linking_ = true;
   time_point now_;
   sequence_id last_id_ = 1000000;

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "actors/sleeping_pool.hpp"
 #include "graph/api/access.hpp"
 #include "graph/supervisor/reconciler.hpp"
 #include "support/environment.hpp"
@@ -151,6 +152,11 @@ public:
       if (each.node() == node)
         return each;
     return {};
+  }
+
+  bool sleeps(std::string_view node) const {
+    return std::ranges::any_of(view.directory.expected(),
+                               [&](const pb::Replica& each) { return each.node() == node && is_sleeping_pool(each); });
   }
 
   bool has_edge(std::string_view from, std::string_view to) const {
