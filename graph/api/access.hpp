@@ -19,6 +19,13 @@ struct api_access {
 
   static absl::Status can_chat(const server& running);
 
+  /// The first gateway, below its tokenizer.
+  struct token_side {
+    std::shared_ptr<dispatcher> graph;
+    int context_tokens = 0;  ///< Of the first model.
+  };
+  static absl::StatusOr<token_side> token_side_of(const server& running);
+
   /// `graph` is the dispatcher behind `text_side`; the generation keeps it alive.
   static generation generate(const frontend& text_side, std::shared_ptr<dispatcher> graph, const request& what);
 };

@@ -281,6 +281,12 @@ absl::Status api_access::can_chat(const server& running) {
   return text_side->can_chat();
 }
 
+absl::StatusOr<api_access::token_side> api_access::token_side_of(const server& running) {
+  const auto& gateway = running.state_->first_gateway();
+  DYNAMO_ASSIGN_OR_RETURN(const auto text_side, gateway.text_side(""));
+  return token_side{gateway.node(), static_cast<int>(text_side->context_tokens())};
+}
+
 void init(int argc, char** argv) {
   if (argc > 1 && argv[1] == child_flag)
     run_child();

@@ -34,6 +34,9 @@ struct arguments {
 /// Refuses unknown flags and those that lack a value. It reads no file.
 absl::StatusOr<arguments> sort_arguments(std::span<const std::string> words);
 
+/// Whether an operand is a graph file, rather than a model.
+bool names_graph_file(const std::string& word);
+
 /// The graph that the operands name, with the flags applied.
 absl::StatusOr<graph_file::description> read_graph(const arguments& given, const cluster_options& cluster = {});
 

@@ -18,14 +18,6 @@ using graph_file::is_among;
 using graph_file::printable;
 using graph_file::quote;
 
-bool names_graph_file(const std::string& word) {
-  std::error_code ignored;
-  const auto path = graph_file::expand_home(word);
-  return is_among(path.extension().string(), {".yaml", ".yml"}) ||
-         (!is_among(path.extension().string(), {".gguf", ".safetensors"}) && fs::exists(path, ignored) &&
-          !fs::is_directory(path, ignored));
-}
-
 /// What is left beside `check`, `in=` and `out=` is one graph file or one model.
 absl::Status check_operands(const arguments& given) {
   for (const auto& word : given.operands) {
@@ -188,6 +180,14 @@ absl::Status read_input_options(const arguments& given, invocation& result) {
 }
 
 }  // namespace
+
+bool names_graph_file(const std::string& word) {
+  std::error_code ignored;
+  const auto path = graph_file::expand_home(word);
+  return is_among(path.extension().string(), {".yaml", ".yml"}) ||
+         (!is_among(path.extension().string(), {".gguf", ".safetensors"}) && fs::exists(path, ignored) &&
+          !fs::is_directory(path, ignored));
+}
 
 absl::StatusOr<description> read_graph(const arguments& given, const cluster_options& cluster) {
   DYNAMO_ASSIGN_OR_RETURN(auto graph, choose_graph(given));

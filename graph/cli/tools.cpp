@@ -1,11 +1,12 @@
 #include "graph/cli/tools.hpp"
 
+#include "graph/cli/profile.hpp"
 #include "graph/cli/simulate.hpp"
 
 namespace dynamo::cli {
 
 std::span<const tool> tools() {
-  static const std::vector<tool> all{simulate_tool()};
+  static const std::vector<tool> all{simulate_tool(), profile_tool()};
   return all;
 }
 

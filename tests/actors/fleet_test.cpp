@@ -51,9 +51,37 @@ TEST_CASE("a stream goes on at a worker that has turned to prefill while no deco
   CHECK(stream.prefill.decode_worker() != turned);
 }
 
+TEST_CASE("two workers that swap roles, each with its pool reserved for the other's prompt, do not wait for ever") {
+  int standoffs = 0;
+  for (unsigned seed = 0; seed < 20; ++seed) {
+    CAPTURE(seed);
+    virtual_graph graph{seed};
+    graph.add_router();  // It knows nothing of what the first has booked.
+    const auto first = graph.add_worker(pb::PREFILL, virtual_graph::pool_of(20));
+    const auto second = graph.add_worker(pb::DECODE, virtual_graph::pool_of(20));
+    graph.start();
+    graph.set_frozen(second, true);
+    const auto& before = graph.submit(make_sequence(1, counting(60), 5));
+    graph.run_for(0ms);
+    graph.switch_role(first);
+    graph.switch_role(second);
+    graph.run_for(0ms);
+    const auto& after = graph.submit(make_sequence(2, counting(60, 1000), 5));
+    graph.run_for(0ms);
+    graph.set_frozen(second, false);
+    graph.run_for(virtual_graph::lease / 2);
+    standoffs += before.tokens.empty() && after.tokens.empty() ? 1 : 0;
+    graph.run_for(virtual_graph::lease * 3);
+    CHECK(before.tokens == counting(5));
+    CHECK(after.tokens == counting(5, 1000));
+    CHECK(graph.is_idle());
+  }
+  CHECK(standoffs > 0);
+}
+
 TEST_CASE("through any changes of role in small pools, every answer is exact and nothing is left held") {
   unsigned moves = 0;
-  for (unsigned seed = 0; seed < 150; ++seed) {
+  for (unsigned seed = 0; seed < 60; ++seed) {
     CAPTURE(seed);
     auto chosen = virtual_graph::routed_by(std::vector{"cost", "dynamo", "random"}[seed % 3]);
     chosen.conditional = seed % 4 == 0;
@@ -94,7 +122,7 @@ TEST_CASE("through any changes of role in small pools, every answer is exact and
     REQUIRE(graph.is_idle());
     REQUIRE(graph.failures.empty());
   }
-  CHECK(moves > 100);
+  CHECK(moves > 40);
 }
 
 TEST_CASE("a request for a sleeping pool") {

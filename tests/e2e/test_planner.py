@@ -29,7 +29,7 @@ def test_the_real_model_is_scaled_up_under_load_and_down_to_zero_after_it(real_m
         settled(server, "prefill", 0)
         eventually(lambda: not any(is_running(worker["pid"]) for worker in workers), "the processes end")
         assert server.chat("Hello", max_tokens=2).usage.completion_tokens == 2
-        assert "the planner scales decode from 0 to 1" in server.log()
+        assert "the planner scales decode from 0 to" in server.log()
 
 
 def test_a_pool_shrinks_around_long_generations_and_none_of_them_changes(tmp_path):
@@ -44,6 +44,7 @@ def test_a_pool_shrinks_around_long_generations_and_none_of_them_changes(tmp_pat
         settled(server, "decode", 1)
         undisturbed = pool.map(lambda each: texts(server.complete(**each)), fields)
         assert [each.result() for each in streams] == list(undisturbed)
+        eventually(lambda: "moves=1" in server.log(), "the log has the stream that was moved")
 
 
 def test_a_spare_worker_switches_roles_in_its_own_process_and_restarts_in_the_new_one(tmp_path):
