@@ -58,7 +58,9 @@ absl::StatusOr<model_name> parse_name(const std::string& text) {
 
 /// The first file that the cache lacks and the model cannot do without.
 std::optional<std::string> first_missing(const model_cache& cache, const std::string& commit, model_parts parts) {
-  std::vector<std::string> files{config_file, tokenizer_file};
+  std::vector<std::string> files{config_file};
+  if (parts != model_parts::config_only)
+    files.emplace_back(tokenizer_file);
   if (parts == model_parts::everything && !cache.has(commit, weights_file)) {
     const auto shards = cache.shards(commit, index_file).value_or(std::vector<std::string>{weights_file});
     files.insert(files.end(), shards.begin(), shards.end());
@@ -84,6 +86,10 @@ public:
   /// looks usable.
   absl::StatusOr<std::string> run(model_parts parts) {
     DYNAMO_RETURN_IF_ERROR(choose_commit());
+    if (parts == model_parts::config_only) {
+      DYNAMO_RETURN_IF_ERROR(fetch(config_file));
+      return commit_;
+    }
     for (const auto* file : optional_files)
       DYNAMO_RETURN_IF_ERROR(fetch_if_present(file).status());
     DYNAMO_RETURN_IF_ERROR(fetch(config_file));
@@ -164,7 +170,7 @@ absl::StatusOr<std::string> find_or_fetch(const model_name& name, model_parts pa
                       options.cache.string(), *missing, name.repository, name.revision);
   if (missing)
     return snapshot_fetcher{options, name, cache}.run(parts);
-  if (options.offline || optional_files_settled(cache, *cached))
+  if (options.offline || parts == model_parts::config_only || optional_files_settled(cache, *cached))
     return *cached;
 
   // Another tool left a snapshot that can run but may lack, say, its chat template. That is worth one brief try.

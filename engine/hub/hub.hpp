@@ -14,6 +14,8 @@ struct model_source {
 };
 
 enum class model_parts {
+  /// Just config.json.
+  config_only,
   /// Configuration, tokenizer and chat templates, without weights.
   text_only,
   everything,

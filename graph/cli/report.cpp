@@ -1,12 +1,10 @@
 #include "graph/cli/report.hpp"
 
-#include <absl/strings/ascii.h>
-#include <absl/strings/str_replace.h>
-
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
 #include "base/json.hpp"
+#include "base/shell.hpp"
 
 namespace dynamo::cli {
 namespace {
@@ -60,11 +58,6 @@ json json_of(const graph_file::value& content) {
   if (content.type == graph_file::value_type::boolean)
     return content.number != 0;
   return content.text;
-}
-
-std::string shell_word(const std::string& text) {
-  const auto is_plain = [](unsigned char c) { return absl::ascii_isalnum(c) || c == '/' || c == ':' || c == '.'; };
-  return std::ranges::all_of(text, is_plain) ? text : "'" + absl::StrReplaceAll(text, {{"'", R"('\'')"}}) + "'";
 }
 
 }  // namespace

@@ -32,6 +32,8 @@ absl::StatusOr<sim::run_options> read_run_options(const arguments& given) {
   flag_reader flags{given};
   if (flags.has("--search-from") && !flags.has("--find-capacity"))
     return invalid("--search-from needs --find-capacity");
+  if (flags.has("--ramp") && !flags.has("--clients"))
+    return invalid("--ramp needs --clients");
   flags.exclude("--speedup", "--find-capacity", "the search chooses it, starting at --search-from");
   for (const auto* flag : {"--speedup", "--find-capacity", "--rate", "--day"})
     flags.exclude(flag, "--clients", "clients ignore the times of arrival");
@@ -40,6 +42,7 @@ absl::StatusOr<sim::run_options> read_run_options(const arguments& given) {
   flags.number("--search-from", min_speedup, max_speedup, options.speedup);
   flags.count("--copies", 1, 100'000, options.copies);
   flags.count("--clients", 1, 1'000'000, options.clients);
+  flags.seconds("--ramp", "0s", "24h", options.ramp);
   flags.seconds("--kill-every", "100ms", "8760h", options.kill_every);
   flags.seconds("--hang-every", "100ms", "8760h", options.hang_every);
   flags.seed(options.seed);
@@ -120,6 +123,7 @@ tool simulate_tool() {
                 {"--search-from", "X", "The speed-up that this search tries first (default 1)"},
                 {"--copies", "N", "Play N copies of the load at once, each with prefixes of its own"},
                 {"--clients", "N", "Ignore the times: each client sends a request when its last has ended"},
+                {"--ramp", "TIME", "Let the clients join one by one over this time (default 0s)"},
                 {"--kill-every", "TIME", "Kill a random worker this often, on average"},
                 {"--hang-every", "TIME", "Make a random worker hang this often, on average"},
                 {"--json", "", "Print the result as JSON"},

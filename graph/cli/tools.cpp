@@ -2,11 +2,12 @@
 
 #include "graph/cli/profile.hpp"
 #include "graph/cli/simulate.hpp"
+#include "graph/cli/size.hpp"
 
 namespace dynamo::cli {
 
 std::span<const tool> tools() {
-  static const std::vector<tool> all{simulate_tool(), profile_tool()};
+  static const std::vector<tool> all{simulate_tool(), size_tool(), profile_tool()};
   return all;
 }
 

@@ -17,7 +17,8 @@ struct run_options {
   double speedup = 1;        ///< Divides the times of arrival.
   std::uint32_t copies = 1;  ///< Plays so many of the trace at once, each from another point and with its own prefixes.
   std::uint32_t clients =
-      0;  ///< Unless 0, the times are ignored, and each client sends the next request when it is free.
+      0;            ///< Unless 0, the times are ignored, and each client sends the next request when it is free.
+  double ramp = 0;  ///< The clients join one by one over so many seconds.
   std::uint64_t seed = 1;
   double kill_every = 0;  ///< These two are the mean seconds between faults of a random worker, or 0 for none.
   double hang_every = 0;

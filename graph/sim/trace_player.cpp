@@ -30,7 +30,8 @@ trace_player::trace_player(const trace& load, std::vector<destination> destinati
 void trace_player::start() {
   result_.requests.reserve(total_);
   for (std::size_t client = 0; client < std::min<std::size_t>(options_.clients, total_); ++client)
-    serve_next_client();
+    clock_.after(from_seconds(options_.ramp * static_cast<double>(client) / options_.clients),
+                 [this] { serve_next_client(); });
   if (options_.clients == 0)
     for (std::uint32_t copy = 0; copy < options_.copies; ++copy)
       await_arrival(copy, load_.requests.size() * copy / options_.copies, 0);

@@ -181,6 +181,17 @@ TEST_CASE_FIXTURE(hub_fixture, "text_only takes no weights, and they are added l
   CHECK(must(resolve()).revision == server.commit);
 }
 
+TEST_CASE_FIXTURE(hub_fixture, "config_only takes one file, and the rest can follow") {
+  must(resolve_model("acme/tiny", model_parts::config_only, options));
+  CHECK(fs::exists(snapshot / "config.json"));
+  CHECK(std::distance(fs::directory_iterator{snapshot}, {}) == 1);
+  server.take_requests();
+  must(resolve_model("acme/tiny", model_parts::config_only, options));
+  CHECK(server.take_requests().empty());
+  CHECK(resolves_to_right_weights());
+  CHECK(fs::exists(snapshot / "tokenizer.json"));
+}
+
 TEST_CASE_FIXTURE(hub_fixture, "a revision may hold slashes") {
   server.branch = "refs/pr/7";
   CHECK(must(resolve("acme/tiny@refs/pr/7")).revision == server.commit);
