@@ -41,6 +41,7 @@ void sequence_tracker::configure(const pb::GatewaySettings& settings) {
   traffic_.set_slo(settings.slo());
   max_attempts_ = settings.max_attempts();
   failover_timeout_ = std::chrono::milliseconds{settings.failover_timeout_ms()};
+  slo_ = settings.slo();
 }
 
 void sequence_tracker::submit(pb::Sequence sequence, dispatcher::observer on_update, bool is_first) {
@@ -50,6 +51,7 @@ void sequence_tracker::submit(pb::Sequence sequence, dispatcher::observer on_upd
   // Idle work takes no turn: coming after each request, it would leave them all to every other replica.
   entry->second = {.sequence = std::move(sequence),
                    .on_update = std::move(on_update),
+                   .submitted = context_.now(),
                    .serial = ++submissions_,
                    .turn = is_first && !is_idle ? ++requests_ : requests_,
                    .has_place = !is_first};
@@ -267,6 +269,8 @@ void sequence_tracker::start_attempt(tracked& entry) {
   auto& job = *message.mutable_job();
   *job.mutable_sequence() = sequence;
   job.mutable_sequence()->set_id(entry.current.id);
+  *job.mutable_sequence()->mutable_slo() = slo_;
+  job.mutable_sequence()->set_waited_ms(to_milliseconds(context_.now() - entry.submitted));
   job.set_gateway(context_.id());
   job.set_credit(entry.credit);
   job.mutable_avoid()->Assign(entry.avoid.begin(), entry.avoid.end());

@@ -68,6 +68,7 @@ private:
   struct tracked {
     pb::Sequence sequence;  // Under the submitter's id.
     dispatcher::observer on_update;
+    time_point submitted;
     std::uint64_t serial = 0;
     std::size_t turn = 0;
     bool has_place = false;
@@ -109,6 +110,7 @@ private:
   traffic_meter traffic_;
   std::size_t max_attempts_ = 0;
   std::chrono::milliseconds failover_timeout_{};
+  pb::Slo slo_;
   std::shared_ptr<const service_view> view_ = std::make_shared<const service_view>();
   std::map<sequence_id, tracked> sequences_;
   absl::flat_hash_map<sequence_id, tracked*> by_attempt_;

@@ -256,6 +256,7 @@ const placer::outlook& placer::outlook_for(const pb::Replica& worker) {
   added.wanted = {.tokens = sequence.prompt_size() + sequence.output_size(),
                   .block_size = static_cast<int>(format.block_size()),
                   .expected_output = expected_output(),
+                  .usual_output = mean_outputs_.at(sequence.model()),
                   .peer_disk_share = static_cast<double>(lent.disk) / std::max(lent.blocks(), 1U),
                   .explained = sequence.explain_routing(),
                   .chain = std::move(chain)};

@@ -13,6 +13,9 @@ namespace {
 constexpr double host_credit = 0.75;
 constexpr double disk_credit = 0.25;
 
+/// Computing evicted tokens again holds others up too. At full weight a prefix that is much in demand spreads too late.
+constexpr double share_held_up_by_eviction = 0.5;
+
 /// The tokens to compute, less the credits. A peer earns none, or all workers would look alike.
 double weighted_tokens(const candidate& option) {
   if (!option.has_lower_blocks())
@@ -100,6 +103,27 @@ private:
   std::vector<double> odds_;  // Running sums.
 };
 
+/// Work that is put on a worker holds up the sequences there. If those were simply counted, long prompts would gather
+/// on the workers that have few, and have few because theirs are long. So each counts by its work against the mean.
+class least_seconds final : public routing_policy {
+public:
+  [[gnu::flatten]] void score(worker_task part, std::span<candidate> options,
+                              const worker_table& /*workers*/) override {
+    std::int64_t sequences = 0;
+    double seconds = 0;
+    for (auto& option : options) {
+      const auto& worker = *option.worker;
+      const auto& work = worker.load.work;
+      option.cost = worker.costs.of_prompts(work) + option.wanted->usual_output * worker.costs.of_streams(work);
+      sequences += worker.load.sequences;
+      seconds += option.cost;
+    }
+    const double sequences_a_second = seconds > 0 ? static_cast<double>(sequences) / seconds : 0;
+    for (auto& option : options)
+      option.cost = predict_seconds(part, option, option.cost * sequences_a_second);
+  }
+};
+
 }  // namespace
 
 restoration predict_restore(const candidate& option) {
@@ -124,7 +148,7 @@ restoration predict_restore(const candidate& option) {
   return result;
 }
 
-double predict_seconds(worker_task part, const candidate& option) {
+double predict_seconds(worker_task part, const candidate& option, double crowd) {
   const auto& worker = *option.worker;
   const auto& wanted = *option.wanted;
   const auto& costs = worker.costs;
@@ -151,14 +175,14 @@ double predict_seconds(worker_task part, const candidate& option) {
     step_work prompt;
     prompt.add_prompt(first, wanted.tokens);
     // It waits for the prompts before it, and every stream waits for it.
-    seconds += costs.of_prompts(running) + costs.of_prompts(prompt) * (1 + running.streams);
+    seconds += costs.of_prompts(running) + costs.of_prompts(prompt) * (1 + crowd);
   }
-  seconds += worker.eviction_risk * costs.prompt_token * evicted_tokens;
+  seconds += worker.eviction_risk * costs.prompt_token * evicted_tokens * (1 + share_held_up_by_eviction * crowd);
   if (part != pb::Candidate::PREFILL) {
     step_work stream;
     stream.add_stream(wanted.tokens);
     // Each of its steps is longer for the other streams, and each of theirs for it.
-    seconds += wanted.expected_output * worker.staying * (streaming + costs.of_streams(stream) * running.streams);
+    seconds += wanted.expected_output * worker.staying * (streaming + costs.of_streams(stream) * crowd);
   }
   return seconds;
 }
@@ -179,7 +203,7 @@ absl::StatusOr<std::unique_ptr<routing_policy>> make_routing_policy(const pb::Ro
                                                                     std::uint64_t seed) {
   const auto& name = settings.policy();
   if (name == "cost")
-    return by_cost([](worker_task part, const candidate& option) { return predict_seconds(part, option); });
+    return std::make_unique<least_seconds>();
   if (name == "round-robin")
     return by_cost([](worker_task, const candidate&) { return 0.0; });
   if (name == "random")

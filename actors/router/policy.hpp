@@ -18,6 +18,7 @@ struct demand {
   int tokens = 0;  ///< The prompt, and what earlier attempts have generated.
   int block_size = 0;
   double expected_output = 0;
+  double usual_output = 0;     ///< Of the model's sequences.
   double peer_disk_share = 0;  ///< Of the prefix that a peer would lend, what the peer must read from its disk.
   bool explained = false;      ///< The costs of the losers will be shown.
   std::shared_ptr<const block_chain> chain;  ///< The blocks that a cache could supply.
@@ -49,8 +50,14 @@ struct restoration {
 
 restoration predict_restore(const candidate& option);
 
-/// The time that giving `part` of a sequence to the worker would cost, to that sequence and to all others.
-double predict_seconds(worker_task part, const candidate& option);
+/// The time that giving `part` of a sequence to the worker would cost, to that sequence and to all others, of
+/// which `crowd` are held up by its work.
+double predict_seconds(worker_task part, const candidate& option, double crowd);
+
+/// The same where those are the worker's own streams.
+inline double predict_seconds(worker_task part, const candidate& option) {
+  return predict_seconds(part, option, option.worker->load.work.streams);
+}
 
 class routing_policy {
 public:

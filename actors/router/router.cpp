@@ -136,6 +136,7 @@ bool router::dispatch(job_queue::entry& waiting, std::uint64_t passes) {
   }
   placed->routing.set_queue_depth(waiting.depth);
   placed->routing.set_queue_ms(to_milliseconds(now - waiting.arrived));
+  job.mutable_sequence()->set_waited_ms(job.sequence().waited_ms() + placed->routing.queue_ms());
   send(std::move(job), *std::move(placed));
   return true;
 }

@@ -38,7 +38,7 @@ void block_table::set_use(const block_use& use) {
 
 int block_table::reuse_cached() {
   const int before = computed_;
-  while (const auto* hash = next_reusable()) {
+  while (const auto* hash = block_under_way()) {
     const auto cached = pool_.acquire(*hash);
     if (!cached)
       break;
@@ -48,7 +48,7 @@ int block_table::reuse_cached() {
       pool_.release(std::exchange(blocks_[index], *cached));
     else
       blocks_.push_back(*cached);
-    computed_ += size_;
+    computed_ = (index + 1) * size_;
   }
   return computed_ - before;
 }

@@ -32,6 +32,11 @@ public:
   std::span<const block_hash> reusable() const;
   const block_hash* next_reusable() const { return reusable().empty() ? nullptr : reusable().data(); }
 
+  /// The block that the next token to compute is in, begun or not, if a cache could supply it.
+  const block_hash* block_under_way() const {
+    return computed_blocks() < (length() - 1) / size_ ? &hashes_[computed_blocks()] : nullptr;
+  }
+
   void append(token_id token);
   void append(std::span<const token_id> more);
 

@@ -5,6 +5,7 @@
 #include <optional>
 #include <vector>
 
+#include "engine/scheduler/pacing.hpp"
 #include "engine/scheduler/scheduler.hpp"
 #include "engine/scheduler/token_rules.hpp"
 
@@ -71,6 +72,7 @@ struct scheduler::sequence {
   int expected_hit = 0;      // What the device held of it when it came.
   int expected_restore = 0;  // What any tier or peer did, until the restore is over.
   time_point arrived;
+  timetable times;
   std::optional<time_point> first_planned;
   std::optional<pb::Restored> restored;
   std::optional<pb::Prefill> imported;

@@ -1,7 +1,5 @@
 #include "engine/scheduler/scheduler.hpp"
 
-#include <absl/container/flat_hash_set.h>
-
 #include <algorithm>
 #include <iterator>
 #include <limits>
@@ -14,19 +12,9 @@
 #include "engine/scheduler/scheduled_sequence.hpp"
 
 namespace dynamo {
-namespace {
-
-// A prompt's chunk delays every stream in its step, and a small chunk reads the weights more often.
-constexpr int auto_chunk_alone = 512;
-constexpr int auto_chunk_beside_streams = 128;
-
-/// For work that something more urgent may soon have to wait for.
-constexpr int yielding_chunk = 32;
-
-}  // namespace
 
 int scheduler_limits::max_step_tokens() const {
-  return (prefill_chunk > 0 ? prefill_chunk : auto_chunk_alone) + max_batch;
+  return (prefill_chunk > 0 ? prefill_chunk : largest_auto_chunk) + max_batch;
 }
 
 scheduler::scheduler(scheduler_limits limits)
@@ -111,6 +99,7 @@ absl::Status scheduler::add(const pb::Sequence& request, duty what, int credit, 
     added.rank = {.priority = std::numeric_limits<double>::lowest()};
   added.credit = credit;
   added.arrived = now;
+  added.times = timetable{request, now};
   added.kv.set_use(eviction_->on_arrival(added.kv.hashes(), request.hints(), now));
   added.expected_hit = added.kv.cached_tokens();
   added.hint = hint;
@@ -226,50 +215,6 @@ const batch_plan* scheduler::plan_step(time_point now) {
   return in_flight_.empty() ? nullptr : &plan_;
 }
 
-void scheduler::plan_prompts(time_point now) {
-  std::vector<sequence*> prompts;
-  std::ranges::copy_if(admitted_, std::back_inserter(prompts), [this](const sequence* who) {
-    return who->kv.missing_blocks() == 0 &&
-           (who->rank.awaited ? who->pending_tokens() > 1 : who->pending_tokens() > 0 && in_flight_.empty());
-  });
-  if (prompts.empty())
-    return;
-  const sequence* oldest = nullptr;
-  for (const auto* who : prompts)
-    oldest = who->has_waited_longer(oldest) ? who : oldest;
-  const bool is_owed = oldest != nullptr && chunks_.favours_oldest(now - oldest->arrived);
-  std::ranges::stable_sort(prompts, std::greater{},
-                           [&](const sequence* who) { return std::pair{is_owed && who == oldest, who->rank}; });
-
-  const auto rank = prompts.front()->rank;
-  int budget = in_flight_.empty() ? auto_chunk_alone : auto_chunk_beside_streams;
-  if (limits_.prefill_chunk > 0)
-    budget = limits_.prefill_chunk;
-  const auto will_be_kept_waiting = [&](const sequence* who) { return who->restoring && who->rank > rank; };
-  if (prompts.front()->idle || std::ranges::any_of(admitted_, will_be_kept_waiting))
-    budget = std::min(budget, yielding_chunk);
-
-  absl::flat_hash_set<block_hash> under_way;
-  const auto planned_before = in_flight_.size();
-  for (auto* who : prompts) {
-    // A less urgent prompt would only make the step longer for those before it.
-    const bool would_delay = who->rank < rank && in_flight_.size() > planned_before;
-    if (would_delay || budget == 0 || std::ssize(in_flight_) >= limits_.max_batch)
-      break;
-    // Prompts with a common prefix compute it once: the later one waits a step and then finds it in the cache.
-    const int reused = who->kv.reuse_cached();
-    if (!who->answered)
-      who->cached_tokens += reused;
-    const auto* next_block = who->kv.next_reusable();
-    if (who->pending_tokens() == 0 || (next_block != nullptr && !under_way.insert(*next_block).second))
-      continue;
-    const int count = std::min(who->pending_tokens(), budget);
-    budget -= count;
-    plan_tokens(*who, count, now);
-  }
-  chunks_.note_turn(oldest != nullptr && !oldest->in_step && oldest->rank < rank);
-}
-
 void scheduler::plan_tokens(sequence& who, int count, time_point now) {
   const int first = who.kv.computed();
   plan_.sequences.push_back({
@@ -336,6 +281,7 @@ pb::SequenceUpdate scheduler::accept(sequence& who, const sample_result& result,
     }
   }
   who.kv.append(token.id());
+  who.times.note_token(now);
   update.set_finish(who.rules.accept(token.id()));
   const bool is_full = who.kv.length() >= limits_.context_length || who.kv.length() > capacity_tokens();
   if (is_full && update.finish() == pb::UNFINISHED)

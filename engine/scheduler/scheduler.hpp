@@ -23,6 +23,9 @@
 
 namespace dynamo {
 
+class step_fit;
+struct allowance;
+
 struct scheduler_limits {
   std::string model_revision;  ///< Enters every block hash.
   int block_size = 16;
@@ -30,7 +33,8 @@ struct scheduler_limits {
   int context_length = 0;
   int vocab_size = 0;
   int max_batch = 64;
-  int prefill_chunk = 0;  ///< Most prompt tokens in a step. 0 is auto: small beside running streams, large otherwise.
+  int prefill_chunk = 0;  ///< Most prompt tokens in a step. 0 is auto: see pacing.hpp.
+  int largest_auto_chunk = 512;
   pb::Eviction eviction = pb::REUSE;
 
   int max_step_tokens() const;
@@ -43,9 +47,9 @@ enum class duty : std::uint8_t {
   import_kv,  ///< Reserve blocks for that KV and wait for `finish_import` or `abandon_import`, then generate.
 };
 
-/// Continuous batching over a paged KV pool, by urgency and then by age. Running streams go first in each step and
-/// prompts share what is left in chunks. When blocks run out, the newest of the least urgent sequences gives its own up
-/// and is restored or computed again later.
+/// Continuous batching over a paged KV pool, by urgency and then by age or deadline. Running streams go first in each
+/// step and prompts share what is left in chunks. When blocks run out, the newest of the least urgent sequences gives
+/// its own up and is restored or computed again later.
 class scheduler {
 public:
   explicit scheduler(scheduler_limits limits);
@@ -59,6 +63,9 @@ public:
 
   /// Before the first sequence. Without one, what the pool evicts is gone and nothing can be pinned.
   void set_backing(cache_backing& backing) { backing_ = &backing; }
+
+  /// Without measured steps, auto chunks have fixed sizes, and prompts of equal urgency go by age.
+  void set_measurements(const step_fit& steps) { steps_ = &steps; }
 
   /// Idle work does not count.
   backlog on_hand() const;
@@ -129,6 +136,8 @@ private:
   void grow_running();
   void pass_down(const sequence& who);
   void plan_prompts(time_point now);
+  /// Orders the prompts, which are of one rank, and says what the step may spend on them.
+  allowance pace_prompts(std::span<sequence*> prompts, time_point now) const;
   void plan_tokens(sequence& who, int count, time_point now);
   pb::SequenceUpdate accept(sequence& who, const sample_result& result, time_point now);
 
@@ -136,6 +145,7 @@ private:
   std::unique_ptr<eviction_policy> eviction_;
   block_pool pool_;
   cache_backing* backing_ = nullptr;
+  const step_fit* steps_ = nullptr;
   absl::flat_hash_map<sequence_id, std::shared_ptr<sequence>> sequences_;
   std::deque<sequence*> waiting_;
   std::vector<sequence*> admitted_;  // Oldest first.

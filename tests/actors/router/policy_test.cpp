@@ -23,12 +23,13 @@ struct contest {
     table.on_topology(topology{members});
   }
 
-  void add(std::uint32_t overlap, int sequences, int blocks, int prompt_tokens = 0) {
+  void add(std::uint32_t overlap, int sequences, int blocks, int prompt_tokens = 0, int context = 0) {
     const replica_id id = options.size() + 1;
     pb::WorkerStatus status;
     auto& load = *status.mutable_backlog();
     load.set_sequences(sequences);
     load.set_streams(sequences);
+    load.set_stream_context(context);
     load.set_blocks(blocks);
     load.set_prompt_tokens(prompt_tokens);
     load.set_free_blocks(1000);
@@ -55,6 +56,7 @@ struct contest {
   demand wanted{.tokens = 160,
                 .block_size = 16,
                 .expected_output = 100,
+                .usual_output = 100,
                 .explained = true,
                 .chain = std::make_shared<block_chain>(block_chain{{1, 1}, {2, 2}, {3, 3}})};
   std::vector<candidate> options;
@@ -141,6 +143,21 @@ TEST_CASE("the cost is queueing, prefill and the delay to others, in seconds") {
   worker.load.work = {};
   worker.free_blocks = 1;
   CHECK(cost() == 0.01 + 0.16 + worker.eviction_risk * 64 * 0.002);
+}
+
+TEST_CASE("the cost counts a worker's sequences by their work, so a long prompt shuns a few long streams") {
+  contest alike{"cost"};
+  alike.add(0, 2, 0, 0, 2000);
+  alike.add(0, 6, 0, 0, 6000);
+  const auto costs = alike.costs();
+  for (const int place : {0, 1})
+    CHECK(costs[place] == doctest::Approx{predict_seconds(pb::Candidate::AGGREGATED, alike.options[place])});
+
+  contest unlike{"cost"};
+  unlike.wanted.tokens = 15000;
+  unlike.add(0, 2, 0, 0, 100000);
+  unlike.add(0, 20, 0, 0, 20000);
+  CHECK(unlike.winner() == 2);
 }
 
 }  // namespace dynamo::test

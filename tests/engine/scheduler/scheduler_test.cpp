@@ -4,59 +4,13 @@
 #include <cmath>
 #include <map>
 
-#include "engine/echo_executor.hpp"
+#include "engine/scheduler/echo_engine.hpp"
 #include "engine/scheduler/token_rules.hpp"
 #include "support/environment.hpp"
 #include "support/sequences.hpp"
 
 namespace dynamo::test {
 namespace {
-
-constexpr int unlimited = 1 << 20;
-
-/// A scheduler on the echo engine, which answers wrongly if a block is misplaced.
-struct echo_engine {
-  explicit echo_engine(int blocks, int chunk = 0, int max_batch = 8)
-      : core{{.block_size = 4,
-              .total_blocks = blocks,
-              .context_length = 1000,
-              .vocab_size = 50000,
-              .max_batch = max_batch,
-              .prefill_chunk = chunk}},
-        device{must(make_echo_executor({.kv_cache_bytes = blocks * 4096UL, .block_size = 4}))} {}
-
-  void add(const pb::Sequence& sequence, int credit = unlimited) {
-    REQUIRE(core.add(sequence, duty::generate, credit, now) == absl::OkStatus());
-  }
-
-  /// Returns the tokens in the step. `meanwhile` runs while it is in flight.
-  int step(const std::function<void()>& meanwhile = [] {}) {
-    const auto* plan = core.plan_step(now += std::chrono::milliseconds{100});
-    if (plan == nullptr)
-      return 0;
-    const auto tokens = static_cast<int>(plan->tokens.size());
-    REQUIRE(tokens <= core.limits().max_step_tokens());
-    REQUIRE(std::ssize(plan->sequences) <= core.limits().max_batch);
-    meanwhile();
-    device->launch(*plan, [&](const auto& results) {
-      for (const auto& update : core.complete(*results, now))
-        outcomes[update.id()].add(update);
-    });
-    return tokens;
-  }
-
-  int run() {
-    int total = 0;
-    while (const int tokens = step())
-      total += tokens;
-    return total;
-  }
-
-  scheduler core;
-  std::unique_ptr<executor> device;
-  std::map<sequence_id, outcome> outcomes;
-  time_point now;  // A step takes 100 ms.
-};
 
 pb::Sequence with_priority(pb::Sequence sequence, double priority, std::uint32_t strict = 0) {
   sequence.mutable_hints()->set_priority(priority);
