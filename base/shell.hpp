@@ -13,7 +13,7 @@ namespace dynamo {
 inline std::string shell_word(const std::string& text) {
   const auto is_plain = [](char c) {
     return absl::ascii_isalnum(static_cast<unsigned char>(c)) ||
-           std::string_view{"/:.-_="}.find(c) != std::string::npos;
+           std::string_view{"_-+=./,:@"}.find(c) != std::string::npos;
   };
   const bool is_bare = !text.empty() && text.front() != '=' && std::ranges::all_of(text, is_plain);
   return is_bare ? text : "'" + absl::StrReplaceAll(text, {{"'", R"('\'')"}}) + "'";

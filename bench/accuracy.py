@@ -6,16 +6,15 @@ import json
 import math
 import random
 import statistics
-import subprocess
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from common import ROOT, BenchmarkError, run, say
-from server import MODEL, PROGRAM, PROMPT_TOKENS, Server
+from server import MODEL, PROMPT_TOKENS, Server
+from simulation import as_flags, tool
 
 GRAPH = ROOT / "configs/aggregated.yaml"
 TARGET = 0.15
@@ -52,13 +51,6 @@ class Outcome:
     itl_ms: float
     seconds: float
     cached_tokens: int
-
-
-def tool(*words: object) -> Any:
-    done = subprocess.run([PROGRAM, *map(str, words), "--json"], capture_output=True, text=True, check=False)
-    if done.returncode != 0:
-        raise BenchmarkError(f"dynamo-run {words[0]} failed:\n{done.stderr[-2000:]}")
-    return json.loads(done.stdout)
 
 
 def make_trace(costs: dict[str, float], load: float, seconds: float, seed: int) -> list[Request]:
@@ -138,9 +130,7 @@ def main() -> int:
     parser.add_argument("--set", action="append", default=[], metavar="NODE.KEY=VALUE")
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
-    if not PROGRAM.exists():
-        raise BenchmarkError(f"{PROGRAM} is missing; build it with `scripts/run.sh --version`")
-    flags = [word for setting in options.set for word in ("--set", setting)]
+    flags = as_flags(options.set)
 
     with tempfile.TemporaryDirectory() as folder:
         profile, trace_file = Path(folder, "profile.json"), Path(folder, "trace.jsonl")

@@ -1,16 +1,14 @@
 #!/usr/bin/env python3
 """Simulates the planner, Dynamo's throughput formula and the smallest static graph that keeps 95% attainment.
 
-See docs/planner.md.
+See docs/benchmarks.md.
 """
 
 import argparse
 import csv
 import itertools
 import json
-import os
 import random
-import subprocess
 import tempfile
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -19,9 +17,9 @@ from pathlib import Path
 from typing import Any
 
 from common import ROOT, BenchmarkError, run, say
-from server import PROGRAM
+from simulation import TRACES, as_flags, tool
 
-TRACE = Path(os.environ.get("DYNAMO_SHARED", ROOT.parent / "shared")) / "data/traces/AzureLLMInferenceTrace_conv.csv"
+TRACE = TRACES / "AzureLLMInferenceTrace_conv.csv"
 ATTAINMENT = 0.95
 MIN_SAVING = 0.35
 SWING = 5
@@ -44,13 +42,7 @@ class Scenario:
     settings: Sequence[str]
 
     def simulate(self, *settings: str) -> dict[str, Any]:
-        command = [str(PROGRAM), "simulate", str(self.graph), *self.load, "--json"]
-        command += [word for setting in (*self.settings, *settings) for word in ("--set", setting)]
-        done = subprocess.run(command, capture_output=True, text=True, check=False)
-        if done.returncode != 0:
-            raise BenchmarkError(done.stderr.strip() or f"dynamo-run has ended with {done.returncode}")
-        result: dict[str, Any] = json.loads(done.stdout)
-        return result
+        return tool("simulate", self.graph, *self.load, *as_flags([*self.settings, *settings]))
 
 
 class StaticSearch:
@@ -151,9 +143,8 @@ def main() -> int:
     parser.add_argument("--rate", type=float, default=11, help="mean requests a second; the trace has 5.5")
     parser.add_argument("--set", action="append", default=[], metavar="NODE.KEY=VALUE", help="for every run")
     options = parser.parse_args()
-    for needed in (PROGRAM, options.trace):
-        if not needed.exists():
-            raise BenchmarkError(f"{needed} does not exist")
+    if not options.trace.exists():
+        raise BenchmarkError(f"{options.trace} does not exist")
     is_met = True
     with tempfile.TemporaryDirectory() as folder:
         for graph, shape in itertools.product(options.graphs, options.loads):

@@ -1,11 +1,8 @@
 #include "graph/cli/simulate.hpp"
 
-#include <absl/strings/ascii.h>
-#include <absl/strings/str_replace.h>
-
-#include <algorithm>
 #include <utility>
 
+#include "base/shell.hpp"
 #include "graph/cli/console.hpp"
 #include "graph/cli/tool_support.hpp"
 #include "graph/report/simulation.hpp"
@@ -67,16 +64,6 @@ absl::Status play(const pb::GraphSpec& graph, const sim::trace& load, bool finds
   if (found.speedup > 0)
     into.options.speedup = found.speedup;
   return absl::OkStatus();
-}
-
-std::string shell_word(const std::string& text) {
-  const auto is_plain = [](char c) {
-    return absl::ascii_isalnum(static_cast<unsigned char>(c)) ||
-           std::string_view{"_-+=./,:@"}.find(c) != std::string_view::npos;
-  };
-  return !text.empty() && std::ranges::all_of(text, is_plain)
-             ? text
-             : "'" + absl::StrReplaceAll(text, {{"'", R"('\'')"}}) + "'";
 }
 
 /// Without the flags that only choose the output.

@@ -97,7 +97,7 @@ def test_a_trace_is_sized_at_its_capacity_with_its_shared_prefixes(run, tmp_path
 
 
 def test_a_simulated_winner_serves_and_names_stay_text(run, tmp_path):
-    folder = tmp_path / "it's \"a\": #model <b>"
+    folder = tmp_path / 'it\'s "a": #model <b>'
     folder.mkdir()
     (folder / "config.json").write_text(json.dumps(CONFIG))
     graph = "a $(graph); 'x'.yaml"
