@@ -134,7 +134,7 @@ absl::StatusOr<std::string> shared_secret(const fs::path& recording) {
   if (auto known = read_text_file(path, 4096); known.ok() && !known->empty()) {
     if (!known->starts_with(secret_start) || known->size() != secret.size())
       return invalid("{} is not a recording's secret; delete it to have a new one made", path.string());
-    return known;
+    return *known;
   } else if (!known.ok() && !absl::IsNotFound(known.status())) {
     return known.status();
   }
