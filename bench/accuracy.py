@@ -150,7 +150,7 @@ def main() -> int:
     if options.json:
         report = {"requests": len(trace), "live": live, "simulated": simulated, "errors": errors, "met": is_met}
         print(json.dumps({**report, "profile": fit["profile"], "fit_error": fit["median_error"]}, indent=2))
-        return 0
+        return 0 if is_met else 1
     print(f"{fit['profile']['description']}, fitted with a median error of {fit['median_error']:.1%}")
     print(f"{len(trace)} requests in {options.seconds:.0f} s, {live['mean_in_flight']:.1f} in flight on average\n")
     print(f"{'':24}{'Live':>10}{'Simulated':>12}{'Error':>9}")
@@ -158,7 +158,7 @@ def main() -> int:
         print(f"{name:24}{live[key]:10.1f}{simulated[key]:12.1f}{errors[key]:+9.1%}")
     print(f"{'Prompt tokens cached':24}{live['hit_rate']:10.1%}{simulated['hit_rate']:12.1%}")
     print(f"\nThe target of {TARGET:.0%} is {'met' if is_met else 'missed'}.")
-    return 0
+    return 0 if is_met else 1
 
 
 if __name__ == "__main__":

@@ -113,10 +113,13 @@ absl::Status gateway_node::submit(std::vector<submission> choices) {
   const bool is_idle = choices.size() == 1 && choices[0].sequence.hints().idle();
   if (is_idle && idle_in_flight_.size() >= max_idle_sequences)
     return make_error(absl::StatusCode::kResourceExhausted, "{} idle sequences are in flight", max_idle_sequences);
-  if (!is_idle && in_flight_.size() + choices.size() > max_sequences_)
+  if (!is_idle && in_flight_.size() + choices.size() > max_sequences_) {
+    for (auto& choice : choices)
+      context_->post([this, refused = std::move(choice.sequence)] { tracker_.count_refused(refused); });
     return make_error(
         choices.size() > max_sequences_ ? absl::StatusCode::kInvalidArgument : absl::StatusCode::kResourceExhausted,
         "the request would pass the limit of {} sequences in flight (the gateway's max_sequences)", max_sequences_);
+  }
   for (const auto& choice : choices)
     (is_idle ? idle_in_flight_ : in_flight_).insert(choice.sequence.id());
   // Posted under the lock, so that it reaches the actor before the end of a drain does.

@@ -34,6 +34,8 @@ public:
 
   /// The choices of a request come one after another and take one path. Only the first can be refused for a full queue.
   void submit(pb::Sequence sequence, dispatcher::observer on_update, bool is_first);
+  /// A sequence that was refused for want of a place is load all the same.
+  void count_refused(const pb::Sequence& sequence) { traffic_.on_arrival(sequence); }
   void cancel(sequence_id id);
   void set_paused(sequence_id id, bool paused);
   void fail_all(const absl::Status& cause);

@@ -167,7 +167,10 @@ pool_claim planner::claim_of(const pool& each, time_point now) const {
   claim.wanted = bounded(claim.need);
   claim.spares = claim.kept = bounded(std::max<double>(claim.need, count));
   if (!each.need || !each.known_since) {
-    claim.least = std::max(claim.least, hears_all_ ? 0 : std::min(count, spec.max_replicas));
+    // Traffic that nobody reports may need the replicas, but a request that waits for a pool at zero surely needs one.
+    const bool one_wakes =
+        std::ranges::any_of(pools_, [](const pool& other) { return other.planned == 0 && other.has_requests; });
+    claim.least = std::max(claim.least, hears_all_ ? 0 : std::min(count, one_wakes ? 1 : spec.max_replicas));
   } else if (is_dynamo_) {
     claim.spares = claim.kept = claim.wanted;
   } else {
@@ -251,7 +254,10 @@ std::string planner::reason_for(const pool& each, std::uint32_t replicas, const 
 }
 
 void planner::announce(const pool& each, const planner_decision& decision) const {
-  const auto* verb = decision.is_advice ? "advises scaling" : "scales";
+  const auto news = decision.before == decision.after
+                        ? fmt::format("advises keeping {} at {}", decision.node, decision.after)
+                        : fmt::format("{} {} from {} to {}", decision.is_advice ? "advises scaling" : "scales",
+                                      decision.node, decision.before, decision.after);
   std::vector<log_field> fields{{"node", decision.node},
                                 {"before", decision.before},
                                 {"after", decision.after},
@@ -259,9 +265,7 @@ void planner::announce(const pool& each, const planner_decision& decision) const
                                 {"reason", decision.reason}};
   if (!decision.switched_from.empty())
     fields.emplace_back("switched_from", decision.switched_from);
-  log_event(spdlog::level::info,
-            fmt::format("the planner {} {} from {} to {}", verb, decision.node, decision.before, decision.after),
-            fields);
+  log_event(spdlog::level::info, "the planner " + news, fields);
   if (on_decision_)
     on_decision_(decision);
 }

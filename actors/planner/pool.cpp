@@ -6,7 +6,7 @@
 #include <utility>
 
 #include "actors/worker_status.hpp"
-#include "engine/scheduler/scheduler.hpp"
+#include "engine/scheduler/pacing.hpp"
 
 namespace dynamo {
 namespace {
@@ -47,9 +47,6 @@ std::vector<pool_spec> pools_of(const pb::GraphSpec& graph) {
       continue;
     const auto& worker = node.worker();
     const auto& parallel = worker.parallel();
-    scheduler_limits limits;
-    limits.max_batch = static_cast<int>(worker.max_batch());
-    limits.prefill_chunk = static_cast<int>(worker.prefill_chunk());
     auto& pool = pools.emplace_back(pool_spec{
         .node = node.name(),
         .model = node.model(),
@@ -57,8 +54,8 @@ std::vector<pool_spec> pools_of(const pb::GraphSpec& graph) {
         .takes_prompts = follows_router(graph, node.name()),
         .gpus = std::max(parallel.tensor(), 1U) * std::max(parallel.pipeline(), 1U) * std::max(parallel.data(), 1U),
         .min_replicas = node.min_replicas(),
-        .max_batch = static_cast<double>(limits.max_batch),
-        .chunk_tokens = static_cast<double>(limits.max_step_tokens() - limits.max_batch)});
+        .max_batch = static_cast<double>(worker.max_batch()),
+        .chunk_tokens = static_cast<double>(largest_chunk(worker))});
     if (node.max_replicas() > 0)
       pool.max_replicas = node.max_replicas();
   }
@@ -135,6 +132,11 @@ double pool_watch::start_seconds() const {
 
 double pool_watch::room_for(double stream_tokens) const {
   return std::max(std::min(spec_.max_batch, kv_tokens_ / std::max(stream_tokens, 1.0)), 1.0);
+}
+
+double pool_watch::share_with_prompts() const {
+  const auto has_prompts = [](const auto& entry) { return entry.second.on_hand.prompt_tokens > 0; };
+  return ready_ == 0 ? 1 : static_cast<double>(std::ranges::count_if(workers_, has_prompts)) / ready_;
 }
 
 step_work pool_watch::on_hand() const {

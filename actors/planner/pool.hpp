@@ -55,6 +55,8 @@ public:
   const std::optional<step_costs>& costs() const { return costs_; }
   /// How many streams of this length one replica has room for.
   double room_for(double stream_tokens) const;
+  /// Of the ready replicas, those that have a prompt to compute just now.
+  double share_with_prompts() const;
   /// Over all replicas.
   step_work on_hand() const;
 

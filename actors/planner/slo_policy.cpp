@@ -23,6 +23,11 @@ constexpr double nearly_full = 0.85;
 constexpr double overloaded = 1.15;
 constexpr int recovery_seconds = 30;
 
+/// A prefill pool that has been less busy than this for some seconds is not what requests wait for.
+constexpr double busy_enough_to_blame = 0.85;
+constexpr double busy_memory_seconds = 3;
+constexpr int blame_seconds = 10;
+
 double ratio(double part, double whole, double otherwise = 0) {
   return whole > 1e-6 ? std::max(part, 0.0) / whole : otherwise;
 }
@@ -44,7 +49,10 @@ public:
     const bool encodes = pool.spec().kind == pool_kind::encode;
     requests_.add(traffic.counts.requests());
     tokens_.add(encodes ? traffic.counts.media_tokens() : traffic.counts.prompt_tokens());
-    waiting_ = {traffic.waiting, encodes ? 0 : traffic.waiting_tokens};
+    busy_ += (pool.share_with_prompts() - busy_) / busy_memory_seconds;
+    const bool may_be_cause = pool.spec().kind != pool_kind::prefill || busy_ >= busy_enough_to_blame;
+    to_blame_ = may_be_cause ? blame_seconds : std::max(to_blame_ - 1, 0);
+    waiting_ = to_blame_ > 0 ? arrivals{traffic.waiting, encodes ? 0 : traffic.waiting_tokens} : arrivals{};
 
     // The mix fades as requests come, so a quiet night leaves it as it was.
     const double fading = std::min(1 / mix_memory_seconds, traffic.counts.requests() / mix_memory_requests);
@@ -151,7 +159,7 @@ private:
     recovering_ = fullness > overloaded ? recovery_seconds : std::max(recovering_ - 1, 0);
     const double judged = std::max(seen.counts.prompts(), seen.counts.timed_streams());
     const double excess = misses_in(seen, replica) - tolerated_misses * judged;
-    if (excess > 0 ? recovering_ > 0 : fullness < nearly_full && correction_ <= 1)
+    if (excess > 0 ? recovering_ > 0 || to_blame_ == 0 : fullness < nearly_full && correction_ <= 1)
       return;
     correction_ = std::clamp(correction_ * std::exp(correction_gain * excess / std::max(requests_.level(), 1.0)),
                              least_correction, most_correction);
@@ -165,7 +173,9 @@ private:
   pb::TrafficCounts model_;  // These two fade. The first includes all of the model's pools.
   pb::TrafficCounts own_;
   double correction_ = 1;
-  int recovering_ = 0;  // Seconds left.
+  double busy_ = 0;
+  int recovering_ = 0;  // These two are seconds left.
+  int to_blame_ = 0;
 };
 
 }  // namespace

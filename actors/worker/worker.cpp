@@ -7,15 +7,13 @@
 #include <limits>
 #include <utility>
 
+#include "engine/scheduler/pacing.hpp"
+
 namespace dynamo {
 namespace {
 
 /// How often leases are renewed and checked, while there are any: well within the shortest `kv_lease`.
 constexpr std::chrono::milliseconds tick_period{100};
-
-/// An engine holds activations for its largest step, and a CPU gains nothing from a larger one.
-constexpr int largest_cpu_chunk = 512;
-constexpr int largest_gpu_chunk = 8192;
 
 scheduler_limits limits_for(const pb::WorkerSettings& settings, const executor_info& device) {
   return {.model_revision = device.weights_fingerprint,
@@ -25,7 +23,7 @@ scheduler_limits limits_for(const pb::WorkerSettings& settings, const executor_i
           .vocab_size = device.vocab_size,
           .max_batch = static_cast<int>(settings.max_batch()),
           .prefill_chunk = static_cast<int>(settings.prefill_chunk()),
-          .largest_auto_chunk = settings.engine() == pb::SIM ? largest_gpu_chunk : largest_cpu_chunk,
+          .largest_auto_chunk = largest_chunk(settings),
           .eviction = settings.eviction()};
 }
 

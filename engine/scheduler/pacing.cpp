@@ -35,7 +35,17 @@ constexpr double least_in_need = 1;
 /// Stands in for no limit on ITL.
 constexpr double slowest_pace = 3600;
 
+/// An engine holds activations for its largest step, and a CPU gains nothing from a larger one.
+constexpr int largest_cpu_chunk = 512;
+constexpr int largest_gpu_chunk = 8192;
+
 }  // namespace
+
+int largest_chunk(const pb::WorkerSettings& settings) {
+  if (settings.prefill_chunk() > 0)
+    return static_cast<int>(settings.prefill_chunk());
+  return settings.engine() == pb::SIM ? largest_gpu_chunk : largest_cpu_chunk;
+}
 
 timetable::timetable(const pb::Sequence& request, time_point now)
     : slo_{slo_or_default(request.slo())},

@@ -8,9 +8,13 @@
 
 #include "base/types.hpp"
 #include "engine/timing/work.hpp"
+#include "transport/proto/graph.pb.h"
 #include "transport/proto/sequence.pb.h"
 
 namespace dynamo {
+
+/// The most prompt tokens in one of the worker's steps.
+int largest_chunk(const pb::WorkerSettings& settings);
 
 /// When a sequence's tokens are due. Where its SLO is silent, the default one is aimed at.
 class timetable {

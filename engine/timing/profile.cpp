@@ -32,7 +32,8 @@ auto fields_of(timing_profile& profile) {
                                        {"prompt_context", &profile.costs.prompt_context, false},
                                        {"request", &profile.request_seconds, false},
                                        {"start", &profile.start_seconds, false},
-                                       {"transfer_rate", &profile.transfer_rate, false, 1024, 1e15}});
+                                       {"transfer_rate", &profile.transfer_rate, false, 1024, 1e15},
+                                       {"threads", &profile.threads, false, 1, 1024}});
 }
 
 absl::Status check_profile_version(const json& root) {

@@ -164,7 +164,6 @@ void roofline::price_computation(const efficiencies& achieved) {
   const double chosen_share = 1.0 * model.experts.active / model.experts.count;
   experts_ = product(model.expert_parameters() / (layout.tensor * layout.data), model.expert_format);
   experts_.computing *= chosen_share;
-  log_of_miss_ = std::log(std::max(1 - chosen_share, 1e-9));
   expert_spread_ = 2 * std::log(layout.expert) * layout.expert / model.experts.count;
 }
 
@@ -202,7 +201,7 @@ double roofline::operation::seconds(double units_read, double units_computed) co
 /// Of a set's experts, the share that is read. All wait for the unluckiest set, whose share is near the expected
 /// maximum of that many normal draws.
 double roofline::busiest_expert_share(double tokens) const {
-  const double share = 1 - std::exp(log_of_miss_ * tokens);
+  const double share = experts_touched(replica_.model, tokens) / replica_.model.experts.count;
   return std::min(1.0, share + std::sqrt(expert_spread_ * share * (1 - share)));
 }
 
@@ -216,8 +215,10 @@ double roofline::step_seconds(const step_work& work) const {
 
   // A prompt stays in one group. Its length is about twice the mean position.
   const double position = work.prompt_tokens > 0 ? work.prompt_context / work.prompt_tokens : 0;
+  // Its parts follow one another through the stages, and the step ends when the last has come out.
+  const double prompt_parts = std::clamp<double>(work.prompt_tokens / least_pipelined_tokens, 1, layout.pipeline);
   const double all_prompt_tokens =
-      work.prompt_tokens / std::clamp<double>(work.prompt_tokens / least_pipelined_tokens, 1, layout.pipeline);
+      work.prompt_tokens / prompt_parts * (prompt_parts + layout.pipeline - 1) / layout.pipeline;
   const double prompt_tokens = std::clamp(2 * position, all_prompt_tokens / layout.data, all_prompt_tokens);
 
   const auto seen = [&](double positions) {
@@ -233,7 +234,12 @@ double roofline::step_seconds(const step_work& work) const {
     const double all_tokens = work.streams / stream_parts + all_prompt_tokens;
     seconds += experts_.seconds(busiest_expert_share(all_tokens), all_tokens);
   }
-  return seconds;
+  if (layout.pipeline == 1)
+    return seconds;
+  // The fuller the pipeline, the more its longest stage sets the pace.
+  const int layers = replica_.model.layers;
+  const double excess = std::ceil(1.0 * layers / layout.pipeline) * layout.pipeline / layers - 1;
+  return seconds * (1 + excess * (std::max(stream_parts, prompt_parts) - 1) / (layout.pipeline - 1));
 }
 
 }  // namespace dynamo

@@ -98,7 +98,6 @@ private:
   operation attention_;  // For a stream and a position that it sees.
   double prompt_attention_seconds_ = 0;
   double windowed_share_ = 0;
-  double log_of_miss_ = 0;  // Of the chance that a token passes an expert by.
   double expert_spread_ = 0;
 };
 

@@ -182,6 +182,9 @@ worker_timing timing_of(const roofline& model) {
       .context_length = shape.context_length,
       .kv_token_bytes = shape.kv_token_bytes(kv_format),
       .kv_bytes = model.kv_tokens() * shape.kv_token_bytes(kv_format)};
+  if (layout.data > 1)  // A sequence stays in one group.
+    timing.context_length =
+        static_cast<int>(std::min<std::uint64_t>(shape.context_length, model.kv_tokens() / layout.data));
   set_rates(timing, model.kv_rate(gpu.links_replicas ? gpu.nvlink_bandwidth : gpu.network_bandwidth),
             model.kv_rate(gpu.host_bandwidth), model.kv_rate(gpu.network_bandwidth));
   return timing;

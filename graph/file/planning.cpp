@@ -46,16 +46,24 @@ absl::Status check_first_count(const resolved_node& worker) {
 }
 
 /// Every pool must be able to have a replica at once, or a request that wakes them all could never be served.
-absl::Status check_budget(const resolved_graph& graph, const resolved_node& planner) {
+absl::Status check_budget(const resolved_graph& graph, const resolved_node& planner, bool acts) {
   std::uint64_t least = 0;
-  for (const auto& node : graph.nodes)
-    if (node.is_worker())
-      least += gpus_of(node.spec) * std::max(node.spec.min_replicas(), 1U);
-  if (const auto budget = planner.spec.planner().gpu_budget(); budget < least)
+  std::uint64_t first = 0;
+  for (const auto& node : graph.nodes) {
+    if (!node.is_worker())
+      continue;
+    least += gpus_of(node.spec) * std::max(node.spec.min_replicas(), 1U);
+    first += gpus_of(node.spec) * node.spec.replicas();
+  }
+  const auto budget = planner.spec.planner().gpu_budget();
+  if (budget < least)
     return invalid(
         "{}: a gpu_budget of {} is less than the {} that the workers need, each node at its min_replicas and with at "
         "least one replica",
         planner.place_of("gpu_budget"), budget, least);
+  if (acts && budget < first)
+    return invalid("{}: a gpu_budget of {} is less than the {} that the workers start with; lower their replicas",
+                   planner.place_of("gpu_budget"), budget, first);
   return absl::OkStatus();
 }
 
@@ -79,7 +87,7 @@ absl::Status resolve_planning(resolved_graph& graph) {
       DYNAMO_RETURN_IF_ERROR(check_first_count(node));
   }
   if (has_budget)
-    return check_budget(graph, *planner);
+    return check_budget(graph, *planner, acts);
   if (planner != nullptr)
     planner->spec.mutable_planner()->set_gpu_budget(std::numeric_limits<std::int32_t>::max());
   return absl::OkStatus();

@@ -125,6 +125,7 @@ absl::StatusOr<profiled_worker> profile_worker(description written, const std::s
   DYNAMO_ASSIGN_OR_RETURN(result.profile, fit_profile(result.measured.steps, result.measured.prompts));
   DYNAMO_ASSIGN_OR_RETURN(result.profile.start_seconds, time_start(running, *way_in.graph));
   result.profile.description = fmt::format("{} on the {} engine", model.name(), chosen.key("engine").content.text);
+  result.profile.threads = threads;
   if (threads > 0)
     result.profile.description += fmt::format(" with {} thread{}", threads, threads == 1 ? "" : "s");
   return result;

@@ -176,8 +176,10 @@ absl::StatusOr<run_result> simulate(const pb::GraphSpec& graph, const trace& loa
   kills.await_next();
   hangs.await_next();
   player.start();
-  while (!player.is_done() && !player.is_stuck())
+  while (!player.is_done() && !player.is_stuck()) {
     cluster.advance();
+    DYNAMO_RETURN_IF_ERROR(player.check_memory());
+  }
   player.finish();
   result.seconds = clock.seconds();
   result.gpu_seconds = cluster.gpu_seconds();

@@ -15,6 +15,8 @@ namespace {
 /// Longer than any timeout that a graph can set.
 constexpr std::chrono::hours longest_silence{25};
 
+constexpr std::uint64_t most_open_tokens = 500'000'000;
+
 }  // namespace
 
 trace_player::trace_player(const trace& load, std::vector<destination> destinations, const run_options& options,
@@ -63,6 +65,7 @@ void trace_player::arrive(std::size_t index, std::uint32_t copy) {
   const double limit = ttft_limit(result_.slo, timing.unloaded_prefill_seconds(request.input_tokens));
   result_.requests.push_back(
       {.arrival = clock_.seconds(), .ttft_limit = static_cast<float>(limit), .input_tokens = request.input_tokens});
+  open_tokens_ += request.input_tokens;
   last_news_ = clock_.now();
   clock_.after(from_seconds(timing.request_seconds), [=, this] { submit(number, index, copy); });
 }
@@ -111,6 +114,7 @@ void trace_player::on_update(std::size_t number, const pb::SequenceUpdate& updat
 void trace_player::conclude(request_outcome& outcome, const absl::Status& status) {
   using enum request_outcome::end;
   ++ended_;
+  open_tokens_ -= outcome.input_tokens;
   outcome.how = absl::IsResourceExhausted(status) ? refused : failed;
   if (status.ok()) {
     outcome.how = served;
@@ -132,6 +136,15 @@ void trace_player::note_miss(const request_outcome& outcome) {
   const double attainable = static_cast<double>(total_ - ++misses_) / static_cast<double>(total_);
   if (options_.stops_when_beyond_capacity && (attainable < capacity_attainment || has_starved(outcome)))
     result_.was_stopped = true;
+}
+
+absl::Status trace_player::check_memory() const {
+  if (open_tokens_ <= most_open_tokens)
+    return absl::OkStatus();
+  return invalid(
+      "the requests in flight have more than the limit of {} prompt tokens; lower the load, or the gateway's "
+      "max_sequences",
+      most_open_tokens);
 }
 
 bool trace_player::is_stuck() const {

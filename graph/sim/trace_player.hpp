@@ -30,6 +30,9 @@ public:
   /// Requests are open, and none has had news for longer than any timeout.
   bool is_stuck() const;
 
+  /// Fails once the open requests' prompts would take too much memory.
+  absl::Status check_memory() const;
+
   /// Fails what is still open, and lists the errors.
   void finish();
 
@@ -56,6 +59,7 @@ private:
   std::size_t total_;
   std::size_t ended_ = 0;
   std::size_t misses_ = 0;
+  std::uint64_t open_tokens_ = 0;
   time_point last_news_;
   std::map<std::string, error_count> errors_;  // By the message without its numbers.
 };

@@ -102,17 +102,19 @@ double ttft_budget_of(const problem& given, const worker_timing& timing) {
                   sim::starvation_factor * allowed_slowdown(given.load.longest_computed));
 }
 
-double pool_tokens(const problem& given, const worker_timing& timing) {
+/// The most tokens that one request may have.
+double room_for_request(const problem& given, const worker_timing& timing) {
   const std::uint64_t block = given.worker.block_size();
   const auto blocks = timing.kv_bytes / timing.kv_token_bytes / block;
-  return static_cast<double>(blocks * block);
+  return static_cast<double>(std::min<std::uint64_t>(blocks * block, timing.context_length));
 }
 
 /// Those that hold the weights and the longest request.
 std::vector<replica> replicas_of(const problem& given, int gpus) {
   std::vector<replica> found;
   for (const auto& layout : layouts_of(given, gpus)) {
-    if (const auto timing = given.timing_of(layout); timing.ok() && pool_tokens(given, *timing) >= given.load.longest)
+    if (const auto timing = given.timing_of(layout);
+        timing.ok() && room_for_request(given, *timing) >= given.load.longest)
       found.push_back({layout, timing_of_mean(*timing, given.load), ttft_budget_of(given, *timing)});
   }
   return found;
@@ -284,7 +286,7 @@ std::string why_memory_is_short(const problem& given) {
   absl::Status failure;
   for (const auto& layout : layouts_of(given, given.gpus)) {
     if (const auto timing = given.timing_of(layout); timing.ok())
-      most_tokens = std::max(most_tokens, pool_tokens(given, *timing));
+      most_tokens = std::max(most_tokens, room_for_request(given, *timing));
     else
       failure = timing.status();
   }

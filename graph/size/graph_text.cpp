@@ -5,6 +5,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/json.hpp"
+#include "engine/timing/profile.hpp"
 #include "graph/file/validate.hpp"
 #include "graph/file/wording.hpp"
 
@@ -58,6 +59,9 @@ std::string worker_text(const problem& given, std::string_view kind, const pool&
   add_key(text, "kv_dtype", common.kv_dtype());
   if (common.kv_cache_bytes() > 0)
     add_key(text, "kv_cache", exact_size(common.kv_cache_bytes()));
+  if (const auto profile = parse_profile(common.profile());
+      profile.ok() && profile->threads > 0 && given.engine.is_real)
+    add_key(text, "threads", std::lround(profile->threads));
   if (const auto profile = parse_json(common.profile()); profile.ok())
     add_key(text, "profile", dump_json(*profile));
   return text;

@@ -72,6 +72,18 @@ trial choose_part(const problem& given, const estimate& candidate, double tokens
   return {.candidate = candidate, .part = chosen.value_or(whole), .scale = scale_of(whole, chosen.value_or(whole))};
 }
 
+/// The rate of first tokens over that of arrivals, leaving out the slowest few.
+double share_kept_up_with(const sim::run_result& run) {
+  std::vector<double> answered;
+  answered.reserve(run.requests.size());
+  for (const auto& request : run.requests)
+    answered.push_back(request.arrival + request.ttft);
+  std::ranges::sort(answered);
+  const auto most = answered.size() * 19 / 20;
+  const double arrived = run.requests[most].arrival;
+  return arrived > 0 ? arrived / std::max(answered[most] - answered.front(), arrived) : 1;
+}
+
 /// Seeks the most load for one part. A result has a rate of 0 if no load meets the targets.
 class load_search {
 public:
@@ -102,8 +114,16 @@ private:
       return setting_;
     result.load.speedup = found.speedup;
     note_figures(found.run, found.run.requests, result);
-    result.simulated.rate = result.scale * plain_rate * found.speedup * static_cast<double>(result.summary.served) /
-                            static_cast<double>(result.summary.requests);
+    // A loose target lets a short trace arrive faster than it is served.
+    if (const double share = share_kept_up_with(found.run); share < 1 - precision) {
+      options.speedup = std::stod(fmt::format("{:.3g}", found.speedup * share));
+      DYNAMO_ASSIGN_OR_RETURN(const auto run, sim::simulate(graph_, trace, options));
+      if (sim::summarize(run.requests).is_within_capacity())
+        note_figures(run, run.requests, result);
+      result.load.speedup = options.speedup;
+    }
+    result.simulated.rate = result.scale * plain_rate * result.load.speedup *
+                            static_cast<double>(result.summary.served) / static_cast<double>(result.summary.requests);
     return result;
   }
 

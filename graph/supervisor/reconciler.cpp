@@ -36,6 +36,10 @@ bool reconciler::scale(const std::string& name, std::uint32_t replicas) {
 
 void reconciler::stop() {
   stopping_ = true;
+  // A standby on another host leads only once this one has gone.
+  for (auto& [name, each] : nodes_)
+    if (each.recipe && each.recipe->node().role() == pb::PLANNER)
+      each.wanted = 0;
   if (trial_ && !outcome_)
     fail_trial(absl::UnavailableError("the server is shutting down"));
 }

@@ -3,6 +3,7 @@
 #include <set>
 #include <utility>
 
+#include "actors/topology.hpp"
 #include "graph/supervisor/reconciler.hpp"
 
 namespace dynamo {
@@ -36,7 +37,10 @@ absl::Status reconciler::begin_trial(host_plan plan) {
       owner.wanted = owner.planned = planned.replicas;
     }
     const auto count = owner.in_graph && owner.planned == planned.replicas ? owner.wanted : planned.replicas;
-    owner.slots.insert(owner.slots.end(), owner.recipe ? std::min(count, 1U) : count,
+    // A pool that is at zero is tried too if it may be woken, since by then the old graph is gone.
+    const auto tried =
+        (plan.is_planned || is_planned_) && is_worker(planned.recipe.node().role()) ? 1U : std::min(count, 1U);
+    owner.slots.insert(owner.slots.end(), owner.recipe ? tried : count,
                        {.recipe = std::make_shared<pb::Launch>(planned.recipe), .rank = standing::on_trial});
   }
   trial_ = std::move(plan);
@@ -100,7 +104,8 @@ void reconciler::commit() {
     const bool stays = planned != trial_->nodes.end();
     each.changed = stays && !(each.recipe && same_recipe(*each.recipe, planned->recipe));
     if (stays) {
-      if (!each.in_graph || each.planned != planned->replicas)
+      const bool has_no_waker = each.wanted == 0 && is_planned_ && !trial_->is_planned;
+      if (!each.in_graph || each.planned != planned->replicas || has_no_waker)
         each.wanted = each.planned = planned->replicas;
       if (each.changed)
         each.recipe = std::make_shared<pb::Launch>(planned->recipe);

@@ -10,7 +10,7 @@ import pytest
 from harness import DYNAMO_RUN, MODEL, PATIENCE_S, Server
 
 SMALL = ["--model", "Llama-3.1-70B", "--gpu", "h200", "--gpus", "4", "--isl", "2000", "--osl", "60"]
-PROFILE = {"version": 1, "step": 0.012, "stream": 0.002, "prompt_token": 0.001}
+PROFILE = {"version": 1, "step": 0.012, "stream": 0.002, "prompt_token": 0.001, "threads": 1}
 CONFIG = {
     "model_type": "llama",
     "num_hidden_layers": 32,
@@ -96,6 +96,16 @@ def test_a_trace_is_sized_at_its_capacity_with_its_shared_prefixes(run, tmp_path
     assert not is_within_capacity(check(run, answer, "--speedup", 1.3 * answer["best"]["speedup"]))
 
 
+def test_a_short_trace_under_a_loose_target_is_sized_at_what_is_served_and_not_what_arrives(run, tmp_path):
+    rows = [{"timestamp": 1000 * index, "input_length": 2000, "output_length": 60} for index in range(60)]
+    (tmp_path / "t.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    targets = ["--ttft", "10m", "--itl", "100ms"]
+    traced = size(run, *SMALL[:6], "--trace", "t.jsonl", *targets)
+    assert is_within_capacity(check(run, traced))
+    steady = size(run, *SMALL, *targets)["best"]["requests_per_second"]
+    assert traced["best"]["requests_per_second"] == pytest.approx(steady, rel=0.25)
+
+
 def test_a_simulated_winner_serves_and_names_stay_text(run, tmp_path):
     folder = tmp_path / 'it\'s "a": #model <b>'
     folder.mkdir()
@@ -118,6 +128,7 @@ def test_a_native_winner_runs_the_real_model(run, tmp_path, real_model):
     answer = size(run, "--model", MODEL, "--profile", "cpu.json", "--gpus", "2", *load)
     assert answer["engine"] == "native" and answer["best"]["gpus"] == 2
     assert is_within_capacity(check(run, answer))
+    assert "    threads: 1\n" in (tmp_path / answer["graph"]).read_text()
     with Server(tmp_path / answer["graph"]) as server:
         assert len(server.replicas("prefill", "decode")) == 2
         reply = server.chat("What is the capital of France?", max_tokens=12, temperature=0)

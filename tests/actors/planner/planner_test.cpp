@@ -38,6 +38,28 @@ TEST_CASE("flapping: two workers at a steady 70% stay two") {
   CHECK(graph.wanted["decode"] == 1);
 }
 
+TEST_CASE("flapping: a load that one worker could only just serve does not take the second away") {
+  scripted_fleet graph{aggregated(), {{"decode", 2}}};
+  for (int turn = 0; turn < 6; ++turn) {
+    graph.traffic().rate = (turn % 2 == 0 ? 0.95 : 1.02) * one_replica;
+    graph.run(120);
+  }
+  CHECK(graph.decisions.empty());
+}
+
+TEST_CASE("a request wakes its pool at a full budget although a gateway is silent") {
+  scripted_fleet graph{{{.node = "a", .model = "a"}, {.node = "b", .model = "b", .min_replicas = 0}},
+                       {{"a", 3}, {"b", 0}},
+                       with_budget(3)};
+  graph.gateways[2].is_heard = false;
+  graph.traffic("a").rate = one_replica;
+  graph.run(60);
+  CHECK(graph.wanted["a"] == 3);
+  graph.traffic("b").waiting = 1;
+  graph.run(20);
+  CHECK(graph.wanted == replica_counts{{"a", 2}, {"b", 1}});
+}
+
 TEST_CASE("zero traffic: a confirmed zero shrinks a pool to its minimum") {
   scripted_fleet graph{aggregated(2), {{"decode", 6}}};
   SUBCASE("from the start") {}

@@ -165,6 +165,7 @@ private:
     *status.mutable_costs() = to_proto(costs);
     status.mutable_costs()->set_has_steps(true);
     status.mutable_costs()->set_has_prompts(true);
+    status.mutable_backlog()->set_prompt_tokens(1);
     for (const auto& each : replicas_)
       core_.on_status(each.id, status);
   }

@@ -3,6 +3,9 @@
 #include <cmath>
 #include <random>
 #include <set>
+#include <utility>
+
+#include "engine/timing/worker_timing.hpp"
 
 #include "engine/timing/measurements.hpp"
 #include "support/environment.hpp"
@@ -136,9 +139,17 @@ TEST_CASE("each kind of parallelism has its known effect") {
   CHECK(llama({.pipeline = 4}, one_stream) > llama({}, one_stream));
   CHECK(llama({.pipeline = 4}, work_of(256, 4000)) ==
         doctest::Approx(llama({}, work_of(64, 4000))).scale(0).epsilon(0.01));
+  // A lone prompt pays for filling them: 4 parts take 7 turns of a stage.
+  const auto prompt = work_of(0, 0, 1, 8192);
+  CHECK(llama({.pipeline = 4}, prompt) / llama({}, prompt) == doctest::Approx(7.0 / 16).scale(0).epsilon(0.1));
+  // 80 layers in 32 stages leave some with 3.
+  CHECK(llama({.pipeline = 32}, work_of(2048, 4000)) > 1.19 * llama({}, work_of(64, 4000)));
   // Nor can groups share one prompt.
   CHECK(llama({.data = 4}, work_of(0, 0, 1, 2000)) == llama({}, work_of(0, 0, 1, 2000)));
   CHECK(llama({.data = 4}, work_of(0, 0, 4, 2000)) == llama({}, work_of(0, 0, 1, 2000)));
+
+  const auto wide = must(roofline_of("DeepSeek-R1", "h100", {.expert = 16, .data = 16}));
+  CHECK(std::cmp_less_equal(timing_of(wide).context_length, wide.kv_tokens() / 16));
 
   // Every GPU of a group keeps all of its latent KV.
   CHECK(must(roofline_of("DeepSeek-R1", "b200", {.expert = 8, .data = 8})).kv_tokens() >

@@ -13,6 +13,7 @@ struct planned_graph {
   std::string decode;
   std::optional<std::string> prefill;
   bool is_conditional = false;
+  std::string gateway;
 };
 
 /// An aggregated replica serves up to 10 requests a second of 100 tokens in and 30 out, and starts in 10 s.
@@ -20,9 +21,9 @@ pb::GraphSpec spec_for(const planned_graph& keys) {
   const std::string worker =
       "engine: sim, sim_step: 10ms, sim_prefill_rate: 2000, sim_decode_rate: 1000, sim_start: 10s, max_replicas: 12";
   auto text = fmt::format(
-      "version: 1\nnodes:\n  gateway: {{kind: gateway}}\n  router: {{kind: router}}\n"
+      "version: 1\nnodes:\n  gateway: {{kind: gateway, {}}}\n  router: {{kind: router}}\n"
       "  planner: {{kind: planner, interval: 2s, scale_down_delay: 20s, {}}}\n  decode: {{kind: decode, {}, {}}}\n",
-      keys.planner, worker, keys.decode);
+      keys.gateway, keys.planner, worker, keys.decode);
   if (keys.prefill)
     text += fmt::format("  prefill: {{kind: prefill, {}, {}}}\n", worker, *keys.prefill);
   text += fmt::format("edges:\n  - gateway -> router -> {}decode\n", keys.prefill ? "prefill -> " : "");
@@ -98,6 +99,37 @@ TEST_CASE("scale-down: a worker is removed during one-minute generations, and th
     CHECK(request.output_tokens == 5000);
     CHECK(request.failovers == 0);
   }
+}
+
+TEST_CASE("scale-down: a decode worker is taken while requests run and queue, and all finish whole") {
+  const captured_log log;
+  const auto graph =
+      spec_for({.planner = "gpu_budget: 3", .decode = "replicas: 2, max_batch: 2", .prefill = "replicas: 1"});
+  auto load = poisson_phases({{.seconds = 0.01, .rate = 400, .output = 4000}, {.seconds = 1}});
+  load.requests.resize(3, load.requests.front());
+  for (const auto& request : poisson_phases({{1}, {20, 3, 2000, 2}}).requests)
+    load.requests.push_back(request);
+  const auto run = must(sim::simulate(graph, load));
+  CHECK(std::ranges::count(run.decisions, "decode", [](const auto& each) { return each.what.switched_from; }) > 0);
+  CHECK(run.errors.empty());
+  for (std::size_t index = 0; index < load.requests.size(); ++index)
+    CHECK(run.requests[index].output_tokens == load.requests[index].output_tokens);
+}
+
+TEST_CASE("requests that wait for a full decode pool do not enlarge the prefill pool") {
+  const captured_log log;
+  auto graph = spec_for({.decode = "max_batch: 2", .prefill = ""});
+  std::ranges::find(*graph.mutable_nodes(), "decode", &pb::NodeSpec::name)->set_max_replicas(1);
+  const auto run = must(sim::simulate(graph, poisson_phases({{100, 8}})));
+  CHECK(summary_between(run, 50, 100).attainment < 0.1);
+  CHECK(pool_at(run, 99, 1).ready + pool_at(run, 99, 1).starting == 1);
+}
+
+TEST_CASE("requests that a gateway refuses count as load") {
+  const captured_log log;
+  const auto run = must(sim::simulate(spec_for({.gateway = "max_sequences: 8"}), poisson_phases({{30, 40}})));
+  CHECK(summary_between(run, 0, 10).refused > 200);
+  CHECK(pool_at(run, 12).ready + pool_at(run, 12).starting >= 4);
 }
 
 TEST_CASE("a request that finds its pools at zero waits for one start") {

@@ -185,6 +185,9 @@ TEST_CASE_FIXTURE(quiet_log, "a trace too small to overload a graph has no capac
 TEST_CASE_FIXTURE(quiet_log, "a run that cannot be made says why") {
   CHECK(fails_with(sim::simulate(graph_of({}), {}).status(), "no requests"));
   CHECK(fails_with(sim::simulate(graph_of({}), steady(2, 1, 1, 1), {.speedup = 1e-12}).status(), "ten years"));
+  CHECK(fails_with(
+      sim::simulate(graph_of({.decode = "gpu: h200, sim_model: Llama-3.1-8B"}), steady(6000, 0, 130000, 1)).status(),
+      "prompt tokens; lower the load"));
   CHECK(fails_with(sim::simulate(graph_of({.decode = "kv_cache: 1KiB"}), steady(1, 0, 1, 1)).status(),
                    "decode cannot start"));
   auto load = steady(1, 0, 1, 1);

@@ -56,6 +56,7 @@ TEST_CASE("a planner's mistakes are named") {
       {bounded("replicas: 1, min_replicas: 2"), "fewer than its min_replicas of 2"},
       {bounded("min_replicas: 4", "gpu_budget: 4"), "a gpu_budget of 4 is less than the 5 that the workers need"},
       {bounded("min_replicas: 0", "gpu_budget: 1"), "a gpu_budget of 1 is less than the 2"},
+      {bounded("replicas: 4", "gpu_budget: 4"), "a gpu_budget of 4 is less than the 5 that the workers start with"},
   });
   CHECK(spec_of(bounded("replicas: 3, max_replicas: 2", "replicas: 0")).ok());
 }
@@ -171,6 +172,34 @@ TEST_CASE("a reload gives the graph to a new planner, and only one may act at an
   CHECK(rig.of("decode") == workers);
   rig.subject.stop();
   CHECK(rig.subject.planner() == 0);
+  rig.step();
+  CHECK(rig.of("planner").empty());
+}
+
+TEST_CASE("a reload that leaves nobody to wake a pool gives it its replicas back") {
+  for (const auto& unplanned : {paired_graph(), planned_graph().set("planner", "advise_only", "true")}) {
+    reconciler_rig rig{planned_graph()};
+    scale_to_zero(rig);
+    rig.adopt(unplanned);
+    CHECK(rig.ready("decode").size() == 2);
+  }
+}
+
+TEST_CASE("a reload tries the new workers of a sleeping pool, and leaves it asleep") {
+  reconciler_rig rig{planned_graph()};
+  scale_to_zero(rig);
+  rig.try_graph(planned_graph().set("decode", "max_batch", "3"));
+  REQUIRE(rig.of("decode").size() == 1);
+  SUBCASE("they fail") {
+    rig.kill(rig.of("decode").front());
+    CHECK(fails_with(rig.subject.trial_outcome().value_or(absl::OkStatus()), "decode cannot start"));
+  }
+  SUBCASE("they start") {
+    rig.pass_trial();
+  }
+  rig.cooperate();
+  CHECK(rig.of("decode").empty());
+  CHECK(rig.sleeps("decode"));
 }
 
 TEST_CASE("a planner's count is divided among the hosts that run the node, and moves no replica") {
