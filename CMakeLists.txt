@@ -9,7 +9,7 @@ include(cmake/toolchain.cmake)
 include(cmake/dependencies.cmake)
 include(cmake/layers.cmake)
 
-set(dynamo_layers base kernels transport text engine actors graph)
+set(dynamo_layers base kernels transport text media engine actors graph)
 foreach(layer ${dynamo_layers})
   add_subdirectory(${layer})
 endforeach()

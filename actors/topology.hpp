@@ -14,6 +14,11 @@ inline bool is_worker(pb::Role role) {
   return role == pb::PREFILL || role == pb::DECODE;
 }
 
+/// Workers, which hold KV, and encoders, which do not.
+inline bool runs_model(pb::Role role) {
+  return is_worker(role) || role == pb::ENCODE;
+}
+
 /// How many tokens a worker's KV pool holds.
 inline std::int64_t pool_tokens(const pb::Replica& worker) {
   return std::int64_t{worker.load().total_blocks()} * worker.kv_format().block_size();

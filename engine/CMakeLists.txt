@@ -1,1 +1,1 @@
-dynamo_layer(engine USES kernels transport PRIVATE CURL::libcurl OpenSSL::Crypto PkgConfig::pugixml PkgConfig::xxhash)
+dynamo_layer(engine USES kernels transport media PRIVATE CURL::libcurl OpenSSL::Crypto PkgConfig::pugixml PkgConfig::xxhash)

@@ -18,6 +18,12 @@ struct batch_sequence {
   std::int32_t prompt_tokens = 0;
 };
 
+/// Consecutive tokens of a step that take an image's embeddings in place of their own.
+struct embedding_run {
+  std::int32_t first_token = 0;  ///< Index into `batch_plan::tokens`.
+  std::int32_t token_count = 0;
+};
+
 /// One step of an engine, as flat arrays of plain values.
 struct batch_plan {
   std::vector<token_id> tokens;
@@ -27,6 +33,12 @@ struct batch_plan {
   std::vector<sample_request> samples;  ///< In order of their rows. None for a chunk in the middle of a prompt.
   std::vector<logit_edit> edits;
   std::vector<std::uint32_t> masks;
+
+  /// The other two axes of `positions`: one for each token, or none where all three are equal throughout the step.
+  std::vector<std::int32_t> heights;
+  std::vector<std::int32_t> widths;
+  std::vector<embedding_run> embedding_runs;  ///< Ascending.
+  std::vector<float> embeddings;  ///< `executor_info::embedding_width` for each token of those runs, in their order.
 
   step_work work() const {
     step_work sum;
@@ -41,7 +53,8 @@ struct batch_plan {
 
   /// Keeps the memory.
   void clear() {
-    [](auto&... arrays) { (arrays.clear(), ...); }(tokens, positions, sequences, block_tables, samples, edits, masks);
+    [](auto&... arrays) { (arrays.clear(), ...); }(tokens, positions, sequences, block_tables, samples, edits, masks,
+                                                   heights, widths, embedding_runs, embeddings);
   }
 };
 

@@ -37,9 +37,10 @@ struct executor_info {
   std::string weights_fingerprint;  ///< Equal for copies of a model; differs if its weights or its arithmetic do.
   int context_length = 0;
   int vocab_size = 0;
-  bool echoes = false;     ///< The output is the prompt, so it ends with it and stop tokens do not apply.
-  int default_output = 0;  ///< For an engine that never stops of itself: the length of an output with no limit.
-  std::string device;      ///< For the log, such as "cpu (AVX2, 2 threads)".
+  bool echoes = false;      ///< The output is the prompt, so it ends with it and stop tokens do not apply.
+  int default_output = 0;   ///< For an engine that never stops of itself: the length of an output with no limit.
+  std::string device;       ///< For the log, such as "cpu (AVX2, 2 threads)".
+  int embedding_width = 0;  ///< The floats that stand for one token of an image. 0 if the model takes no images.
   kv_layout kv;
   std::vector<timed_step>
       calibration;  ///< Steps that it has timed before serving, so that its costs are known at once.

@@ -8,8 +8,8 @@ python=$root/.venv/bin/python
 declare -A packages=(
   [build]="ca-certificates ccache cmake g++ ninja-build pkgconf protobuf-compiler
     libabsl-dev libcaf-dev libcli11-dev libcpp-httplib-dev libcurl4-openssl-dev|libcurl4-gnutls-dev libfmt-dev
-    libhwy-dev libpcre2-dev libprotobuf-dev libpugixml-dev libspdlog-dev libssl-dev libucx-dev libutf8proc-dev
-    libxxhash-dev libyaml-cpp-dev nlohmann-json3-dev prometheus-cpp-dev"
+    libhwy-dev libjpeg62-turbo-dev libpcre2-dev libpng-dev libprotobuf-dev libpugixml-dev libspdlog-dev libssl-dev
+    libucx-dev libutf8proc-dev libwebp-dev libxxhash-dev libyaml-cpp-dev nlohmann-json3-dev prometheus-cpp-dev"
   [test]="doctest-dev iproute2 python3-venv"
   [lint]="clang-format-19 clang-tidy-19 clang-tools-19 shellcheck"
 )

@@ -17,7 +17,7 @@ function(dynamo_test_program name layer)
 endfunction()
 
 # One program for each layer, from the folder of the same name.
-foreach(layer base kernels transport text engine actors graph)
+foreach(layer base kernels transport text media engine actors graph)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${layer}/*.cpp)
   list(FILTER sources EXCLUDE REGEX /actors/host/running/)
   dynamo_test_program(${layer} ${layer} ${sources})

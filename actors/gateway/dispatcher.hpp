@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <memory>
 #include <string>
 #include <vector>
 
@@ -26,6 +27,7 @@ public:
   struct submission {
     pb::Sequence sequence;  ///< The caller picks its id, which names it in the other calls.
     observer on_update;
+    std::vector<std::shared_ptr<const std::string>> image_files;  ///< One for each of the sequence's images.
   };
 
   /// Admits all the choices of a request, or none and says why. An idle sequence comes alone and takes no request's

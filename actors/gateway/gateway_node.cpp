@@ -88,6 +88,7 @@ void gateway_node::receive(pb::ToGateway& message) {
     case pb::ToGateway::kCutOff:
       tracker_.on_doubt(message.cut_off());
       break;
+    case pb::ToGateway::kImageWanted:
     case pb::ToGateway::BODY_NOT_SET:
       break;
   }

@@ -183,6 +183,8 @@ void worker::receive(pb::ToWorker& message) {
     case pb::ToWorker::kWeightsAsk:  // These three are served before they get here.
     case pb::ToWorker::kWeightsOffer:
     case pb::ToWorker::kWeightsDone:
+    case pb::ToWorker::kImageFile:
+    case pb::ToWorker::kEmbeddings:
     case pb::ToWorker::BODY_NOT_SET:
       break;
   }
