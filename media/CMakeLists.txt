@@ -1,1 +1,1 @@
-dynamo_layer(media USES base PRIVATE CURL::libcurl JPEG::JPEG OpenSSL::Crypto PkgConfig::webp PNG::PNG)
+dynamo_layer(media USES base PRIVATE CURL::libcurl hwy::hwy JPEG::JPEG OpenSSL::Crypto PkgConfig::webp PNG::PNG)

@@ -29,6 +29,9 @@ absl::StatusOr<std::string> read_data_url(std::string_view url, std::uint64_t ma
 /// Fetches any number of http(s) URLs on one thread of its own. Thread-safe.
 class fetcher {
 public:
+  /// Further fetches wait for their turn, which counts towards their timeout.
+  static constexpr int max_connections = 64;
+
   using completion = std::function<void(absl::StatusOr<std::string>)>;
 
   /// Dropping its last copy abandons the fetch, whose completion may still be under way.
