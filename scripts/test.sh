@@ -51,9 +51,10 @@ if [[ $preset == asan ]]; then
 fi
 
 install_python_packages test
-model=HuggingFaceTB/SmolLM2-135M-Instruct
-echo hi | "$folder/dynamo-run" in=stdin out=native "$model" --max-tokens 1 >/dev/null ||
-  say "cannot fetch and run $model; the tests that need it are skipped if it is not in the cache"
+for model in HuggingFaceTB/SmolLM2-135M-Instruct HuggingFaceTB/SmolVLM-256M-Instruct; do
+  echo hi | "$folder/dynamo-run" in=stdin out=native "$model" --max-tokens 1 >/dev/null ||
+    say "cannot fetch and run $model; the tests that need it are skipped if it is not in the cache"
+done
 
 run_ctest
 DYNAMO_BUILD=$folder "$python" -m pytest tests/e2e -rs

@@ -61,7 +61,7 @@ void gateway_node::clear_draining() {
     if (needed.contains(replica->id()))
       continue;
     cleared_.insert(replica->id());
-    if (is_worker(replica->role()))
+    if (runs_model(replica->role()))
       tell<pb::ToWorker>(*context_, replica->id(), clear);
     else
       tell<pb::ToRouter>(*context_, replica->id(), clear);
@@ -89,6 +89,8 @@ void gateway_node::receive(pb::ToGateway& message) {
       tracker_.on_doubt(message.cut_off());
       break;
     case pb::ToGateway::kImageWanted:
+      tracker_.on_image_wanted(from, message.image_wanted());
+      break;
     case pb::ToGateway::BODY_NOT_SET:
       break;
   }
@@ -132,7 +134,7 @@ absl::Status gateway_node::submit(std::vector<submission> choices) {
           free_place(update.id());
         on_update(update);
       };
-      tracker_.submit(std::move(choice.sequence), observe, /*is_first=*/&choice == choices.data());
+      tracker_.submit(std::move(choice.sequence), observe, /*is_first=*/&choice == choices.data(), choice.image_files);
     }
   });
   return absl::OkStatus();

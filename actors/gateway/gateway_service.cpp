@@ -66,7 +66,8 @@ void gateway_service::commit(std::shared_ptr<const model_catalog> catalog) {
   const std::scoped_lock lock{mutex_};
   DYNAMO_ASSERT(node_ != nullptr);
   node_->configure(catalog->settings);
-  replaced_ = frontends_;
+  if (frontends_)
+    replaced_.assign(frontends_->all().begin(), frontends_->all().end());
   frontends_ = std::make_shared<const frontend_set>(std::move(catalog), *node_, frontends_.get());
   if (http_)
     http_->attach(frontends_);
@@ -76,9 +77,10 @@ bool gateway_service::await_earlier_requests(time_point deadline, const std::sto
   std::unique_lock lock{mutex_};
   const auto replaced = replaced_;
   lock.unlock();
-  while (!replaced.expired() && !stop.stop_requested() && std::chrono::steady_clock::now() < deadline)
+  const auto are_gone = [&] { return std::ranges::all_of(replaced, [](const auto& each) { return each.expired(); }); };
+  while (!are_gone() && !stop.stop_requested() && std::chrono::steady_clock::now() < deadline)
     std::this_thread::sleep_for(std::chrono::milliseconds{1});
-  return replaced.expired();
+  return are_gone();
 }
 
 absl::StatusOr<std::shared_ptr<const frontend>> gateway_service::text_side(std::string_view model) const {
@@ -110,8 +112,10 @@ void gateway_service::stop() {
     const auto current = committed();
     const std::chrono::milliseconds timeout{current ? current->catalog().settings.drain_timeout_ms() : 0};
     const auto deadline = std::chrono::steady_clock::now() + timeout;
-    if (current)
+    if (current) {
+      current->stop_loading_images();
       node()->drain(timeout);
+    }
     if (http_)
       http_->stop(std::chrono::ceil<std::chrono::milliseconds>(deadline - std::chrono::steady_clock::now()));
   });

@@ -5,6 +5,7 @@
 #include <stop_token>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "actors/gateway/frontend/frontend_set.hpp"
 #include "actors/gateway/gateway_node.hpp"
@@ -48,7 +49,8 @@ public:
   /// The body of `GET /v1/graph`.
   std::string status() const;
 
-  /// Closes admission, drains, and stops HTTP. After a `commit`, the actor must still be running.
+  /// Closes admission, also to requests that wait for their images, drains, and stops HTTP. After a `commit`, the actor
+  /// must still be running.
   void stop();
 
 private:
@@ -62,7 +64,7 @@ private:
   mutable std::mutex mutex_;
   std::shared_ptr<gateway_node> node_;
   std::shared_ptr<const frontend_set> frontends_;
-  std::weak_ptr<const frontend_set> replaced_;
+  std::vector<std::weak_ptr<const frontend>> replaced_;  // A request holds its own until it is submitted.
   count_reader wanted_;
   std::unique_ptr<http_gateway> http_;  // Last, so that it stops before the node goes.
 };

@@ -44,9 +44,11 @@ void sequence_tracker::configure(const pb::GatewaySettings& settings) {
   slo_ = settings.slo();
 }
 
-void sequence_tracker::submit(pb::Sequence sequence, dispatcher::observer on_update, bool is_first) {
+void sequence_tracker::submit(pb::Sequence sequence, dispatcher::observer on_update, bool is_first,
+                              std::span<const std::shared_ptr<const std::string>> image_files) {
   auto [entry, is_new] = sequences_.try_emplace(sequence.id());
   DYNAMO_ASSERT(is_new);
+  images_.add(sequence, image_files);
   const bool is_idle = sequence.hints().idle();
   // Idle work takes no turn: coming after each request, it would leave them all to every other replica.
   entry->second = {.sequence = std::move(sequence),
@@ -157,6 +159,14 @@ void sequence_tracker::on_lost(const pb::Lost& lost) {
     retry(*entry, {lost.workers().data(), static_cast<std::size_t>(lost.workers_size())}, lost.died());
 }
 
+void sequence_tracker::on_image_wanted(replica_id from, const std::string& key) {
+  tell<pb::ToWorker>(context_, from, [&](auto& message) {
+    message.mutable_image_file()->set_key(key);
+    if (const auto* file = images_.find(key))
+      message.mutable_image_file()->set_content(*file);
+  });
+}
+
 void sequence_tracker::on_topology(std::shared_ptr<const service_view> view) {
   const auto before = std::exchange(view_, std::move(view));
   const auto is_live = [&](replica_id id) { return context_.members().has(id); };
@@ -234,7 +244,7 @@ std::set<replica_id> sequence_tracker::needed(std::span<const pb::Replica* const
       stranded.insert(entry.sequence.model());
   }
   for (const auto* replica : draining)
-    if (is_worker(replica->role()) ? stranded.contains(replica->model()) : !stranded.empty())
+    if (runs_model(replica->role()) ? stranded.contains(replica->model()) : !stranded.empty())
       result.insert(replica->id());
   return result;
 }
@@ -435,6 +445,7 @@ void sequence_tracker::fail(tracked& entry, const absl::Status& cause) {
 void sequence_tracker::forget(const tracked& entry) {
   traffic_.on_end(entry.sequence, entry.times, entry.current.decode);
   leave_last_chances(entry);
+  images_.remove(entry.sequence);
   by_attempt_.erase(entry.current.id);
   sequences_.erase(entry.sequence.id());
 }

@@ -12,6 +12,7 @@
 
 #include "actors/gateway/departure_log.hpp"
 #include "actors/gateway/dispatcher.hpp"
+#include "actors/gateway/image_shelf.hpp"
 #include "actors/gateway/service_view.hpp"
 #include "actors/gateway/traffic_meter.hpp"
 #include "actors/node.hpp"
@@ -33,7 +34,8 @@ public:
   void configure(const pb::GatewaySettings& settings);
 
   /// The choices of a request come one after another and take one path. Only the first can be refused for a full queue.
-  void submit(pb::Sequence sequence, dispatcher::observer on_update, bool is_first);
+  void submit(pb::Sequence sequence, dispatcher::observer on_update, bool is_first,
+              std::span<const std::shared_ptr<const std::string>> image_files = {});
   /// A sequence that was refused for want of a place is load all the same.
   void count_refused(const pb::Sequence& sequence) { traffic_.on_arrival(sequence); }
   void cancel(sequence_id id);
@@ -45,6 +47,7 @@ public:
   void on_update(replica_id from, pb::SequenceUpdate& update);
   void on_assigned(const pb::Assigned& assigned);
   void on_lost(const pb::Lost& lost);
+  void on_image_wanted(replica_id from, const std::string& key);
   /// Only now is the replica known to have its end of a new link. What reached it by other ways before may have been
   /// answered on the old one.
   void on_first_report(const pb::Replica& sender);
@@ -116,6 +119,7 @@ private:
   std::shared_ptr<const service_view> view_ = std::make_shared<const service_view>();
   std::map<sequence_id, tracked> sequences_;
   absl::flat_hash_map<sequence_id, tracked*> by_attempt_;
+  image_shelf images_;
   departure_log departures_;
   // Suspects on their last attempt go one at a time, or a prompt that came with a deadly one would share its fate.
   std::deque<tracked*> last_chances_;

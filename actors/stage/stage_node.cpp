@@ -3,9 +3,40 @@
 #include <algorithm>
 #include <utility>
 
+#include "text/image_token.hpp"
 #include "text/tokenizer/tokenizer.hpp"
 
 namespace dynamo {
+namespace {
+
+/// The lengths of the runs of `token`. An image's positions follow from those, so their sum is not enough.
+template <class Tokens>
+std::vector<std::size_t> runs_of(const Tokens& prompt, token_id token) {
+  std::vector<std::size_t> runs;
+  for (bool in_run = false; const auto each : prompt) {
+    if (!std::exchange(in_run, each == token) && each == token)
+      runs.push_back(0);
+    if (in_run)
+      ++runs.back();
+  }
+  return runs;
+}
+
+absl::StatusOr<std::vector<token_id>> encode_again(const tokenizer& vocabulary, const pb::Sequence& sequence,
+                                                   const std::string& prompt) {
+  const auto token = sequence.image_token();
+  if (token == 0 && sequence.images().empty())
+    return vocabulary.encode(prompt, sequence.text().add_special_tokens());
+  const auto spelling = vocabulary.token_bytes(token);
+  if (spelling.empty())
+    return absl::InternalError("a stage's tokenizer lacks the model's image token");
+  DYNAMO_ASSIGN_OR_RETURN(auto tokens, image_token{spelling}.encode(vocabulary, prompt));
+  if (!sequence.images().empty() && runs_of(tokens, token) != runs_of(sequence.prompt(), token))
+    return invalid("a stage has rewritten the prompt so that its '{}' tokens no longer match its images", spelling);
+  return tokens;
+}
+
+}  // namespace
 
 stage_node::stage_node(std::shared_ptr<node_context> context, inspector inspect,
                        std::map<std::string, std::filesystem::path> model_folders, std::chrono::milliseconds timeout,
@@ -103,7 +134,7 @@ absl::Status stage_node::process(pb::Sequence& sequence) {
     return absl::OkStatus();
 
   DYNAMO_ASSIGN_OR_RETURN(const auto* vocabulary, tokenizer_of(sequence.model()));
-  DYNAMO_ASSIGN_OR_RETURN(const auto tokens, vocabulary->encode(prompt, text.add_special_tokens()));
+  DYNAMO_ASSIGN_OR_RETURN(const auto tokens, encode_again(*vocabulary, sequence, prompt));
   sequence.mutable_prompt()->Assign(tokens.begin(), tokens.end());
   text.set_prompt(std::move(prompt));
   return absl::OkStatus();

@@ -1,6 +1,9 @@
+#include <absl/strings/escaping.h>
+
 #include <condition_variable>
 #include <deque>
 #include <mutex>
+#include <nlohmann/json.hpp>
 #include <utility>
 
 #include "actors/gateway/frontend/frontend.hpp"
@@ -28,6 +31,35 @@ error_kind kind_of(const absl::Status& status) {
   }
 }
 
+json part_of(const image& picture) {
+  if (picture.url.empty() == picture.bytes.empty())
+    throw error{error_kind::bad_request, "an image has a url or bytes, and not both"};
+  auto url =
+      picture.url.empty() ? "data:application/octet-stream;base64," + absl::Base64Escape(picture.bytes) : picture.url;
+  return {{"type", "image_url"},
+          {"image_url", {{"url", std::move(url)}, {"detail", picture.low_detail ? "low" : "auto"}}}};
+}
+
+chat_prompt chat_of(const request& what) {
+  std::vector<json> parts(what.messages.size());
+  for (const auto& picture : what.images) {
+    const auto position = picture.position.value_or(parts.size() - 1);
+    if (position >= parts.size())
+      throw error{error_kind::bad_request, "an image belongs to a message that the request does not have"};
+    parts[position].push_back(part_of(picture));
+  }
+  auto messages = json::array();
+  for (const auto& [role, text] : what.messages) {
+    auto& content = parts[messages.size()];
+    if (content.is_null())
+      content = text;
+    else
+      content.push_back({{"type", "text"}, {"text", text}});
+    messages.push_back({{"role", role}, {"content", std::move(content)}});
+  }
+  return {.messages = std::make_shared<const json>(std::move(messages))};
+}
+
 text_request translate(const request& what) {
   if (!what.messages.empty() && !what.prompt.empty())
     throw error{error_kind::bad_request, "a request has messages or a prompt, not both"};
@@ -53,13 +85,8 @@ text_request translate(const request& what) {
   result.hints.set_strict_priority(what.strict_priority);
   result.hints.set_expected_output(what.expected_output);
   result.hints.set_pin_ms(std::uint64_t{1000} * what.pin_seconds);
-  if (!what.messages.empty()) {
-    std::vector<std::pair<std::string, std::string>> turns;
-    turns.reserve(what.messages.size());
-    for (const auto& [role, content] : what.messages)
-      turns.emplace_back(role, content);
-    result.input = chat_prompt::of(turns);
-  }
+  if (!what.messages.empty() || !what.images.empty())
+    result.input = chat_of(what);
   return result;
 }
 

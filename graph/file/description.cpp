@@ -47,6 +47,13 @@ private:
   setting setting_of(const yaml_value& value) const {
     if (value.key == "profile" && value.type == yaml_type::map)
       return {value.key, profile_as_json(value), place_of(value), folder_};
+    const auto is_scalar = [](const yaml_value& item) { return item.type == yaml_type::scalar; };
+    if (value.key == "image_hosts" && value.type == yaml_type::list && std::ranges::all_of(value.children, is_scalar)) {
+      std::string list;
+      for (const auto& item : value.children)
+        list += (list.empty() ? "" : ", ") + item.text;
+      return {value.key, list, place_of(value), folder_};
+    }
     return {value.key, value.text, place_of(value), folder_, value.type};
   }
 

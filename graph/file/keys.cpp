@@ -61,6 +61,11 @@ struct key_row {
 /// Stores `expression`, in which `v` is the value that was read, in a field of the node's spec.
 #define DYNAMO_STORE(expression) [](pb::NodeSpec& node, const value& v) { node.expression; }
 
+void store_image_hosts(pb::NodeSpec& node, const value& hosts) {
+  for (const auto& host : items_of(hosts.text))
+    node.mutable_gateway()->mutable_images()->add_allowed_hosts(host);
+}
+
 void store_pin_quota(pb::NodeSpec& node, const value& quota) {
   if (quota.text != "auto")
     node.mutable_worker()->mutable_tiers()->set_pin_bytes(quota.number);
@@ -127,6 +132,19 @@ const std::vector<key_row>& key_table() {
      DYNAMO_STORE(mutable_gateway()->set_failover_timeout_ms(v.number))},
     {"max_pin_ttl", gateways, "1h", duration("0s", "24h"),
      DYNAMO_STORE(mutable_gateway()->set_max_pin_ttl_ms(v.number))},
+    {"max_images", gateways, "16", count(1, 1024),
+     DYNAMO_STORE(mutable_gateway()->mutable_images()->set_max_images(v.count()))},
+    {"max_image_bytes", gateways, "20MiB", size("1KiB", "256MiB"),
+     DYNAMO_STORE(mutable_gateway()->mutable_images()->set_max_bytes(v.number))},
+    {"max_image_pixels", gateways, "64000000", count(1, 1000000000),
+     DYNAMO_STORE(mutable_gateway()->mutable_images()->set_max_pixels(v.number))},
+    {"max_image_tokens", gateways, "auto", count_or_auto(1, 1048576),
+     DYNAMO_STORE(mutable_gateway()->mutable_images()->set_max_tokens(v.count()))},
+    {"image_fetch_timeout", gateways, "10s", duration("10ms", "10m"),
+     DYNAMO_STORE(mutable_gateway()->mutable_images()->set_fetch_timeout_ms(v.number))},
+    {"image_hosts", gateways, "", host_list, store_image_hosts},
+    {"image_background", gateways, "white", colour,
+     DYNAMO_STORE(mutable_gateway()->mutable_images()->set_background(v.count()))},
     {"record_trace", gateways, "", folder_path,
      DYNAMO_STORE(mutable_gateway()->set_record_trace(v.text))},
     {"slo_ttft", gateways, "0s", duration("0s", "24h"),

@@ -1,6 +1,7 @@
 #include "graph/file/values.hpp"
 
 #include <absl/strings/ascii.h>
+#include <absl/strings/str_split.h>
 
 #include <algorithm>
 #include <array>
@@ -12,6 +13,7 @@
 
 #include "base/files.hpp"
 #include "engine/kv/stores/bucket_url.hpp"
+#include "media/fetcher.hpp"
 #include "text/chat_template.hpp"
 #include "text/utf8.hpp"
 
@@ -223,6 +225,26 @@ absl::StatusOr<value> one_line(const setting& written) {
   if (std::ranges::any_of(written.text, absl::ascii_iscntrl))
     return must_be(written, "one line of text with no control characters");
   return value{written.text};
+}
+
+absl::StatusOr<value> host_list(const setting& written) {
+  for (const auto& entry : items_of(written.text))
+    if (const auto status = media::check_allowed_host(entry); !status.ok())
+      return invalid("{}: {}", written.key, printable(message_of(status)));
+  return value{written.text};
+}
+
+std::vector<std::string> items_of(const std::string& list) {
+  return absl::StrSplit(list, absl::ByAnyChar{", \n"}, absl::SkipEmpty{});
+}
+
+absl::StatusOr<value> colour(const setting& written) {
+  if (written.text == "white" || written.text == "black")
+    return value{written.text, written.text == "white" ? 0xFFFFFFU : 0U};
+  const auto digits = std::string_view{written.text}.substr(written.text.starts_with('#') ? 1 : 0);
+  if (const auto number = parse_number<std::uint32_t>(digits, 16); number && digits.size() == 6)
+    return value{written.text, *number};
+  return must_be(written, "white, black or six hex digits, such as 808080");
 }
 
 absl::StatusOr<value> host_name(const setting& written) {

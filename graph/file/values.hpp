@@ -5,6 +5,7 @@
 #include <functional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "base/status.hpp"
 #include "graph/file/description.hpp"
@@ -65,6 +66,15 @@ absl::StatusOr<value> any_text(const setting& written);
 
 /// Text with no control characters.
 absl::StatusOr<value> one_line(const setting& written);
+
+/// Names, addresses and CIDR ranges, for `items_of`.
+absl::StatusOr<value> host_list(const setting& written);
+
+/// What commas or spaces set apart.
+std::vector<std::string> items_of(const std::string& list);
+
+/// Its number is 0xRRGGBB.
+absl::StatusOr<value> colour(const setting& written);
 
 absl::StatusOr<value> host_name(const setting& written);
 absl::StatusOr<value> variable_name(const setting& written);

@@ -4,7 +4,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from harness import AGGREGATED, DISAGGREGATED, MODEL, Server, skip
+from harness import AGGREGATED, DISAGGREGATED, MODEL, VISION_MODEL, Server, skip
 
 pytest_plugins = ["seaweed"]
 
@@ -20,15 +20,24 @@ def pytest_configure(config):
             signal.signal(number, lambda *_: None)
 
 
-@pytest.fixture(scope="session")
-def real_model():
-    """The real model's folder in the Hugging Face cache."""
+def cached_folder(model):
+    """A model's folder in the Hugging Face cache."""
     home = os.environ.get("HF_HOME") or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "huggingface"
-    repository = Path(os.environ.get("HF_HUB_CACHE") or Path(home) / "hub") / f"models--{MODEL.replace('/', '--')}"
+    repository = Path(os.environ.get("HF_HUB_CACHE") or Path(home) / "hub") / f"models--{model.replace('/', '--')}"
     weights = next(repository.glob("snapshots/*/model.safetensors"), None)
     if weights is None:
-        skip(f"{MODEL} is not in the Hugging Face cache")
+        skip(f"{model} is not in the Hugging Face cache")
     return weights.parent
+
+
+@pytest.fixture(scope="session")
+def real_model():
+    return cached_folder(MODEL)
+
+
+@pytest.fixture(scope="session")
+def real_vision_model():
+    return cached_folder(VISION_MODEL)
 
 
 @pytest.fixture(scope="session")

@@ -19,6 +19,7 @@ BUILD = ROOT / os.environ.get("DYNAMO_BUILD", "build")
 DYNAMO_RUN = BUILD / "dynamo-run"
 SHARED = Path(os.environ.get("DYNAMO_SHARED", ROOT.parent / "shared"))
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 AGGREGATED = ROOT / "configs/aggregated.yaml"
 DISAGGREGATED = ROOT / "configs/disaggregated.yaml"
 PATIENCE_S = 120

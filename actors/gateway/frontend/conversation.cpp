@@ -5,7 +5,10 @@
 #include <algorithm>
 #include <array>
 #include <nlohmann/json.hpp>
+#include <optional>
 #include <vector>
+
+#include "text/image_token.hpp"
 
 namespace dynamo {
 namespace {
@@ -44,10 +47,19 @@ template_habits habits_of(const chat_template& source) {
   return habits;
 }
 
+/// The images of a conversation, as its messages are read.
+struct image_list {
+  bool model_takes_any = false;
+  std::size_t limit = 0;
+  std::vector<image_source> sources;
+  std::optional<std::size_t> first_outside_user_turn;
+};
+
 /// Reshapes one message for the template. Its errors name a field within the message.
 class message_adapter {
 public:
-  message_adapter(const template_habits& habits, std::size_t index) : habits_{habits}, index_{index} {}
+  message_adapter(const template_habits& habits, std::size_t index, image_list& images)
+      : habits_{habits}, index_{index}, images_{images} {}
 
   absl::StatusOr<json> adapt(const json& message) const {
     if (!message.is_object())
@@ -60,51 +72,88 @@ public:
     json::object_t adapted;
     for (const auto& [key, value] : message.get_ref<const json::object_t&>())
       if (!value.is_null() && !(key == "tool_calls" && value.is_array() && value.empty()))
-        adapted.emplace_back(key, value);
+        adapted.emplace_back(key, key == "content" ? json{} : value);
 
     if (*role == "developer")
       adapted["role"] = "system";
     if (adapted.count("tool_calls") > 0)
       DYNAMO_RETURN_IF_ERROR(adapt_calls(adapted["tool_calls"]));
-    auto& content = adapted["content"];
+    static const json nothing;
+    const auto& content = message.contains("content") ? message["content"] : nothing;
     if (content.is_null() && *role != "assistant")
       return bad(".content", "is required");
-    DYNAMO_ASSIGN_OR_RETURN(const auto texts, texts_of(content));
+    const auto earlier_images = images_.sources.size();
+    DYNAMO_ASSIGN_OR_RETURN(auto parts, parts_of(content));
+    const bool has_images = images_.sources.size() > earlier_images;
+    if (has_images && *role != "user" && !images_.first_outside_user_turn)
+      images_.first_outside_user_turn = earlier_images;
     // Templates that read both forms tend to expect parts from the user alone.
-    const bool as_parts = habits_.needs_parts || (habits_.reads_parts && content.is_array() && *role == "user");
-    content = as_parts ? parts_of(texts) : json(fmt::to_string(fmt::join(texts, "\n")));
+    const bool as_parts =
+        has_images || habits_.needs_parts || (habits_.reads_parts && content.is_array() && *role == "user");
+    adapted["content"] = as_parts ? std::move(parts) : json(joined(parts));
     return json(std::move(adapted));
   }
 
 private:
+  std::string name_of(std::string_view member) const { return fmt::format("messages[{}]{}", index_, member); }
+
   absl::Status bad(std::string_view member, std::string_view complaint) const {
-    return bad_field(fmt::format("messages[{}]{}", index_, member), complaint);
+    return bad_field(name_of(member), complaint);
   }
 
-  absl::StatusOr<std::vector<std::string_view>> texts_of(const json& content) const {
+  static json text_part(const std::string& text) { return {{"type", "text"}, {"text", text}}; }
+
+  static std::string joined(const json& parts) {
     std::vector<std::string_view> texts;
-    if (content.is_string())
-      texts.emplace_back(content.get_ref<const std::string&>());
-    else if (!content.is_array() && !content.is_null())
-      return bad(".content", "must be a string or a list of parts");
-    for (std::size_t i = 0; content.is_array() && i < content.size(); ++i) {
-      const auto* type = string_member(content[i], "type");
-      if (type != nullptr && *type != "text" && *type != "refusal")
-        return bad(fmt::format(".content[{}]", i),
-                   fmt::format("has the type {}, but only text is supported", excerpt(*type)));
-      const auto* text = type == nullptr ? nullptr : string_member(content[i], type->c_str());
-      if (text == nullptr)
-        return bad(fmt::format(".content[{}]", i), R"(must be of the form {"type": "text", "text": "..."})");
-      texts.emplace_back(*text);
-    }
-    return texts;
+    for (const auto& part : parts)
+      texts.emplace_back(*string_member(part, "text"));
+    return fmt::to_string(fmt::join(texts, "\n"));
   }
 
-  static json parts_of(const std::vector<std::string_view>& texts) {
+  /// Never empty, since templates look at the first.
+  absl::StatusOr<json> parts_of(const json& content) const {
+    if (!content.is_string() && !content.is_array() && !content.is_null())
+      return bad(".content", "must be a string or a list of parts");
     auto parts = json::array();
-    for (const auto text : texts)
-      parts.push_back({{"type", "text"}, {"text", text}});
+    for (std::size_t i = 0; content.is_array() && i < content.size(); ++i) {
+      DYNAMO_ASSIGN_OR_RETURN(auto part, adapt_part(content[i], fmt::format(".content[{}]", i)));
+      parts.push_back(std::move(part));
+    }
+    if (parts.empty())
+      parts.push_back(text_part(content.is_string() ? content.get_ref<const std::string&>() : std::string{}));
     return parts;
+  }
+
+  absl::StatusOr<json> adapt_part(const json& part, const std::string& member) const {
+    const auto* type = string_member(part, "type");
+    if (type != nullptr && *type == "image_url") {
+      DYNAMO_RETURN_IF_ERROR(add_image(part, member));
+      return json{{"type", "image"}};
+    }
+    if (type != nullptr && *type != "text" && *type != "refusal")
+      return bad(member, fmt::format("has the type {}, but only 'text' and 'image_url' are supported", excerpt(*type)));
+    const auto* text = type == nullptr ? nullptr : string_member(part, type->c_str());
+    if (text == nullptr)
+      return bad(member, R"(must be of the form {"type": "text", "text": "..."})");
+    return text_part(*text);
+  }
+
+  absl::Status add_image(const json& part, const std::string& member) const {
+    const auto image = part.find("image_url");
+    const auto* url =
+        image != part.end() && image->is_object() ? string_member(*image, "url") : string_member(part, "image_url");
+    if (url == nullptr || url->empty())
+      return bad(member, R"(must be of the form {"type": "image_url", "image_url": {"url": "..."}})");
+    const auto detail = image->is_object() ? image->value("detail", json{}) : json{};
+    if (!detail.is_null() && detail != "auto" && detail != "low" && detail != "high" && detail != "original")
+      return bad(member + ".image_url.detail", "must be auto, low, high or original");
+    if (!images_.model_takes_any)
+      return blame_image(name_of(member), invalid("cannot be read, because this model takes only text"));
+    if (images_.sources.size() == images_.limit)
+      return blame_image(name_of(member),
+                         invalid("is past the limit of {} in one request (the gateway's max_images)", images_.limit));
+    images_.sources.push_back({name_of(member), *url, detail == "low"});
+    return absl::OkStatus();
   }
 
   absl::Status adapt_calls(json& calls) const {
@@ -133,35 +182,72 @@ private:
 
   template_habits habits_;
   std::size_t index_;
+  image_list& images_;
 };
+
+json escaped(const json& typed, const image_token& token) {
+  if (typed.is_string())
+    return token.escape(typed.get_ref<const std::string&>());
+  if (typed.is_object()) {
+    json::object_t members;
+    for (const auto& [key, value] : typed.get_ref<const json::object_t&>())
+      members.emplace_back(token.escape(key), escaped(value, token));
+    return json(std::move(members));
+  }
+  if (!typed.is_array())
+    return typed;
+  auto items = json::array();
+  for (const auto& item : typed)
+    items.push_back(escaped(item, token));
+  return items;
+}
+
+absl::Status check_markers(std::string_view text, std::string_view marker, const image_list& images) {
+  std::size_t markers = 0;
+  for (auto at = text.find(marker); at != std::string_view::npos; at = text.find(marker, at + marker.size()))
+    ++markers;
+  const auto wanted = images.sources.size();
+  if (markers > wanted)
+    return bad_field("messages", fmt::format("has {} images, but renders to a prompt that spells '{}' {} times", wanted,
+                                             marker, markers));
+  if (markers < wanted)
+    return blame_image(images.sources[images.first_outside_user_turn.value_or(0)].field,
+                       invalid("has no place in the prompt: the chat template shows {} of the {} images{}", markers,
+                               wanted, images.first_outside_user_turn ? "; try a user's message" : ""));
+  return absl::OkStatus();
+}
 
 }  // namespace
 
-chat_prompt chat_prompt::of(std::span<const std::pair<std::string, std::string>> turns) {
-  auto messages = json::array();
-  for (const auto& [role, content] : turns)
-    messages.push_back({{"role", role}, {"content", content}});
-  return {.messages = std::make_shared<const json>(std::move(messages))};
-}
+conversation_renderer::conversation_renderer(chat_template source, std::shared_ptr<const media::image_processor> images)
+    : template_{std::move(source)}, habits_{habits_of(template_)}, images_{std::move(images)} {}
 
-conversation_renderer::conversation_renderer(chat_template source)
-    : template_{std::move(source)}, habits_{habits_of(template_)} {}
-
-absl::StatusOr<std::string> conversation_renderer::render(const chat_prompt& chat) const {
+absl::StatusOr<rendered_chat> conversation_renderer::render(const chat_prompt& chat, std::size_t max_images) const {
   if (!chat.messages || !chat.messages->is_array() || chat.messages->empty())
     return bad_field("messages", "must be a list of at least one message");
   if (chat.messages->size() > max_messages)
     return bad_field("messages", fmt::format("has more than the limit of {} messages", max_messages));
+  image_list images{.model_takes_any = images_ != nullptr, .limit = max_images};
   auto messages = json::array();
   for (const auto& message : *chat.messages) {
-    const message_adapter adapter{habits_, messages.size()};
+    const message_adapter adapter{habits_, messages.size(), images};
     DYNAMO_ASSIGN_OR_RETURN(auto adapted, adapter.adapt(message));
     messages.push_back(std::move(adapted));
   }
-  auto prompt = template_.render({.messages = &messages,
-                                  .tools = chat.tools.get(),
-                                  .variables = chat.variables.get(),
-                                  .now = std::chrono::system_clock::now()});
+  DYNAMO_ASSIGN_OR_RETURN(auto text, apply_template(messages, chat));
+  if (!images.sources.empty())
+    DYNAMO_RETURN_IF_ERROR(check_markers(text, images_->marker(), images));
+  return rendered_chat{std::move(text), std::move(images.sources)};
+}
+
+absl::StatusOr<std::string> conversation_renderer::apply_template(const json& messages, const chat_prompt& chat) const {
+  std::array inputs{&messages, chat.tools.get(), chat.variables.get()};
+  std::array<json, 3> copies;
+  for (std::size_t i = 0; images_ && i < inputs.size(); ++i)
+    if (inputs[i] != nullptr)
+      inputs[i] = &(copies[i] = escaped(*inputs[i], image_token{images_->token()}));
+  auto prompt = template_.render(
+      {.messages = inputs[0], .tools = inputs[1], .variables = inputs[2], .now = std::chrono::system_clock::now()});
   if (!prompt.ok())
     return blame("messages", prompt.status());
   return prompt;

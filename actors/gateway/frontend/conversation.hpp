@@ -1,8 +1,13 @@
 #pragma once
 
+#include <cstddef>
+#include <memory>
 #include <string>
+#include <vector>
 
+#include "actors/gateway/frontend/image_source.hpp"
 #include "actors/gateway/frontend/text_request.hpp"
+#include "media/processor.hpp"
 #include "text/chat_template.hpp"
 
 namespace dynamo {
@@ -14,17 +19,26 @@ struct template_habits {
   bool arguments_as_text = false;  ///< It pastes a call's arguments in as they are.
 };
 
+struct rendered_chat {
+  std::string text;  ///< With one marker for each image, and none else. An image token that a user typed is escaped.
+  std::vector<image_source> images;
+};
+
 /// Renders conversations in OpenAI's shape with a template that was written for the shape of transformers.
 class conversation_renderer {
 public:
-  explicit conversation_renderer(chat_template source);
+  /// `images` is null for a model that takes none.
+  conversation_renderer(chat_template source, std::shared_ptr<const media::image_processor> images);
 
   /// Errors name the message and the part of it that is wrong.
-  absl::StatusOr<std::string> render(const chat_prompt& chat) const;
+  absl::StatusOr<rendered_chat> render(const chat_prompt& chat, std::size_t max_images) const;
 
 private:
+  absl::StatusOr<std::string> apply_template(const json& messages, const chat_prompt& chat) const;
+
   chat_template template_;
   template_habits habits_;
+  std::shared_ptr<const media::image_processor> images_;
 };
 
 }  // namespace dynamo

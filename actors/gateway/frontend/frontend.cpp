@@ -4,6 +4,7 @@
 #include <limits>
 #include <set>
 
+#include "actors/gateway/frontend/image_prompt.hpp"
 #include "actors/gateway/frontend/model_catalog.hpp"
 #include "actors/gateway/frontend/running_request.hpp"
 #include "actors/gateway/frontend/text_model.hpp"
@@ -105,7 +106,6 @@ absl::StatusOr<stop_matcher> stop_matcher_of(const text_request& what) {
   return stop_matcher{what.stop};
 }
 
-/// What the sequences of a request have in common.
 absl::StatusOr<pb::Sequence> pattern_of(const text_model& model, const text_request& what) {
   pb::Sequence pattern;
   DYNAMO_ASSIGN_OR_RETURN(*pattern.mutable_sampling(), sampling_of(model, what));
@@ -142,43 +142,16 @@ absl::StatusOr<std::vector<token_id>> check_prompt(const text_model& model, std:
   return tokens;
 }
 
-absl::StatusOr<std::vector<token_id>> encode_prompt(const text_model& model, std::string_view field,
-                                                    std::string_view text, bool add_special_tokens) {
+absl::StatusOr<std::vector<token_id>> encode_prompt(const text_model& model, std::string_view text, bool is_chat) {
+  const auto* field = is_chat ? "messages" : "prompt";
   // Counting goes on past the context to tell a client how much to cut, but not through all of a huge prompt.
   const auto count_limit = std::size_t{2} * model.context_tokens;
-  const auto ids = model.vocabulary->encode(text, add_special_tokens, count_limit);
+  const auto ids = is_chat ? model.encode_chat(text, count_limit) : model.vocabulary->encode(text, true, count_limit);
   if (absl::IsOutOfRange(ids.status()))
     return context_overflow(model, field, fmt::format("the prompt has more than {}", count_limit));
   if (!ids.ok())
     return bad_field(field, "cannot be tokenized: " + message_of(ids.status()));
   return check_prompt(model, field, *ids);
-}
-
-struct encoded_prompt {
-  std::vector<token_id> tokens;
-  std::string text;
-  bool add_special_tokens = false;
-};
-
-absl::StatusOr<encoded_prompt> encode_chat(const text_model& model, const chat_prompt& chat) {
-  DYNAMO_RETURN_IF_ERROR(model.chat.status());
-  encoded_prompt prompt;
-  DYNAMO_ASSIGN_OR_RETURN(prompt.text, model.chat->render(chat));
-  // The template has put in the special tokens already.
-  DYNAMO_ASSIGN_OR_RETURN(prompt.tokens, encode_prompt(model, "messages", prompt.text, false));
-  return prompt;
-}
-
-absl::StatusOr<encoded_prompt> encode_raw(const text_model& model, const raw_prompt& raw) {
-  if (const auto* text = std::get_if<std::string>(&raw)) {
-    if (text->empty())
-      return bad_field("prompt", "must not be empty");
-    DYNAMO_ASSIGN_OR_RETURN(auto tokens, encode_prompt(model, "prompt", *text, true));
-    return encoded_prompt{std::move(tokens), *text, true};
-  }
-  DYNAMO_ASSIGN_OR_RETURN(auto tokens, check_prompt(model, "prompt", std::get<std::vector<std::int64_t>>(raw)));
-  auto text = model.vocabulary->decode(tokens, false);
-  return encoded_prompt{std::move(tokens), std::move(text), false};
 }
 
 absl::StatusOr<std::uint32_t> token_budget(const text_model& model, const text_request& what,
@@ -191,18 +164,43 @@ absl::StatusOr<std::uint32_t> token_budget(const text_model& model, const text_r
   return static_cast<std::uint32_t>(what.max_tokens.value_or(room));
 }
 
+absl::Status with_share_of_images(const absl::Status& error, std::uint64_t image_tokens) {
+  if (!absl::IsOutOfRange(error))
+    return error;
+  return blame(field_of(error),
+               make_error(error.code(),
+                          "{}; images take {} of the prompt's tokens, which `detail` and the gateway's "
+                          "max_image_tokens can lower",
+                          message_of(error), image_tokens));
+}
+
 }  // namespace
 
+/// What the choices of a request have in common.
+struct frontend::draft {
+  pb::Sequence pattern;
+  stop_matcher stops;
+  std::uint64_t seed = 0;
+};
+
+struct frontend::encoded_prompt {
+  std::vector<token_id> tokens;
+  std::string text;
+  bool add_special_tokens = false;
+};
+
 frontend::frontend(const model_catalog& catalog, const catalog_entry& entry, request_meters meters,
-                   std::shared_ptr<speculator> next_turns, dispatcher& graph)
+                   std::shared_ptr<speculator> next_turns, std::weak_ptr<image_loader> images, dispatcher& graph)
     : key_{entry.model.key()},
       name_{entry.model.name()},
       model_{entry.text},
       max_choices_{catalog.settings.max_choices()},
       max_pin_ms_{catalog.settings.max_pin_ttl_ms()},
+      image_settings_{image_settings_of(catalog.settings)},
       has_stages_{catalog.has_stages},
       meters_{std::move(meters)},
       speculator_{std::move(next_turns)},
+      image_loader_{std::move(images)},
       recorder_{catalog.recorder},
       graph_{graph} {
   for (const auto& node : catalog.spec.nodes()) {
@@ -216,21 +214,40 @@ frontend::frontend(const model_catalog& catalog, const catalog_entry& entry, req
 
 absl::StatusOr<request_handle> frontend::submit(const text_request& what, event_sink sink) const {
   const auto running = std::make_shared<running_request>(graph_, std::move(sink), meters_, what.origin);
-  auto status = add_choices(what, *running);
-  if (status.ok() && recorder_)
-    running->record(recorder_, name_);
-  if (status.ok())
-    status = explain(running->start());
+  const auto status = begin(what, running);
   if (status.ok())
     return request_handle{running};
   running->refuse(status);
   return status;
 }
 
-absl::Status frontend::add_choices(const text_request& what, running_request& running) const {
+absl::Status frontend::begin(const text_request& what, const std::shared_ptr<running_request>& running) const {
+  DYNAMO_ASSIGN_OR_RETURN(auto common, draft_of(what, running->id()));
   const auto* chat = std::get_if<chat_prompt>(&what.input);
+  if (chat == nullptr) {
+    for (const auto& raw : std::get<std::vector<raw_prompt>>(what.input)) {
+      DYNAMO_ASSIGN_OR_RETURN(const auto prompt, encode_raw(raw));
+      DYNAMO_RETURN_IF_ERROR(add_choices(what, common, prompt, *running));
+    }
+    return start(*running);
+  }
+
+  DYNAMO_RETURN_IF_ERROR(model_->chat.status());
+  DYNAMO_ASSIGN_OR_RETURN(auto rendered, model_->chat->render(*chat, image_settings_.max_images()));
+  // Also if there are images, so that none is fetched for a text that is too long by itself.
+  DYNAMO_ASSIGN_OR_RETURN(auto tokens, encode_prompt(*model_, rendered.text, /*is_chat=*/true));
+  common.pattern.set_image_token(model_->image_token_id);
+  if (!rendered.images.empty())
+    return load_images(what, std::move(common), std::move(rendered), running);
+  DYNAMO_RETURN_IF_ERROR(add_choices(what, common, {std::move(tokens), std::move(rendered.text)}, *running));
+  if (what.speculative_prefill)
+    running->speculate({model_, *chat, common.pattern, std::max(block_size_, 1U)}, speculator_);
+  return start(*running);
+}
+
+absl::StatusOr<frontend::draft> frontend::draft_of(const text_request& what, const std::string& id) const {
   const auto* raw = std::get_if<std::vector<raw_prompt>>(&what.input);
-  const auto prompts = chat != nullptr ? 1 : raw->size();
+  const auto prompts = raw == nullptr ? 1 : raw->size();
   if (prompts == 0)
     return bad_field("prompt", "must not be empty");
   DYNAMO_RETURN_IF_ERROR(check_at_least("n", what.n, 1));
@@ -240,34 +257,90 @@ absl::Status frontend::add_choices(const text_request& what, running_request& ru
         fmt::format("asks for more than the limit of {} choices in one request (the gateway's max_choices)",
                     max_choices_));
   DYNAMO_ASSIGN_OR_RETURN(auto pattern, pattern_of(*model_, what));
-  DYNAMO_ASSIGN_OR_RETURN(const auto stops, stop_matcher_of(what));
+  DYNAMO_ASSIGN_OR_RETURN(auto stops, stop_matcher_of(what));
   pattern.set_model(key_);
-  pattern.set_request_id(running.id());
+  pattern.set_request_id(id);
   *pattern.mutable_hints() = what.hints;
   pattern.mutable_hints()->set_pin_ms(std::min(what.hints.pin_ms(), max_pin_ms_));
-
   // Scrambled twice, so that choice 1 under seed 5 is not choice 0 under seed 6.
-  auto seed = scramble(what.seed ? *what.seed : random_id());
-  for (std::size_t p = 0; p < prompts; ++p) {
-    DYNAMO_ASSIGN_OR_RETURN(const auto prompt,
-                            chat != nullptr ? encode_chat(*model_, *chat) : encode_raw(*model_, (*raw)[p]));
-    DYNAMO_ASSIGN_OR_RETURN(const auto max_tokens, token_budget(*model_, what, prompt.tokens.size()));
-    pattern.mutable_prompt()->Assign(prompt.tokens.begin(), prompt.tokens.end());
-    pattern.mutable_stop()->set_max_tokens(max_tokens);
-    if (has_stages_) {
-      pattern.mutable_text()->set_prompt(prompt.text);
-      pattern.mutable_text()->set_add_special_tokens(prompt.add_special_tokens);
-    }
-    if (chat != nullptr && what.speculative_prefill)
-      running.speculate({model_, *chat, pattern, std::max(block_size_, 1U)}, speculator_);
-    const choice_decoder decoder{model_->vocabulary, what, stops, what.echo && raw != nullptr ? prompt.text : ""};
-    for (std::int64_t i = 0; i < what.n; ++i) {
-      pattern.set_id(random_id());
-      pattern.mutable_sampling()->set_seed(scramble(++seed));
-      running.add_choice(pattern, decoder, i == 0);
-    }
+  return draft{std::move(pattern), std::move(stops), scramble(what.seed ? *what.seed : random_id())};
+}
+
+absl::StatusOr<frontend::encoded_prompt> frontend::encode_raw(const raw_prompt& raw) const {
+  if (const auto* text = std::get_if<std::string>(&raw)) {
+    if (text->empty())
+      return bad_field("prompt", "must not be empty");
+    DYNAMO_ASSIGN_OR_RETURN(auto tokens, encode_prompt(*model_, *text, /*is_chat=*/false));
+    return encoded_prompt{std::move(tokens), *text, true};
+  }
+  DYNAMO_ASSIGN_OR_RETURN(auto tokens, check_prompt(*model_, "prompt", std::get<std::vector<std::int64_t>>(raw)));
+  auto text = model_->vocabulary->decode(tokens, false);
+  return encoded_prompt{std::move(tokens), std::move(text), false};
+}
+
+absl::Status frontend::load_images(text_request what, draft common, rendered_chat chat,
+                                   const std::shared_ptr<running_request>& running) const {
+  const auto loader = image_loader_.lock();
+  if (!loader)
+    return absl::UnavailableError("the server is shutting down");
+  what.input = chat_prompt{};  // Lets go of the request's body, which no limit of the loader's counts.
+  std::vector<image_source> sources;
+  for (auto& image : chat.images)
+    sources.push_back({image.field, std::exchange(image.url, {})});
+  auto go_on = [self = shared_from_this(), running, request = std::move(what), shared = std::move(common),
+                marked = std::move(chat)](const absl::StatusOr<std::vector<loaded_image>>& loaded) mutable {
+    auto prompt = loaded.ok() ? image_prompt::expand(*self->model_->images, self->image_settings_, marked.text,
+                                                     marked.images, *loaded)
+                              : loaded.status();
+    const auto image_tokens = prompt.ok() ? prompt->image_tokens : 0;
+    const auto status =
+        prompt.ok() ? self->start_with_images(request, shared, *std::move(prompt), *running) : prompt.status();
+    if (!status.ok())
+      running->fail(with_share_of_images(status, image_tokens));
+  };
+  DYNAMO_ASSIGN_OR_RETURN(auto ticket, loader->load(std::move(sources), image_settings_, std::move(go_on)));
+  running->await(std::move(ticket));
+  return absl::OkStatus();
+}
+
+absl::Status frontend::start_with_images(const text_request& what, draft& common, image_prompt chat,
+                                         running_request& running) const {
+  DYNAMO_ASSIGN_OR_RETURN(auto tokens, encode_prompt(*model_, chat.text, /*is_chat=*/true));
+  // A tokenizer that normalizes can make the token out of other text.
+  if (const auto found = std::ranges::count(tokens, model_->image_token_id);
+      std::cmp_not_equal(found, chat.image_tokens))
+    return bad_field("messages",
+                     fmt::format("gives {} image tokens, but its images have {}", found, chat.image_tokens));
+  common.pattern.mutable_images()->Add(chat.images.begin(), chat.images.end());
+  DYNAMO_RETURN_IF_ERROR(add_choices(what, common, {std::move(tokens), std::move(chat.text)}, running));
+  return start(running, chat.files);
+}
+
+absl::Status frontend::add_choices(const text_request& what, draft& common, const encoded_prompt& prompt,
+                                   running_request& running) const {
+  auto& pattern = common.pattern;
+  DYNAMO_ASSIGN_OR_RETURN(const auto max_tokens, token_budget(*model_, what, prompt.tokens.size()));
+  pattern.mutable_prompt()->Assign(prompt.tokens.begin(), prompt.tokens.end());
+  pattern.mutable_stop()->set_max_tokens(max_tokens);
+  if (has_stages_) {
+    pattern.mutable_text()->set_prompt(prompt.text);
+    pattern.mutable_text()->set_add_special_tokens(prompt.add_special_tokens);
+  }
+  const bool echoes = what.echo && !std::holds_alternative<chat_prompt>(what.input);
+  const choice_decoder decoder{model_->vocabulary, what, common.stops, echoes ? prompt.text : ""};
+  for (std::int64_t i = 0; i < what.n; ++i) {
+    pattern.set_id(random_id());
+    pattern.mutable_sampling()->set_seed(scramble(++common.seed));
+    running.add_choice(pattern, decoder, i == 0);
   }
   return absl::OkStatus();
+}
+
+absl::Status frontend::start(running_request& running,
+                             const std::vector<std::shared_ptr<const std::string>>& files) const {
+  if (recorder_)
+    running.record(recorder_, name_);
+  return explain(running.start(files));
 }
 
 absl::Status frontend::can_serve() const {

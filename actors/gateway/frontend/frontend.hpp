@@ -13,15 +13,19 @@
 
 namespace dynamo {
 
+class image_loader;
 class running_request;
 class speculator;
 class trace_recorder;
 struct catalog_entry;
+struct image_prompt;
 struct model_catalog;
+struct rendered_chat;
 struct text_model;
 
-/// Gets a request's events one at a time, perhaps before `submit` has returned. It runs on the gateway actor, so it
-/// must not block; it may use the request's handle. It can outlive the handle, so it must own what it touches.
+/// Gets a request's events one at a time, perhaps before `submit` has returned. It runs on the gateway actor or on
+/// a thread that others need, so it must not block; it may use the request's handle. It can outlive the handle, so it
+/// must own what it touches.
 using event_sink = std::function<void(text_event)>;
 
 /// Controls a submitted request from any thread, and cancels it when destroyed. Once the request has had its last event
@@ -46,14 +50,15 @@ private:
 
 /// The text side of one model: turns requests into sequences for the dispatcher, and their tokens into events.
 /// Thread-safe.
-class frontend {
+class frontend : public std::enable_shared_from_this<frontend> {
 public:
   /// `graph` must outlive it, and every unfinished request.
   frontend(const model_catalog& catalog, const catalog_entry& entry, request_meters meters,
-           std::shared_ptr<speculator> next_turns, dispatcher& graph);
+           std::shared_ptr<speculator> next_turns, std::weak_ptr<image_loader> images, dispatcher& graph);
 
   /// Checks, renders and tokenizes on the calling thread. A request that is wrong (kInvalidArgument) or too long
-  /// (kOutOfRange) is refused here and has no events, like one that the dispatcher does not admit.
+  /// (kOutOfRange) is refused here and has no events, like one that the dispatcher does not admit. A request
+  /// with images goes on elsewhere once its fields and its text have passed, so any later refusal is its one event.
   absl::StatusOr<request_handle> submit(const text_request& what, event_sink sink) const;
 
   /// Why a request would not be served at once.
@@ -66,7 +71,19 @@ public:
   absl::Status can_chat() const;
 
 private:
-  absl::Status add_choices(const text_request& what, running_request& running) const;
+  struct draft;
+  struct encoded_prompt;
+
+  absl::Status begin(const text_request& what, const std::shared_ptr<running_request>& running) const;
+  absl::StatusOr<draft> draft_of(const text_request& what, const std::string& id) const;
+  absl::StatusOr<encoded_prompt> encode_raw(const raw_prompt& raw) const;
+  absl::Status load_images(text_request what, draft common, rendered_chat chat,
+                           const std::shared_ptr<running_request>& running) const;
+  absl::Status start_with_images(const text_request& what, draft& common, image_prompt chat,
+                                 running_request& running) const;
+  absl::Status add_choices(const text_request& what, draft& common, const encoded_prompt& prompt,
+                           running_request& running) const;
+  absl::Status start(running_request& running, const std::vector<std::shared_ptr<const std::string>>& files = {}) const;
   absl::Status explain(const absl::Status& refusal) const;
 
   std::string key_;
@@ -75,10 +92,12 @@ private:
   std::shared_ptr<const text_model> model_;
   std::uint32_t max_choices_;
   std::uint64_t max_pin_ms_;
+  pb::ImageSettings image_settings_;
   std::uint32_t block_size_ = 0;  // The least among its workers.
   bool has_stages_;
   request_meters meters_;
   std::shared_ptr<speculator> speculator_;
+  std::weak_ptr<image_loader> image_loader_;  // Its loads own this frontend.
   std::shared_ptr<trace_recorder> recorder_;
   dispatcher& graph_;
 };

@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include "actors/gateway/frontend/image_loader.hpp"
 #include "actors/gateway/frontend/speculator.hpp"
 #include "actors/gateway/metrics/graph_series.hpp"
 #include "actors/gateway/metrics/model_meters.hpp"
@@ -20,7 +21,8 @@ frontend_set::frontend_set(std::shared_ptr<const model_catalog> catalog, dispatc
       graph_{graph},
       gateway_meters_{previous != nullptr ? previous->gateway_meters_
                                           : std::make_shared<metrics::gateway_meters>(graph)},
-      speculator_{previous != nullptr ? previous->speculator_ : std::make_shared<speculator>(graph)} {
+      speculator_{previous != nullptr ? previous->speculator_ : std::make_shared<speculator>(graph)},
+      image_loader_{previous != nullptr ? previous->image_loader_ : std::make_shared<image_loader>()} {
   const auto add_meters = [&](const std::string& name) {
     const bool is_known = previous != nullptr && previous->model_meters_.contains(name);
     return model_meters_[name] =
@@ -29,7 +31,8 @@ frontend_set::frontend_set(std::shared_ptr<const model_catalog> catalog, dispatc
   add_meters(unknown_model);
   for (const auto& entry : catalog_->entries)
     frontends_.push_back(std::make_shared<const frontend>(
-        *catalog_, entry, request_meters{add_meters(entry.model.name()), gateway_meters_}, speculator_, graph));
+        *catalog_, entry, request_meters{add_meters(entry.model.name()), gateway_meters_}, speculator_, image_loader_,
+        graph));
 }
 
 absl::StatusOr<std::shared_ptr<const frontend>> frontend_set::find(std::string_view name) const {
@@ -59,6 +62,10 @@ void frontend_set::count_refusal(const frontend* text_side, const request_origin
   const auto now = std::chrono::steady_clock::now();
   const auto& model = model_meters_.at(text_side != nullptr ? text_side->name() : unknown_model);
   request_account{{model, gateway_meters_}, origin, now}.finish(why, now);
+}
+
+void frontend_set::stop_loading_images() const {
+  image_loader_->stop();
 }
 
 std::string frontend_set::scrape() const {

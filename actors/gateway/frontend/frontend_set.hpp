@@ -28,6 +28,9 @@ public:
   /// Counts and logs a request that never reached `submit`. `text_side` is null if it names no model that is served.
   void count_refusal(const frontend* text_side, const request_origin& origin, const absl::Status& why) const;
 
+  /// Fails the requests that wait for their images and all later ones, also those of the sets before this one.
+  void stop_loading_images() const;
+
   /// The body of `GET /metrics`.
   std::string scrape() const;
 
@@ -41,6 +44,7 @@ private:
   std::shared_ptr<speculator> speculator_;
   std::map<std::string, std::shared_ptr<metrics::model_meters>> model_meters_;  // By name.
   std::vector<std::shared_ptr<const frontend>> frontends_;
+  std::shared_ptr<image_loader> image_loader_;
 };
 
 }  // namespace dynamo

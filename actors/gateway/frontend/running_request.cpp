@@ -106,35 +106,68 @@ void running_request::record(std::shared_ptr<trace_recorder> recorder, const std
                    .cache_salt = sequence.cache_salt(),
                    .prompt = {sequence.prompt().begin(), sequence.prompt().end()},
                    .strict_priority = sequence.hints().strict_priority(),
-                   .priority = sequence.hints().priority()};
+                   .priority = sequence.hints().priority(),
+                   .image_token = sequence.image_token()};
+    for (const auto& image : sequence.images())
+      each.record.images.push_back({image.key(), image.tokens()});
   }
 }
 
-absl::Status running_request::start() {
+void running_request::await(std::shared_ptr<void> loading) {
+  const std::scoped_lock lock{control_mutex_};
+  loading_ = std::move(loading);
+}
+
+absl::Status running_request::start(const std::vector<std::shared_ptr<const std::string>>& image_files) {
   std::vector<dispatcher::submission> all;
   all.reserve(choices_.size());
   for (std::uint32_t index = 0; index < choices_.size(); ++index)
     all.push_back({std::move(choices_[index].sequence),
-                   [self = shared_from_this(), index](const auto& update) { self->on_update(index, update); }});
-  return graph_.submit(std::move(all));
+                   [self = shared_from_this(), index](const auto& update) { self->on_update(index, update); },
+                   image_files});
+  DYNAMO_RETURN_IF_ERROR(graph_.submit(std::move(all)));
+  const std::scoped_lock lock{control_mutex_};
+  started_ = true;
+  if (cancelled_ || paused_)
+    steer_choices();
+  return absl::OkStatus();
 }
 
 void running_request::refuse(const absl::Status& why) {
   account_.finish(why, now());
 }
 
+void running_request::fail(const absl::Status& why) {
+  if (cancelled_)
+    return;
+  account_.finish(why, now());
+  cancel();
+  sink_({.error = why});
+}
+
 void running_request::cancel() {
   cancelled_ = true;
   account_.finish(absl::CancelledError(), now());
-  for (auto& each : choices_)
-    if (each.running.exchange(false))
-      graph_.cancel(each.id);
+  const std::scoped_lock lock{control_mutex_};
+  loading_ = nullptr;
+  if (started_)
+    steer_choices();
 }
 
 void running_request::set_paused(bool paused) {
-  for (const auto& each : choices_)
-    if (each.running)
-      graph_.set_paused(each.id, paused);
+  const std::scoped_lock lock{control_mutex_};
+  paused_ = paused;
+  if (started_)
+    steer_choices();
+}
+
+void running_request::steer_choices() {
+  for (auto& each : choices_) {
+    if (cancelled_ && each.running.exchange(false))
+      graph_.cancel(each.id);
+    else if (each.running)
+      graph_.set_paused(each.id, paused_);
+  }
 }
 
 void running_request::on_update(std::uint32_t index, const pb::SequenceUpdate& update) {
@@ -175,12 +208,8 @@ void running_request::on_update(std::uint32_t index, const pb::SequenceUpdate& u
   if (is_complete && next_turn_)
     if (const auto taker = speculator_.lock())
       taker->offer(*std::move(next_turn_), account_.meters().model);
-  if (failed && !cancelled_) {
-    const auto error = from_proto(update.error());
-    account_.finish(error, now());
-    cancel();
-    sink_({.error = error});
-  }
+  if (failed)
+    fail(from_proto(update.error()));
 }
 
 void running_request::count_prompt(choice& first) {

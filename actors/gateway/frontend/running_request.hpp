@@ -60,9 +60,15 @@ public:
   /// After the last `add_choice` and before `start`. Each choice that gets a token is recorded when the request ends.
   void record(std::shared_ptr<trace_recorder> recorder, const std::string& model);
 
-  absl::Status start();
-  /// Ends a request that has not started.
+  /// The request is to start later, when `loading` is done. A cancellation drops that.
+  void await(std::shared_ptr<void> loading);
+
+  /// Each choice has the same images.
+  absl::Status start(const std::vector<std::shared_ptr<const std::string>>& image_files);
+  /// Ends a request that has not started, with no event.
   void refuse(const absl::Status& why);
+  /// Ends the request with an error as its last event, unless it has been cancelled.
+  void fail(const absl::Status& why);
   void cancel();
   void set_paused(bool paused);
 
@@ -80,6 +86,7 @@ private:
     std::atomic<bool> running = true;
   };
 
+  void steer_choices();
   void on_update(std::uint32_t index, const pb::SequenceUpdate& update);
   void count_prompt(choice& first);
   void finish(choice& ended, text_event& event);
@@ -90,6 +97,12 @@ private:
   std::deque<choice> choices_;
   std::shared_ptr<trace_recorder> recorder_;
   std::atomic<bool> cancelled_ = false;
+
+  /// Until the request has started, `choices_` belongs to the thread that prepares it.
+  std::mutex control_mutex_;
+  bool started_ = false;
+  bool paused_ = false;
+  std::shared_ptr<void> loading_;
 
   /// Keeps events in order. `cancel` and `set_paused` do without it, because the sink may call them.
   std::mutex events_mutex_;

@@ -28,9 +28,9 @@ struct rendering {
 };
 
 absl::StatusOr<rendering> render(const text_model& model, const chat_prompt& chat) {
-  rendering result;
-  DYNAMO_ASSIGN_OR_RETURN(result.text, model.chat->render(chat));
-  DYNAMO_ASSIGN_OR_RETURN(result.tokens, model.vocabulary->encode(result.text, false, model.context_tokens - 1));
+  DYNAMO_ASSIGN_OR_RETURN(auto rendered, model.chat->render(chat, /*max_images=*/0));
+  rendering result{std::move(rendered.text)};
+  DYNAMO_ASSIGN_OR_RETURN(result.tokens, model.encode_chat(result.text, model.context_tokens - 1));
   if (std::ranges::any_of(result.tokens, [&](token_id id) { return std::cmp_greater_equal(id, model.vocab_size); }))
     return invalid("the next turn has a token that the model lacks");
   return result;

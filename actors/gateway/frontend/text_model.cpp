@@ -3,12 +3,24 @@
 #include <utility>
 
 #include "engine/model/config.hpp"
+#include "text/image_token.hpp"
 
 namespace dynamo {
 namespace {
 
 constexpr std::uint32_t echo_context_tokens = 1U << 20U;
 constexpr std::string_view echo_template = "{% for message in messages %}{{ message.content }}{% endfor %}";
+
+absl::Status load_image_side(const std::filesystem::path& folder, text_model& model) {
+  DYNAMO_ASSIGN_OR_RETURN(model.images, media::image_processor::load(folder));
+  if (!model.images)
+    return absl::OkStatus();
+  const auto id = model.vocabulary->find(model.images->token());
+  if (!id || std::cmp_greater_equal(*id, model.vocab_size))
+    return invalid("{}: the model's vocabulary lacks the image token '{}'", folder.string(), model.images->token());
+  model.image_token_id = *id;
+  return absl::OkStatus();
+}
 
 }  // namespace
 
@@ -26,6 +38,7 @@ absl::StatusOr<std::shared_ptr<const text_model>> text_model::load(const std::fi
     model.context_tokens = static_cast<std::uint32_t>(config.context_length);
     model.vocab_size = static_cast<std::uint32_t>(config.vocab_size);
     model.eos_tokens = std::move(config.eos_tokens);
+    DYNAMO_RETURN_IF_ERROR(load_image_side(folder, model));
   }
 
   auto chat = chat_template::load(folder, folder.empty() && own_template.empty() ? echo_template : own_template);
@@ -36,8 +49,14 @@ absl::StatusOr<std::shared_ptr<const text_model>> text_model::load(const std::fi
   DYNAMO_RETURN_IF_ERROR(chat.status());
   if (const auto eos = model.vocabulary->find(chat->eos_token()); eos && std::cmp_less(*eos, model.vocab_size))
     model.eos_tokens.push_back(*eos);
-  model.chat.emplace(*std::move(chat));
+  model.chat.emplace(*std::move(chat), model.images);
   return std::make_shared<const text_model>(std::move(model));
+}
+
+absl::StatusOr<std::vector<token_id>> text_model::encode_chat(std::string_view text, std::size_t max_tokens) const {
+  // The template has put in the special tokens already.
+  return images ? image_token{images->token()}.encode(*vocabulary, text, max_tokens)
+                : vocabulary->encode(text, false, max_tokens);
 }
 
 }  // namespace dynamo

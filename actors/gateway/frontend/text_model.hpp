@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "actors/gateway/frontend/conversation.hpp"
+#include "media/processor.hpp"
 #include "text/tokenizer/tokenizer.hpp"
 
 namespace dynamo {
@@ -19,11 +20,16 @@ struct text_model {
                                                                 std::string_view own_template,
                                                                 const snapshot_store& snapshots = {});
 
+  /// Of what `chat` has rendered. Errors are as `tokenizer::encode`'s.
+  absl::StatusOr<std::vector<token_id>> encode_chat(std::string_view text, std::size_t max_tokens) const;
+
   std::shared_ptr<const tokenizer> vocabulary;
   absl::StatusOr<conversation_renderer> chat;  ///< Or why the model cannot chat.
   std::uint32_t context_tokens = 0;
   std::uint32_t vocab_size = 0;  ///< The number of embeddings, which may differ from the tokenizer's number of tokens.
   std::vector<token_id> eos_tokens;
+  std::shared_ptr<const media::image_processor> images;  ///< Null if the model takes only text.
+  token_id image_token_id = 0;
 };
 
 }  // namespace dynamo

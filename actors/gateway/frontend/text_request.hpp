@@ -5,7 +5,6 @@
 #include <map>
 #include <memory>
 #include <optional>
-#include <span>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -24,9 +23,6 @@ struct chat_prompt {
   std::shared_ptr<const json> messages;
   std::shared_ptr<const json> tools;      ///< Null if there are none.
   std::shared_ptr<const json> variables;  ///< Null, or an object of further variables for the template.
-
-  /// From pairs of role and content.
-  static chat_prompt of(std::span<const std::pair<std::string, std::string>> turns);
 };
 
 /// Text to continue, or its token ids.

@@ -39,7 +39,8 @@ absl::Status write_error(const fs::path& file, int cause) {
 }
 
 std::size_t bytes_of(const recorded_request& request) {
-  return sizeof request + request.model.size() + request.cache_salt.size() + request.prompt.size() * sizeof(token_id);
+  return sizeof request + request.model.size() + request.cache_salt.size() + request.prompt.size() * sizeof(token_id) +
+         request.images.size() * sizeof(recorded_image);
 }
 
 /// The file under its lock. It is opened for each write, so that it may be renamed or deleted at any time.
@@ -169,21 +170,54 @@ private:
   std::array<unsigned char, 32> digest_{};
 };
 
+/// Where the first token of each image is.
+std::vector<std::size_t> image_starts(const recorded_request& request) {
+  std::vector<std::size_t> starts;
+  std::uint32_t left = 0;
+  for (std::size_t at = 0; at < request.prompt.size() && starts.size() < request.images.size(); ++at) {
+    if (request.prompt[at] != request.image_token)
+      continue;
+    if (left == 0) {
+      left = request.images[starts.size()].tokens;
+      starts.push_back(at);
+    }
+    --left;
+  }
+  return starts;
+}
+
+std::string images_member(const recorded_request& request, std::span<const std::size_t> starts,
+                          const std::string& secret) {
+  std::vector<std::string> entries;
+  for (std::size_t i = 0; i < starts.size(); ++i) {
+    hash_chain chain;
+    chain.add(std::as_bytes(std::span{secret}));
+    const auto& [key, tokens] = request.images[i];
+    entries.push_back(
+        fmt::format(R"({{"id":{},"tokens":{},"at":{}}})", chain.add(std::as_bytes(std::span{key})), tokens, starts[i]));
+  }
+  return entries.empty() ? "" : fmt::format(R"(,"images":[{}])", fmt::join(entries, ","));
+}
+
 std::string line_of(const recorded_request& request, const std::string& secret) {
   hash_chain chain;
   for (const auto* text : {&secret, &request.model, &request.cache_salt})
     chain.add(std::as_bytes(std::span{*text}));
   std::vector<std::uint64_t> ids;
   const std::span prompt{request.prompt};
-  for (std::size_t at = 0; at < prompt.size(); at += piece_tokens)
+  const auto starts = image_starts(request);
+  for (std::size_t at = 0, image = 0; at < prompt.size(); at += piece_tokens) {
+    for (; image < starts.size() && starts[image] < at + piece_tokens; ++image)
+      chain.add(std::as_bytes(std::span{request.images[image].key}));
     ids.push_back(chain.add(std::as_bytes(prompt.subspan(at, std::min(piece_tokens, prompt.size() - at)))));
+  }
   const auto micros = request.arrival.time_since_epoch() / std::chrono::microseconds{1};
   return fmt::format(R"({}{},"timestamp":{}.{:03},"input_length":{},"output_length":{},"model":{},)"
-                     R"("strict_priority":{},"priority":{},"block_size":{},"hash_ids":[{}]}})"
+                     R"("strict_priority":{},"priority":{},"block_size":{},"hash_ids":[{}]{}}})"
                      "\n",
                      recorded_line_start, recording_version, micros / 1000, micros % 1000, prompt.size(),
                      request.output_tokens, dump_json(request.model), request.strict_priority, request.priority,
-                     piece_tokens, fmt::join(ids, ","));
+                     piece_tokens, fmt::join(ids, ","), images_member(request, starts, secret));
 }
 
 }  // namespace

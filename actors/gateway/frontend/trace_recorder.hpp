@@ -16,6 +16,11 @@
 
 namespace dynamo {
 
+struct recorded_image {
+  std::string key;
+  std::uint32_t tokens = 0;
+};
+
 struct recorded_request {
   std::chrono::system_clock::time_point arrival;
   std::string model;  ///< As the API names it.
@@ -24,6 +29,8 @@ struct recorded_request {
   std::uint64_t output_tokens = 0;
   std::uint32_t strict_priority = 0;
   double priority = 0;
+  token_id image_token = 0;  ///< These two are as in a `pb::Sequence`.
+  std::vector<recorded_image> images;
 };
 
 /// Adds the lengths and keyed hashes of requests to a file, on a thread of its own. Several may share one file.

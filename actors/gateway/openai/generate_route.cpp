@@ -48,9 +48,12 @@ void generate(visit& current, endpoint route) {
 
   parsed->request.origin = origin;
   reply_writer writer{current.client, current.stamp, parsed->reply, reply_id, text_side.name(), received};
-  auto handle = text_side.submit(parsed->request, [reply = std::move(writer)](const text_event& event) mutable {
-    reply.write(event, std::chrono::steady_clock::now());
-  });
+  auto handle =
+      text_side.submit(parsed->request, [reply = std::move(writer), names = parsed->names](text_event event) mutable {
+        if (!event.error.ok())
+          event.error = names.respell(event.error);
+        reply.write(event, std::chrono::steady_clock::now());
+      });
   if (handle.ok())
     current.client->follow(std::make_unique<request_producer>(*std::move(handle)));
   else

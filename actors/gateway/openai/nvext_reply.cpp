@@ -21,13 +21,21 @@ std::string describe_workers(const pb::Prefill& prefill) {
       prefill.prefill_worker(), prefill.decode_worker());
 }
 
+std::string describe_encoding(const pb::Encoding& encoding) {
+  return fmt::format(R"(,"encoding":{{"encoded_images":{},"cached_images":{},"skipped_images":{},)"
+                     R"("wait_time_ms":{},"encoder_ids":[{}]}})",
+                     encoding.encoded_images(), encoding.cached_images(), encoding.skipped_images(),
+                     number(encoding.ms()), fmt::join(encoding.encoders(), ","));
+}
+
 std::string describe_timing(const pb::Prefill& prefill, const request_times& times) {
   return fmt::format(R"("timing":{{"request_received_ms":{},"prefill_wait_time_ms":{},"prefill_time_ms":{},)"
                      R"("ttft_ms":{},"total_time_ms":{},"kv_hit_rate":{},"router_queue_depth":{},)"
-                     R"("kv_transfer_estimated_latency_ms":{},"kv_transferred_blocks":{}}})",
+                     R"("kv_transfer_estimated_latency_ms":{},"kv_transferred_blocks":{}{}}})",
                      times.received_ms, number(prefill.wait_ms()), number(prefill.compute_ms()), times.first_token_ms,
                      times.total_ms, prefill.cached_tokens() / std::max<double>(prefill.prompt_tokens(), 1),
-                     prefill.routing().queue_depth(), number(prefill.transfer_ms()), prefill.transferred_blocks());
+                     prefill.routing().queue_depth(), number(prefill.transfer_ms()), prefill.transferred_blocks(),
+                     prefill.has_encoding() ? describe_encoding(prefill.encoding()) : "");
 }
 
 std::string_view task_name(pb::Candidate::Task task) {

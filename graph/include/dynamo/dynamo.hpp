@@ -1,6 +1,7 @@
 /// The embedding API: build or load a graph, start it, and generate. This is the only installed header.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <filesystem>
 #include <functional>
@@ -18,7 +19,7 @@ std::string_view version();
 
 enum class error_kind {
   bad_graph,    ///< The message has the file, the line and the cause.
-  bad_request,  ///< A field is out of range, or the prompt is too long.
+  bad_request,  ///< A field is out of range, an image is bad, or the prompt is too long.
   refused,      ///< A stage turned the request down.
   overloaded,
   unavailable,  ///< No worker can serve the request, or the server has stopped.
@@ -71,6 +72,14 @@ struct message {
   std::string content;
 };
 
+/// A picture in a chat. Set `url` or `bytes`.
+struct image {
+  std::string url;                      ///< http(s) or data.
+  std::string bytes;                    ///< The content of a JPEG, PNG or WebP file.
+  std::optional<std::size_t> position;  ///< The message before whose text it goes. By default, the last.
+  bool low_detail = false;              ///< It gets the fewest tokens that the model allows.
+};
+
 /// Set `messages` for a chat, or `prompt` to continue raw text. The fields mean what they do in the HTTP API.
 struct request {
   std::vector<message> messages;
@@ -93,8 +102,9 @@ struct request {
   std::string model;  ///< Its name in the API. Empty is the graph's first.
   int priority = 0;   ///< Higher goes first.
   unsigned strict_priority = 0;
-  unsigned expected_output = 0;  ///< Tokens, or 0 if unknown.
-  unsigned pin_seconds = 0;      ///< How long the prompt's KV is to be kept, up to the gateway's `max_pin_ttl`.
+  unsigned expected_output = 0;    ///< Tokens, or 0 if unknown.
+  unsigned pin_seconds = 0;        ///< How long the prompt's KV is to be kept, up to the gateway's `max_pin_ttl`.
+  std::vector<image> images = {};  ///< They load after `generate` has returned, so a bad one makes `next` throw.
 };
 
 enum class finish_reason { stop, length };

@@ -101,8 +101,7 @@ struct rig {
 TEST_CASE("a prompt gets one BOS, from the template or from the tokenizer") {
   const tiny_model model;
   rig front{model.path()};
-  const std::vector<std::pair<std::string, std::string>> turns{{"user", "hi"}};
-  const auto& chatted = front.accept({.input = chat_prompt::of(turns)});
+  const auto& chatted = front.accept(chat(R"([{"role": "user", "content": "hi"}])"));
   CHECK(ids_of(chatted.prompt()) == ids{bos, 'h', 'i'});
   CHECK_FALSE(chatted.text().add_special_tokens());
   const auto& completed = front.accept(completion("hi"));
@@ -226,7 +225,7 @@ TEST_CASE("content parts reach the template in the form that it reads") {
             .accept(request)
             .text()
             .prompt() == "<a><b>");
-  CHECK(fails_with(rig{}.submit(chat(R"([{"role": "user", "content": [{"type": "image_url"}]}])")), "'image_url'"));
+  CHECK(fails_with(rig{}.submit(chat(R"([{"role": "user", "content": [{"type": "input_audio"}]}])")), "'input_audio'"));
 }
 
 TEST_CASE("the arguments of an earlier call are encoded once, whichever form the template wants") {

@@ -13,7 +13,10 @@ using namespace std::chrono_literals;
 constexpr const char* tagged = "{% for m in messages %}<{{ m.role }}>{{ m.content }}</>{% endfor %}<assistant>";
 
 text_request chat_of(const std::vector<std::pair<std::string, std::string>>& turns) {
-  auto chat = chat_prompt::of(turns);
+  auto messages = json::array();
+  for (const auto& [role, content] : turns)
+    messages.push_back({{"role", role}, {"content", content}});
+  chat_prompt chat{.messages = std::make_shared<const json>(std::move(messages))};
   chat.variables = std::make_shared<const json>(json{{"bos_token", "<s>"}, {"eos_token", "</s>"}});
   return {.input = chat, .speculative_prefill = true};
 }

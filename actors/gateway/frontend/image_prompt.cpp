@@ -1,0 +1,48 @@
+#include "actors/gateway/frontend/image_prompt.hpp"
+
+#include <utility>
+
+namespace dynamo {
+
+pb::ImageSettings image_settings_of(const pb::GatewaySettings& gateway) {
+  const media::decode_options usual;
+  pb::ImageSettings settings;
+  settings.set_max_images(16);
+  settings.set_max_bytes(std::uint64_t{20} << 20U);
+  settings.set_max_pixels(usual.max_pixels);
+  settings.set_fetch_timeout_ms(10'000);
+  settings.MergeFrom(gateway.images());
+  if (!gateway.has_images())  // Otherwise 0 is black.
+    settings.set_background(usual.background);
+  return settings;
+}
+
+absl::StatusOr<image_prompt> image_prompt::expand(const media::image_processor& processor,
+                                                  const pb::ImageSettings& settings, std::string_view marked,
+                                                  std::span<const image_source> sources,
+                                                  std::span<const loaded_image> loaded) {
+  image_prompt result;
+  for (std::size_t i = 0; i < sources.size(); ++i) {
+    const int max_tokens = sources[i].low_detail ? 1 : static_cast<int>(settings.max_tokens());
+    auto plan = processor.plan(loaded[i].size, max_tokens, settings.background());
+    if (!plan.ok())
+      return blame_image(sources[i].field, plan.status());
+    const auto at = marked.find(processor.marker());
+    DYNAMO_ASSERT(at != std::string_view::npos);
+    (result.text += marked.substr(0, at)) += plan->placeholder;
+    marked.remove_prefix(at + processor.marker().size());
+
+    auto& image = result.images.emplace_back();
+    image.set_key(media::image_key(*loaded[i].file, plan->recipe));
+    image.set_recipe(std::move(plan->recipe));
+    image.set_tokens(static_cast<std::uint32_t>(plan->tokens));
+    image.set_grid_height(static_cast<std::uint32_t>(plan->grid_height));
+    image.set_grid_width(static_cast<std::uint32_t>(plan->grid_width));
+    result.files.push_back(loaded[i].file);
+    result.image_tokens += image.tokens();
+  }
+  result.text += marked;
+  return result;
+}
+
+}  // namespace dynamo
