@@ -33,5 +33,8 @@ dynamo_test_program(host actors ${sources})
 # The mock of the model hub.
 target_link_libraries(engine_tests PRIVATE PkgConfig::httplib OpenSSL::Crypto)
 
+# Choosing an instruction set, digests of pixels, and writing PNG files.
+target_link_libraries(media_tests PRIVATE hwy::hwy OpenSSL::Crypto ZLIB::ZLIB)
+
 # The published GPU timings, which a shipped graph is held against.
 target_sources(graph_tests PRIVATE engine/timing/measurements.cpp)
