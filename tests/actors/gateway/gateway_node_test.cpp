@@ -5,6 +5,7 @@
 #include "actors/gateway/scripted_dispatcher.hpp"
 #include "actors/stage/stage_node.hpp"
 #include "support/environment.hpp"
+#include "text/image_token.hpp"
 #include "transport/error.hpp"
 
 namespace dynamo::test {
@@ -49,8 +50,8 @@ struct recording_context final : node_context {
   time_point now() const override { return {}; }
   sequence_id fresh_id() override { return ++last_id; }
   const topology& members() const override { return graph; }
-  void send(replica_id /*to*/, pb::ToGateway /*message*/) override {}
-  void send(replica_id /*to*/, pb::ToWorker /*message*/) override {}
+  void send(replica_id /*to*/, pb::ToGateway message) override { to_gateways.push_back(std::move(message)); }
+  void send(replica_id to, pb::ToWorker message) override { to_workers.emplace_back(to, std::move(message)); }
   void send(replica_id /*to*/, pb::ToRouter message) override {
     if (message.has_job())
       jobs.push_back(std::move(message));
@@ -70,6 +71,8 @@ struct recording_context final : node_context {
   topology graph;
   sequence_id last_id = 100;
   std::vector<pb::ToRouter> jobs;
+  std::vector<pb::ToGateway> to_gateways;
+  std::vector<std::pair<replica_id, pb::ToWorker>> to_workers;
   std::deque<std::function<void()>> tasks;
 };
 
@@ -261,6 +264,80 @@ TEST_CASE("hints and the salt reach the router through a stage, also after a fai
     CHECK(each.job().sequence().prompt_size() == 2);
     CHECK(each.job().sequence().hints().SerializeAsString() == hints.SerializeAsString());
     CHECK(each.job().sequence().cache_salt() == "tenant");
+  }
+}
+
+TEST_CASE("an image's file is handed out until the last sequence that has it is gone") {
+  recording_context context{1};
+  sequence_tracker tracker{context};
+  tracker.configure(virtual_graph::routed_by().gateway);
+  tracker.on_topology(std::make_shared<const service_view>(context.members(), 1));
+  std::weak_ptr<const std::string> kept;
+  for (const sequence_id id : {1, 2}) {
+    auto sequence = make_sequence(id, {'a'});
+    std::vector<std::shared_ptr<const std::string>> files;
+    for (const std::string& key : {std::string{"shared"}, std::to_string(id), std::string{"shared"}}) {
+      sequence.add_images()->set_key(key);
+      files.push_back(std::make_shared<const std::string>("file " + key));
+    }
+    kept = files[1];
+    tracker.submit(sequence, [](const auto& /*update*/) {}, true, files);
+  }
+  const auto answer_to = [&](const std::string& key) {
+    tracker.on_image_wanted(7, key);
+    const auto& [to, message] = context.to_workers.back();
+    CHECK((to == 7 && message.image_file().key() == key));
+    return message.image_file().content();
+  };
+  CHECK(answer_to("1") == "file 1");
+  tracker.cancel(1);
+  CHECK(answer_to("1").empty());
+  CHECK(answer_to("shared") == "file shared");
+
+  auto update = tokens_of("", pb::MOVED);
+  update.set_id(context.last_id);
+  tracker.on_update(4, update);
+  CHECK(answer_to("2") == "file 2");
+  update = tokens_of("b", pb::LENGTH);
+  update.set_id(context.last_id);
+  tracker.on_update(4, update);
+  CHECK(answer_to("shared").empty());
+  CHECK(kept.expired());
+}
+
+TEST_CASE("a stage may rewrite the text around images, but not their tokens") {
+  const auto folder = source_path("tests/data/tokenizers/qwen");
+  const auto vocabulary = must(tokenizer::load(folder));
+  const std::string pad = "<|im_start|>";
+  const image_token token{pad};
+  const auto typed = token.escape(pad);
+  const auto original = typed + pad + pad + " and " + pad;
+  for (const auto& [rewritten, passes] : {std::pair{"Look: " + original + "!", true},
+                                          {pad + pad + " " + pad, true},
+                                          {original + " " + pad, false},
+                                          {typed + pad + " " + pad + pad, false},
+                                          {"nothing", false}}) {
+    pb::ToRouter job;
+    job.add_path(3);
+    auto& sequence = *job.mutable_job()->mutable_sequence() =
+        make_sequence(1, must(token.encode(*vocabulary, original)));
+    sequence.mutable_text()->set_prompt(original);
+    sequence.set_image_token(*vocabulary->find(pad));
+    sequence.add_images()->set_tokens(2);
+    sequence.add_images()->set_tokens(1);
+    const auto context = std::make_shared<recording_context>(2);
+    const auto rewrite = [text = rewritten](const std::string& /*id*/, std::string& prompt, int& /*max_tokens*/) {
+      prompt = text;
+      return absl::OkStatus();
+    };
+    stage_node stage{context, rewrite, {{"", folder}}, 0ms, [&](auto task) { context->post(std::move(task)); }};
+    stage.receive(job);
+    context->run_tasks();
+    REQUIRE(context->jobs.size() == (passes ? 1 : 0));
+    if (passes)
+      CHECK(std::ranges::count(context->jobs[0].job().sequence().prompt(), *vocabulary->find(pad)) == 3);
+    else
+      CHECK(fails_with(from_proto(context->to_gateways.at(0).report().updates(0).error()), "no longer match"));
   }
 }
 

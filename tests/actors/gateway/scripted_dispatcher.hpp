@@ -105,7 +105,18 @@ public:
   void send(std::size_t number, const pb::SequenceUpdate& update) { await(number).on_update(update); }
 
   const pb::Sequence& sequence(std::size_t number) { return await(number).sequence; }
+  const std::vector<std::shared_ptr<const std::string>>& image_files(std::size_t number) {
+    return await(number).image_files;
+  }
   const pb::Sequence& last_sequence() { return sequence(submitted() - 1); }
+
+  /// Lets go of the observers, in the order in which they came.
+  void forget_all() {
+    change([&] {
+      while (!entries_.empty())
+        entries_.pop_front();
+    });
+  }
 
   std::size_t submitted() {
     const std::scoped_lock lock{mutex_};

@@ -1,9 +1,12 @@
+#include <absl/strings/escaping.h>
 #include <malloc.h>
 #include <spdlog/spdlog.h>
 
 #include <filesystem>
+#include <nlohmann/json.hpp>
 #include <thread>
 
+#include "base/json.hpp"
 #include "dynamo/dynamo.hpp"
 #include "support/environment.hpp"
 
@@ -147,6 +150,32 @@ TEST_CASE_FIXTURE(quiet_log, "a model that comes and goes a thousand times leave
   // The bounded records of departed workers are still filling. Under ASan this counts nothing, and its leak check does.
   CHECK(eventually([&] { return ::mallinfo2().uordblks < heap + 256 * 1024; }));
   CHECK(answer(running, "") == "Hello");
+}
+
+TEST_CASE("an image goes before the text of its message, and a bad one is the request's fault") {
+  const scratch_folder folder;
+  const auto data = must(read_json_object(source_path("tests/data/image_prompts.json")));
+  for (const auto& [name, content] : data.at("qwen3_vl_files").items())
+    folder.write(name, content.dump());
+  server running{one_model().model(folder.path())};
+  const std::string one_pixel =
+      "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAAAAAA6fptVAAAACklEQVR4nGNgAAAAAgABSK+kcQAAAABJRU5ErkJggg==";
+  request what{.messages = {{"user", "a"}, {"user", "b"}}};
+  what.images = {{.url = "data:image/png;base64," + one_pixel, .position = 0, .low_detail = true}, {}};
+  REQUIRE(absl::Base64Unescape(one_pixel, &what.images[1].bytes));
+  const auto echoed = [&] {
+    std::string tokens;
+    for (auto reply = running.generate(what); const auto piece = reply.next();)
+      for (const auto id : piece->tokens)
+        tokens += id < 256 ? std::string(1, static_cast<char>(id)) : id == 260 ? "#" : "";
+    return tokens;
+  };
+  CHECK(echoed() == "user\n#a\nuser\n####b\nassistant");
+
+  for (const image& bad : {image{}, {.bytes = "text"}, {.url = "a", .bytes = "b"}, {.url = "a", .position = 2}}) {
+    what.images = {bad};
+    CHECK(failure_of(echoed) == error_kind::bad_request);
+  }
 }
 
 }  // namespace dynamo::test

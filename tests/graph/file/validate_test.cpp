@@ -5,6 +5,7 @@
 #include <cstdlib>
 #include <random>
 
+#include "actors/gateway/frontend/image_prompt.hpp"
 #include "base/files.hpp"
 #include "sample.hpp"
 
@@ -192,6 +193,22 @@ TEST_CASE("the shipped graphs are valid") {
     ++count;
   }
   CHECK(count >= 5);
+}
+
+TEST_CASE("the keys for images have the defaults of a gateway that was given none") {
+  const auto images_with = [](const std::string& keys) {
+    return must(spec_of(with_keys("gateway", keys))).nodes(0).gateway().images();
+  };
+  CHECK(images_with("port: 1").SerializeAsString() == image_settings_of({}).SerializeAsString());
+  for (const std::string hosts : {"[pictures, 10.0.0.0/8]", "'pictures,10.0.0.0/8'"}) {
+    const auto images = images_with("image_background: '#0080fF', image_hosts: " + hosts);
+    CHECK(images.background() == 0x0080FF);
+    CHECK(std::ranges::equal(images.allowed_hosts(), std::vector<std::string>{"pictures", "10.0.0.0/8"}));
+  }
+  check_errors({
+      {with_keys("gateway", "image_hosts: 10.0.0.0/33"), "g:4: image_hosts: '10.0.0.0/33' is not a host name"},
+      {with_keys("gateway", "image_background: fff"), "image_background must be white, black or six hex digits"},
+  });
 }
 
 TEST_CASE("the manual lists every key") {
