@@ -160,8 +160,9 @@ bool route_map::awaits_node(const std::string& model) const {
 }
 
 bool route_map::has_sleeping_pool(const std::string& model) const {
-  return std::ranges::any_of(
-      groups_, [&](const replica_group& group) { return group.sleeps && group.sample->model() == model; });
+  return std::ranges::any_of(groups_, [&](const replica_group& group) {
+    return group.sleeps && is_worker(group.sample->role()) && group.sample->model() == model;
+  });
 }
 
 absl::Status route_map::no_path(const std::string& model) const {

@@ -16,6 +16,7 @@ struct batch_sequence {
   std::int32_t first_position = 0;  ///< The KV of all earlier positions is in its blocks already.
   std::int32_t first_block = 0;     ///< Start of its table in `batch_plan::block_tables`, which covers the new tokens.
   std::int32_t prompt_tokens = 0;
+  std::uint64_t images = 0;  ///< A digest of the prompt's images, for an engine that keeps no KV. 0 if it has none.
 };
 
 /// Consecutive tokens of a step that take an image's embeddings in place of their own.

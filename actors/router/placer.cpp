@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "transport/image_marks.hpp"
+
 namespace dynamo {
 namespace {
 
@@ -27,8 +29,9 @@ block_chain hash_blocks(const pb::Sequence& sequence, const pb::KvFormat& format
   block_chain chain;
   chain.reserve(tokens.size() / size);
   auto hash = root_hash(format.weights(), sequence.cache_salt());
-  for (; tokens.size() > size; tokens = tokens.subspan(size))
-    chain.push_back(hash = child_hash(hash, tokens.first(size)));
+  const auto images = mark_images(sequence);
+  for (std::size_t first = 0; first + size < tokens.size(); first += size)
+    chain.push_back(hash = hash_block(hash, tokens.subspan(first, size), static_cast<int>(first), images));
   return chain;
 }
 

@@ -28,6 +28,7 @@ void router::on_topology() {
   const auto& members = context_->members();
   const auto before = std::exchange(before_, members);
   placer_.on_topology(members, context_->id());
+  encoders_.on_topology(members);
   for (auto next = bookings_.begin(); next != bookings_.end();) {
     const auto id = next->first;
     auto& held = next++->second;
@@ -62,7 +63,8 @@ void router::receive(pb::ToRouter& message) {
       cancel(message.cancel());
       break;
     case pb::ToRouter::kStatus:
-      on_status(message.header().from(), message.status());
+      if (!encoders_.on_status(message.header().from(), message.status()))
+        on_status(message.header().from(), message.status());
       break;
     case pb::ToRouter::kCleared:
       life_.on_cleared(message.header().from());
@@ -153,8 +155,9 @@ void router::send(pb::Job job, placement placed) {
   auto& routing = *job.mutable_routing() = std::move(placed.routing);
   routing.set_router(context_->id());
   routing.set_policy(settings_.policy());
-  tell<pb::ToWorker>(*context_, held.prefill != 0 ? held.prefill : held.decode,
-                     [&](auto& message) { *message.mutable_job() = std::move(job); });
+  const auto first = held.prefill != 0 ? held.prefill : held.decode;
+  encoders_.assign(job, first);
+  tell<pb::ToWorker>(*context_, first, [&](auto& message) { *message.mutable_job() = std::move(job); });
   tell<pb::ToGateway>(*context_, held.gateway, [&](auto& message) {
     auto& assigned = *message.mutable_assigned();
     assigned.set_id(id);
@@ -193,6 +196,7 @@ void router::on_status(replica_id worker, const pb::WorkerStatus& status) {
   counts_changed_ |= events.stored + events.removed > 0 || events.found_gap;
 
   for (const auto id : status.prefilled()) {
+    encoders_.release(id);
     if (const auto found = bookings_.find(id); found != bookings_.end() && found->second.prefill == worker)
       workers.release(worker, id);
     else
@@ -212,6 +216,7 @@ void router::close(sequence_id id) {
   const auto entry = bookings_.extract(id);
   if (!entry)
     return;
+  encoders_.release(id);
   idle_bookings_ -= entry.mapped().idle ? 1 : 0;
   for (const auto worker : {entry.mapped().prefill, entry.mapped().decode})
     placer_.workers().release(worker, id);

@@ -7,6 +7,7 @@
 #include "actors/lifecycle.hpp"
 #include "actors/load_reporter.hpp"
 #include "actors/node.hpp"
+#include "actors/router/encoder_table.hpp"
 #include "actors/router/job_queue.hpp"
 #include "actors/router/placer.hpp"
 
@@ -50,6 +51,7 @@ private:
   load_reporter gateways_;
   topology before_;  // Until `on_topology` has run.
   placer placer_;
+  encoder_table encoders_;
   job_queue queue_;
   std::map<sequence_id, booking> bookings_;
   std::size_t idle_bookings_ = 0;

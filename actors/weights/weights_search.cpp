@@ -61,7 +61,7 @@ weights_search::step weights_search::next(const topology& members, time_point no
                               now - began_ < (standing == pb::WeightsKey::DOWNLOADS ? keyless_wait : last_keyless_wait);
   for (const auto* list : {&members.proto().replicas(), &members.proto().expected()}) {
     for (const auto& other : *list) {
-      if (other.id() == self_ || other.id() == 0 || !is_worker(other.role()) || other.model() != model_)
+      if (other.id() == self_ || other.id() == 0 || !runs_model(other.role()) || other.model() != model_)
         continue;
       auto key = key_of(other);
       if (!key)

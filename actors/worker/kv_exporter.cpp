@@ -66,6 +66,11 @@ void kv_exporter::cancel(sequence_id id) {
     close(id, pb::KvClosed::CANCELLED);
 }
 
+void kv_exporter::abandon(sequence_id id) {
+  if (exports_.contains(id))
+    close(id, pb::KvClosed::LAPSED);
+}
+
 void kv_exporter::announce_blocks() {
   const int size = parts_.engine.limits().block_size;
   for (auto next = computing_.begin(); next != computing_.end();) {

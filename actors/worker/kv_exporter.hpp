@@ -25,6 +25,9 @@ public:
   void on_renew(const pb::KvRenew& renewal);
   void cancel(sequence_id id);
 
+  /// Leaves the prompt to the decode worker, which so ends the sequence even if the gateway has not heard from here.
+  void abandon(sequence_id id);
+
   /// Tells the decode workers of the blocks that have been finished since the last call.
   void announce_blocks();
 

@@ -114,7 +114,7 @@ void kv_importer::on_closed(const pb::KvClosed& closed) {
     parts_.engine.finish_import(id, record);
     imports_.erase(found);
   } else {
-    compute_here(id, "the lease has lapsed, or the prompt does not fit its pool");
+    compute_here(id, "the lease has lapsed, or it cannot compute the prompt");
   }
 }
 

@@ -24,7 +24,8 @@ scheduler_limits limits_for(const pb::WorkerSettings& settings, const executor_i
           .max_batch = static_cast<int>(settings.max_batch()),
           .prefill_chunk = static_cast<int>(settings.prefill_chunk()),
           .largest_auto_chunk = largest_chunk(settings),
-          .eviction = settings.eviction()};
+          .eviction = settings.eviction(),
+          .embedding_width = device.embedding_width};
 }
 
 }  // namespace
@@ -35,6 +36,7 @@ worker::worker(std::shared_ptr<node_context> context, const pb::WorkerSettings& 
       peer_pull_{settings.peer_pull()},
       engine_{limits_for(settings, hardware.device->info())},
       device_{std::move(hardware.device)},
+      landing_{hardware.images.landing.memory},
       cache_{home_,
              std::move(hardware.tiers),
              {.device = engine_.pool(),
@@ -58,7 +60,8 @@ worker::worker(std::shared_ptr<node_context> context, const pb::WorkerSettings& 
       exporter_{parts_},
       importer_{parts_},
       lender_{parts_, cache_},
-      borrower_{parts_} {
+      borrower_{parts_},
+      images_{parts_, home_, *transport_, settings, std::move(hardware.images)} {
   engine_.set_backing(cache_);
   engine_.set_measurements(steps_);
   for (const auto& [work, seconds] : device_->info().calibration)
@@ -100,6 +103,7 @@ void worker::describe(pb::Load& load) const {
   load.set_cached_blocks(engine_.pool().cached());
   load.set_total_blocks(engine_.pool().total());
   cache_.describe(load);
+  images_.describe(load);
 }
 
 void worker::on_topology() {
@@ -111,6 +115,7 @@ void worker::on_topology() {
   importer_.on_topology();
   links_.on_topology();
   borrower_.on_topology();
+  images_.on_topology();
   finish_handshake();
   look_for_heir();
   advance();
@@ -180,11 +185,16 @@ void worker::receive(pb::ToWorker& message) {
     case pb::ToWorker::kKvChecked:
       borrower_.on_checked(message.kv_checked());
       break;
+    case pb::ToWorker::kImageFile:
+      if (auto* tower = images_.tower())
+        tower->on_file(from, *message.mutable_image_file());
+      break;
+    case pb::ToWorker::kEmbeddings:
+      images_.receive(from, message.embeddings());
+      break;
     case pb::ToWorker::kWeightsAsk:  // These three are served before they get here.
     case pb::ToWorker::kWeightsOffer:
     case pb::ToWorker::kWeightsDone:
-    case pb::ToWorker::kImageFile:
-    case pb::ToWorker::kEmbeddings:
     case pb::ToWorker::BODY_NOT_SET:
       break;
   }
@@ -206,7 +216,10 @@ bool worker::accept(pb::Job& job) {
   }
   if (job.kv_source() == context_->id())
     job.set_last_resort(true);  // If it is to generate here again, no peer had room.
-  return jobs_.open(job);
+  if (!jobs_.open(job))
+    return false;
+  images_.open(job);
+  return true;
 }
 
 void worker::start(pb::Job& job) {
@@ -266,11 +279,35 @@ void worker::move_sequences() {
   }
 }
 
-void worker::start_step() {
+/// True if there may be new work for the device.
+bool worker::serve_images() {
+  const bool changed = images_.advance();
+  const auto failures = images_.take_failures();
+  for (const auto& [id, cause] : failures) {
+    if (!jobs_.has(id))
+      continue;
+    jobs_.fail(id, cause);
+    exporter_.abandon(id);
+    engine_.remove(id);
+  }
+  return changed || !failures.empty();
+}
+
+/// A tower shares the cores with the steps, so the two take turns, and it does the least that it can in each.
+void worker::use_device() {
+  auto* tower = images_.tower();
+  if (stepping_ || (tower != nullptr && tower->is_running()))
+    return;
+  const auto encode = [tower] { return tower != nullptr && tower->launch(/*most_tokens=*/1); };
+  encoded_last_ = (!encoded_last_ && encode()) || (!start_step() && encode());
+}
+
+bool worker::start_step() {
   const auto started = context_->now();
   const auto* plan = engine_.plan_step(started);
   if (plan == nullptr)
-    return;
+    return false;
+  stepping_ = true;
   watchdog_.on_launch();
   step_.work = plan->work();
   step_.started = started;
@@ -281,6 +318,7 @@ void worker::start_step() {
       advance();
     });
   });
+  return true;
 }
 
 void worker::finish_step() {
@@ -292,6 +330,7 @@ void worker::finish_step() {
     context_->report_failure(results.status());
     return;
   }
+  stepping_ = false;
   for (auto& update : engine_.complete(*results, context_->now())) {
     if (update.has_prefill()) {
       auto& record = *update.mutable_prefill();
@@ -309,6 +348,7 @@ void worker::tick() {
   importer_.tick();
   borrower_.tick();
   links_.tick();
+  images_.tick();
 }
 
 void worker::advance() {
@@ -322,8 +362,11 @@ void worker::advance() {
     engine_.admit(context_->now());
   }
   importer_.request_reserved();
-  start_step();
-  importer_.request_reserved();  // Planning may have preempted a sequence, and so made room.
+  serve_images();
+  do {
+    use_device();
+    importer_.request_reserved();  // Planning may have preempted a sequence, and so made room.
+  } while (serve_images());
   if (engine_.preemptions() != preemptions)
     spdlog::debug("worker {} is out of KV blocks and has preempted a sequence", context_->id());
   exporter_.announce_blocks();
@@ -335,7 +378,7 @@ void worker::advance() {
   describe(load_);
   load_.set_prefill_tokens(static_cast<std::uint32_t>(on_hand.work.prompt_tokens));
   jobs_.flush(load_);
-  const bool waits = exporter_.busy() || importer_.busy() || borrower_.busy() || links_.busy();
+  const bool waits = exporter_.busy() || importer_.busy() || borrower_.busy() || links_.busy() || images_.busy();
   if ((waits || (heir_tokens_ > 0 && !jobs_.empty())) && !std::exchange(tick_due_, true))
     home_.post_after(tick_period, [this] { tick(); });
 }

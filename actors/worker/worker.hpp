@@ -5,6 +5,7 @@
 #include "actors/lifecycle.hpp"
 #include "actors/node.hpp"
 #include "actors/watchdog.hpp"
+#include "actors/worker/image_supply.hpp"
 #include "actors/worker/job_book.hpp"
 #include "actors/worker/kv_exporter.hpp"
 #include "actors/worker/kv_importer.hpp"
@@ -16,11 +17,12 @@
 
 namespace dynamo {
 
-/// What a worker runs on. `device` was made with `worker::options_for`, and `transport` has its pool and then the host
-/// tier registered.
+/// What a worker runs on. `device` was made with `worker::options_for`, and `transport` has its pool, then the host
+/// tier, and then the landing area of `images` registered.
 struct worker_hardware {
   std::unique_ptr<executor> device;
   tier_set tiers;
+  image_hardware images;
   std::unique_ptr<bulk_transport> transport;
 };
 
@@ -56,7 +58,9 @@ private:
   void finish_handshake();
   void look_for_heir();
   void move_sequences();
-  void start_step();
+  bool serve_images();
+  void use_device();
+  bool start_step();
   void finish_step();
   void tick();
 
@@ -71,7 +75,8 @@ private:
   pb::Load load_;  // Kept for its memory.
   scheduler engine_;
   std::unique_ptr<executor> device_;  // Ends before the plan that it may be running.
-  tiered_cache cache_;                // These two end before the memory that they read and write.
+  memory_block landing_;
+  tiered_cache cache_;  // These two end before the memory that they read and write.
   std::unique_ptr<bulk_transport> transport_;
   lifecycle life_;
   job_book jobs_;
@@ -83,9 +88,12 @@ private:
   kv_importer importer_;
   kv_lender lender_;
   kv_borrower borrower_;
+  image_supply images_;
   // While it drains, or once it has turned from decode to prefill: the longest sequence that a peer can take over as it
   // is.
   std::int64_t heir_tokens_ = 0;
+  bool stepping_ = false;
+  bool encoded_last_ = false;
   bool has_decoded_ = false;
   bool handshake_over_ = false;
   bool tick_due_ = false;

@@ -26,8 +26,9 @@ void block_table::append(std::span<const token_id> more) {
 }
 
 void block_table::hash_full_blocks() {
-  for (auto first = std::ssize(hashes_) * size_; first + size_ <= length(); first += size_)
-    hashes_.push_back(child_hash(hashes_.empty() ? root_ : hashes_.back(), tokens().subspan(first, size_)));
+  for (int first = static_cast<int>(hashes_.size()) * size_; first + size_ <= length(); first += size_)
+    hashes_.push_back(
+        hash_block(hashes_.empty() ? root_ : hashes_.back(), tokens().subspan(first, size_), first, images_));
 }
 
 void block_table::set_use(const block_use& use) {

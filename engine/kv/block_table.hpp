@@ -1,18 +1,20 @@
 #pragma once
 
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "base/types.hpp"
 #include "engine/kv/block_pool.hpp"
-#include "transport/block_hash.hpp"
+#include "transport/image_marks.hpp"
 
 namespace dynamo {
 
 /// One sequence's tokens, the blocks that it holds for them, and how many of them have their KV there.
 class block_table {
 public:
-  block_table(block_pool& pool, int block_size, const block_hash& root) : pool_{pool}, size_{block_size}, root_{root} {}
+  block_table(block_pool& pool, int block_size, const block_hash& root, std::vector<image_mark> images = {})
+      : pool_{pool}, size_{block_size}, root_{root}, images_{std::move(images)} {}
   block_table(const block_table&) = delete;
   block_table& operator=(const block_table&) = delete;
   ~block_table() { release(); }
@@ -65,6 +67,7 @@ private:
   block_pool& pool_;
   int size_;
   block_hash root_;
+  std::vector<image_mark> images_;
   std::vector<token_id> tokens_;
   std::vector<block_hash> hashes_;  // One for each full block of tokens.
   std::vector<block_id> blocks_;

@@ -176,6 +176,7 @@ bool scheduler::make_room_for(sequence& next, int running) {
 void scheduler::preempt(sequence& victim) {
   pass_down(victim);
   victim.kv.release();
+  victim.images.drop_all();
   victim.admitted = false;
   std::erase(admitted_, &victim);
   waiting_.push_front(&victim);

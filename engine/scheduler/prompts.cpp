@@ -22,14 +22,13 @@ void scheduler::plan_prompts(time_point now) {
     return (who->rank.awaited ? who->pending_tokens() > 1 : who->pending_tokens() > 0 && in_flight_.empty()) &&
            who->kv.missing_blocks() == 0;
   });
+  std::ranges::for_each(prompts, &sequence::reuse_cached);
+  std::erase_if(prompts, [](const sequence* who) { return !who->images.empty() && who->ready_tokens() == 0; });
   if (prompts.empty())
     return;
   const sequence* oldest = nullptr;
-  for (auto* who : prompts) {
+  for (auto* who : prompts)
     oldest = who->has_waited_longer(oldest) ? who : oldest;
-    const int reused = who->kv.reuse_cached();
-    who->cached_tokens += who->answered ? 0 : reused;
-  }
   const bool is_owed = oldest != nullptr && chunks_.favours_oldest(now - oldest->arrived);
   const auto claim = [&](const sequence* who) { return std::pair{is_owed && who == oldest, who->rank}; };
   std::ranges::stable_sort(prompts, std::greater{}, claim);
@@ -52,7 +51,7 @@ void scheduler::plan_prompts(time_point now) {
     const auto* next_block = who->kv.block_under_way();
     if (who->pending_tokens() == 0 || (next_block != nullptr && !under_way.insert(*next_block).second))
       continue;
-    const int count = budget.take(who->kv.computed(), who->pending_tokens());
+    const int count = budget.take(who->kv.computed(), who->ready_tokens());
     if (count == 0)
       break;
     plan_tokens(*who, count, now);

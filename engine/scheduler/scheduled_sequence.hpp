@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "engine/scheduler/pacing.hpp"
+#include "engine/scheduler/prompt_images.hpp"
 #include "engine/scheduler/scheduler.hpp"
 #include "engine/scheduler/token_rules.hpp"
 
@@ -15,7 +16,8 @@ struct scheduler::sequence {
   sequence(const pb::Sequence& request, block_pool& pool, const scheduler_limits& limits)
       : id{request.id()},
         prompt_tokens{request.prompt_size()},
-        kv{pool, limits.block_size, root_hash(limits.model_revision, request.cache_salt())},
+        kv{pool, limits.block_size, root_hash(limits.model_revision, request.cache_salt()), mark_images(request)},
+        images{request},
         rules{request},
         rank{urgency::of(request.hints())},
         idle{request.hints().idle()},
@@ -37,6 +39,17 @@ struct scheduler::sequence {
     return kv.length() - kv.computed() - (what == duty::export_kv ? 1 : 0);
   }
 
+  /// Of those, the ones before the first whose embedding has yet to come.
+  int ready_tokens() const {
+    return images.empty() ? pending_tokens() : images.ready_tokens(kv.computed(), pending_tokens());
+  }
+
+  /// Takes what others have computed since it was admitted.
+  void reuse_cached() {
+    const int reused = kv.reuse_cached();
+    cached_tokens += answered ? 0 : reused;
+  }
+
   /// Whether it needs, or soon will need, a place in the batch.
   bool running() const { return in_transit() || pending_tokens() > 0; }
 
@@ -53,6 +66,7 @@ struct scheduler::sequence {
   sequence_id id;
   int prompt_tokens;
   block_table kv;
+  prompt_images images;
   token_rules rules;
   urgency rank;
   bool idle;

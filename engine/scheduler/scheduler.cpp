@@ -83,7 +83,9 @@ absl::Status scheduler::check(const pb::Sequence& request) const {
     for (const auto token : *tokens)
       if (token < 0 || token >= limits_.vocab_size)
         return invalid("token {} is outside the model's vocabulary of {}", token, limits_.vocab_size);
-  return absl::OkStatus();
+  if (!request.images().empty() && limits_.embedding_width == 0)
+    return invalid("the model takes no images");
+  return check_images(request);
 }
 
 absl::Status scheduler::add(const pb::Sequence& request, duty what, int credit, time_point now, const peer_hint& hint) {
@@ -152,10 +154,12 @@ const block_table* scheduler::table(sequence_id id) const {
 
 pb::Prefill scheduler::prefill_record(sequence_id id, time_point now) const {
   const auto& who = at(id);
+  auto record = who.imported.value_or(pb::Prefill{});
+  if (!who.images.empty())
+    *record.mutable_encoding() = who.images.record(record.encoding());
   if (who.imported)
-    return *who.imported;
+    return record;
   const auto started = who.first_planned.value_or(now);
-  pb::Prefill record;
   record.set_prompt_tokens(who.prompt_tokens);
   record.set_cached_tokens(std::min(who.cached_tokens, who.prompt_tokens));
   record.set_wait_ms(to_milliseconds(started - who.arrived));
@@ -208,7 +212,7 @@ const batch_plan* scheduler::plan_step(time_point now) {
   admit(now);
   plan_.clear();
   for (auto* who : admitted_)
-    if (who->pending_tokens() == 1 && who->rank.awaited && who->kv.missing_blocks() == 0 &&
+    if (who->pending_tokens() == 1 && who->rank.awaited && who->kv.missing_blocks() == 0 && who->ready_tokens() == 1 &&
         std::ssize(in_flight_) < limits_.max_batch)
       plan_tokens(*who, 1, now);
   plan_prompts(now);
@@ -228,6 +232,10 @@ void scheduler::plan_tokens(sequence& who, int count, time_point now) {
   plan_.tokens.insert(plan_.tokens.end(), tokens.begin(), tokens.end());
   plan_.positions.resize(plan_.tokens.size());
   std::iota(plan_.positions.end() - count, plan_.positions.end(), first);
+  if (!who.images.empty())
+    who.images.add_to(plan_);
+  if (!plan_.heights.empty())
+    complete_axes(plan_);
   const auto blocks = who.kv.blocks().first((first + count - 1) / limits_.block_size + 1);
   plan_.block_tables.insert(plan_.block_tables.end(), blocks.begin(), blocks.end());
   const bool sampled = first + count == who.kv.length();

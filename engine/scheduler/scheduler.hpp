@@ -25,6 +25,7 @@ namespace dynamo {
 
 class step_fit;
 struct allowance;
+struct image_embeddings;
 
 struct scheduler_limits {
   std::string model_revision;  ///< Enters every block hash.
@@ -36,6 +37,7 @@ struct scheduler_limits {
   int prefill_chunk = 0;  ///< Most prompt tokens in a step. 0 is auto: see pacing.hpp.
   int largest_auto_chunk = 512;
   pb::Eviction eviction = pb::REUSE;
+  int embedding_width = 0;  ///< 0 if the model takes no images.
 
   int max_step_tokens() const;
 };
@@ -45,6 +47,13 @@ enum class duty : std::uint8_t {
   generate,
   export_kv,  ///< Compute the KV of all tokens but the last, and hold it until the sequence is removed.
   import_kv,  ///< Reserve blocks for that KV and wait for `finish_import` or `abandon_import`, then generate.
+};
+
+struct image_need {
+  sequence_id sequence = 0;
+  int image = 0;  ///< Index into its images.
+
+  auto operator<=>(const image_need&) const = default;
 };
 
 /// Continuous batching over a paged KV pool, by urgency and then by age or deadline. Running streams go first in each
@@ -109,6 +118,11 @@ public:
   /// Computes the prompt here after all, in other blocks: late bytes may still land in the reserved ones.
   void abandon_import(sequence_id id);
 
+  /// The images that it lacks the embeddings of, and has tokens to compute for. Only a sequence that has its blocks
+  /// needs any, and it keeps them no longer than those, so embeddings take no room that could run out.
+  std::vector<image_need> needed_images(time_point now);
+  void supply_image(const image_need& need, image_embeddings embeddings, time_point now);
+
   /// The next step, valid until `complete`; null if there is nothing to run or a step is in flight.
   const batch_plan* plan_step(time_point now);
 
@@ -135,6 +149,7 @@ private:
   void preempt(sequence& victim);
   void grow_running();
   void pass_down(const sequence& who);
+  int tokens_to_come(const sequence& who) const;
   void plan_prompts(time_point now);
   /// Orders the prompts, which are of one rank, and says what the step may spend on them.
   allowance pace_prompts(std::span<sequence*> prompts, time_point now) const;

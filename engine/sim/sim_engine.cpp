@@ -51,9 +51,12 @@ public:
   void launch(const batch_plan& plan, completion done) override {
     done_ = std::move(done);
     results_.reserve(plan.samples.size());
+    auto sequence = plan.sequences.begin();
     for (const auto& sample : plan.samples) {
+      while (sample.row >= sequence->first_token + sequence->token_count)
+        ++sequence;
       auto& result = results_.emplace_back();
-      result.chosen.token = draw(plan.tokens[sample.row], sample);
+      result.chosen.token = draw(plan.tokens[sample.row], sequence->images, sample);
       result.alternatives[0] = result.chosen;
       result.alternative_count = std::clamp(sample.top_logprobs, 0, 1);
     }
@@ -61,9 +64,9 @@ public:
   }
 
 private:
-  token_id draw(token_id previous, const sample_request& sample) const {
+  token_id draw(token_id previous, std::uint64_t images, const sample_request& sample) const {
     const std::uint64_t place = std::uint64_t{static_cast<std::uint32_t>(previous)} << 32U | sample.position;
-    const auto bits = scramble(scramble(place) + (sample.temperature > 0 ? sample.seed : 0));
+    const auto bits = scramble(scramble(place) + images + (sample.temperature > 0 ? sample.seed : 0));
     return tokens_.first + static_cast<token_id>(bits % tokens_.count);
   }
 
@@ -190,6 +193,10 @@ private:
 
 }  // namespace
 
+std::string sim_fingerprint(const worker_timing& timing) {
+  return absl::StrCat("sim of ", timing.vocab_size > 0 ? timing.vocab_size : byte_vocabulary, " tokens");
+}
+
 absl::StatusOr<std::unique_ptr<executor>> make_sim_executor(const worker_timing& timing, executor_options options,
                                                             sim_timer timer) {
   const auto block_bytes = timing.kv_token_bytes * options.block_size;
@@ -197,11 +204,12 @@ absl::StatusOr<std::unique_ptr<executor>> make_sim_executor(const worker_timing&
   DYNAMO_ASSIGN_OR_RETURN(const int blocks, count_blocks(options, block_bytes));
   const int vocab_size = timing.vocab_size > 0 ? timing.vocab_size : byte_vocabulary;
   executor_info info{
-      .weights_fingerprint = absl::StrCat("sim of ", vocab_size, " tokens"),
+      .weights_fingerprint = sim_fingerprint(timing),
       .context_length = timing.context_length,
       .vocab_size = vocab_size,
       .default_output = default_output,
       .device = timing.description,
+      .embedding_width = sim_embedding_width,
       .kv = {.dtype = options.kv_dtype, .arrangement = "sim", .block_size = options.block_size, .blocks = blocks}};
   info.kv.layers.push_back({.heads = 1,
                             .head_size = static_cast<int>(timing.kv_token_bytes),

@@ -6,6 +6,7 @@
 #include <deque>
 #include <functional>
 #include <memory>
+#include <string>
 
 #include "engine/executor.hpp"
 #include "engine/kv/tiers/tier_set.hpp"
@@ -18,8 +19,13 @@ namespace dynamo {
 /// Runs a task after a delay, on whatever clock the caller keeps.
 using sim_timer = std::function<void(time_point::duration, std::function<void()>)>;
 
-/// A token follows from the one before it, its position and the seed, so a resumed sequence goes on as it would have.
-/// With no vocabulary, tokens are letters.
+/// Every simulated model takes images.
+inline constexpr int sim_embedding_width = 2048;
+
+std::string sim_fingerprint(const worker_timing& timing);
+
+/// A token follows from the one before it, its position, the seed and the prompt's images, so a resumed sequence goes
+/// on as it would have. With no vocabulary, tokens are letters.
 absl::StatusOr<std::unique_ptr<executor>> make_sim_executor(const worker_timing& timing, executor_options options,
                                                             sim_timer timer);
 

@@ -92,7 +92,7 @@ std::string graph_as_dot(const resolved_graph& graph) {
     text += fmt::format("  \"{}\" -> \"{}\";\n", graph.nodes[edge.from].spec.name(), graph.nodes[edge.to].spec.name());
   const auto planner = std::ranges::find(graph.nodes, pb::PLANNER, [](const auto& node) { return node.spec.role(); });
   for (const auto& node : graph.nodes)
-    if (planner != graph.nodes.end() && node.is_worker())
+    if (planner != graph.nodes.end() && node.runs_model())
       text += fmt::format("  \"{}\" -> \"{}\" [style=dotted, label=\"{} to {}\"];\n", planner->spec.name(),
                           node.spec.name(), node.spec.min_replicas(), node.spec.max_replicas());
   return text + "}\n";

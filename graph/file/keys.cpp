@@ -22,10 +22,10 @@ struct kind_row {
 constexpr auto kind_table = std::to_array<kind_row>({
     {"gateway", pb::GATEWAY},
     {"router", pb::ROUTER},
+    {"encode", pb::ENCODE},
     {"prefill", pb::PREFILL},
     {"decode", pb::DECODE},
     {"planner", pb::PLANNER},
-    {"encode", std::nullopt},
     {"diffusion", std::nullopt},
 });
 
@@ -35,6 +35,7 @@ constexpr role_set stages = 1U << pb::STAGE;
 constexpr role_set routers = 1U << pb::ROUTER;
 constexpr role_set planners = 1U << pb::PLANNER;
 constexpr role_set workers = 1U << pb::PREFILL | 1U << pb::DECODE;
+constexpr role_set model_runners = workers | 1U << pb::ENCODE;
 constexpr role_set every_role = ~0U;
 constexpr role_set supervised = every_role & ~gateways;
 
@@ -95,9 +96,9 @@ const std::vector<key_row>& key_table() {
      DYNAMO_STORE(set_start_timeout_ms(v.number))},
     {"stage_timeout", stages, "10m", duration("10ms", "24h"),
      DYNAMO_STORE(set_stage_timeout_ms(v.number))},
-    {"snapshot", gateways | workers, "true", boolean,
+    {"snapshot", gateways | model_runners, "true", boolean,
      DYNAMO_STORE(set_snapshot(v.number != 0))},
-    {"snapshot_dir", gateways | workers, "", folder_path,
+    {"snapshot_dir", gateways | model_runners, "", folder_path,
      DYNAMO_STORE(set_snapshot_dir(v.text))},
 
     {"http", gateways, "true", boolean,
@@ -177,12 +178,12 @@ const std::vector<key_row>& key_table() {
      DYNAMO_STORE(mutable_planner()->set_scale_down_delay_ms(v.number))},
     {"idle_delay", planners, "10m", duration("0s", "24h"),
      DYNAMO_STORE(mutable_planner()->set_idle_delay_ms(v.number))},
-    {"min_replicas", workers, "1", count(0, max_replicas),
+    {"min_replicas", model_runners, "1", count(0, max_replicas),
      DYNAMO_STORE(set_min_replicas(v.count()))},
-    {"max_replicas", workers, "auto", count_or_auto(1, max_replicas),
+    {"max_replicas", model_runners, "auto", count_or_auto(1, max_replicas),
      DYNAMO_STORE(set_max_replicas(v.count()))},
 
-    {"engine", workers, "native", choice({"native", "echo", "sim"}, {"vllm", "sglang", "trtllm", "llamacpp", "openai"}),
+    {"engine", model_runners, "native", choice({"native", "echo", "sim"}, {"vllm", "sglang", "trtllm", "llamacpp", "openai"}),
      DYNAMO_STORE(mutable_worker()->set_engine(static_cast<pb::Engine>(v.number)))},
     {"kv_cache", workers, "512MiB", size("1KiB", "16TiB"),
      DYNAMO_STORE(mutable_worker()->set_kv_cache_bytes(v.number))},
@@ -194,11 +195,11 @@ const std::vector<key_row>& key_table() {
      DYNAMO_STORE(mutable_worker()->set_prefill_chunk(v.count()))},
     {"max_batch", workers, "64", count(1, 1024),
      DYNAMO_STORE(mutable_worker()->set_max_batch(v.count()))},
-    {"threads", workers, "auto", count_or_auto(1, 1024),
+    {"threads", model_runners, "auto", count_or_auto(1, 1024),
      DYNAMO_STORE(mutable_worker()->set_threads(v.count()))},
-    {"kv_lease", workers, "10s", duration("500ms", "24h"),
+    {"kv_lease", model_runners, "10s", duration("500ms", "24h"),
      DYNAMO_STORE(mutable_worker()->set_kv_lease_ms(v.number))},
-    {"step_timeout", workers, "60s", duration("10ms", "24h"),
+    {"step_timeout", model_runners, "60s", duration("10ms", "24h"),
      DYNAMO_STORE(mutable_worker()->set_step_timeout_ms(v.number))},
     {"host_cache", workers, "0", size_or_zero("16TiB"),
      DYNAMO_STORE(mutable_worker()->mutable_tiers()->set_host_bytes(v.number))},
@@ -212,18 +213,20 @@ const std::vector<key_row>& key_table() {
      DYNAMO_STORE(mutable_worker()->mutable_tiers()->set_object_url(v.text))},
     {"object_cache_region", workers, "us-east-1", region_name,
      DYNAMO_STORE(mutable_worker()->mutable_tiers()->set_object_region(v.text))},
+    {"embedding_cache", model_runners, "512MiB", size_or_zero("16TiB"),
+     DYNAMO_STORE(mutable_worker()->set_embedding_cache_bytes(v.number))},
     {"pin_quota", workers, "auto", size_or_auto("1024TiB"), store_pin_quota},
     {"eviction", workers, "reuse", choice({"reuse", "lru"}),
      DYNAMO_STORE(mutable_worker()->set_eviction(static_cast<pb::Eviction>(v.number)))},
     {"peer_pull", workers, "true", boolean,
      DYNAMO_STORE(mutable_worker()->set_peer_pull(v.number != 0))},
-    {"peer_weights", workers, "true", boolean,
+    {"peer_weights", model_runners, "true", boolean,
      DYNAMO_STORE(mutable_worker()->set_peer_weights(v.number != 0))},
     {"profile", workers, "", profile_source,
      DYNAMO_STORE(mutable_worker()->set_profile(v.text))},
-    {"gpu", workers, "", gpu_name,
+    {"gpu", model_runners, "", gpu_name,
      DYNAMO_STORE(mutable_worker()->mutable_sim()->set_gpu(v.text)), sim_engine},
-    {"sim_model", workers, "", shape_source,
+    {"sim_model", model_runners, "", shape_source,
      DYNAMO_STORE(mutable_worker()->mutable_sim()->set_model(v.text)), sim_engine},
     {"weight_dtype", workers, "auto", choice({"auto", "bf16", "f16", "fp8", "fp4"}),
      DYNAMO_STORE(mutable_worker()->mutable_sim()->set_weight_dtype(v.text == "auto" ? "" : v.text)), sim_engine},
@@ -235,7 +238,7 @@ const std::vector<key_row>& key_table() {
      DYNAMO_STORE(mutable_worker()->mutable_parallel()->set_expert(v.count())), sim_engine},
     {"data_parallel", workers, "1", count(1, 1024),
      DYNAMO_STORE(mutable_worker()->mutable_parallel()->set_data(v.count())), sim_engine},
-    {"sim_start", workers, "auto", duration_or_auto("24h"), store_sim_start, sim_engine},
+    {"sim_start", model_runners, "auto", duration_or_auto("24h"), store_sim_start, sim_engine},
     {"sim_kv_tokens", workers, "auto", count_or_auto(1, 2000000000),
      DYNAMO_STORE(mutable_worker()->mutable_sim()->set_kv_tokens(v.number)), sim_engine},
     {"sim_step", workers, "5ms", duration("0s", "24h"),
@@ -244,6 +247,8 @@ const std::vector<key_row>& key_table() {
      DYNAMO_STORE(mutable_worker()->mutable_sim()->set_prefill_rate(v.count())), sim_engine},
     {"sim_decode_rate", workers, "10000", count(1, 1000000000),
      DYNAMO_STORE(mutable_worker()->mutable_sim()->set_decode_rate(v.count())), sim_engine},
+    {"sim_encode_rate", model_runners, "auto", count_or_auto(1, 1000000000),
+     DYNAMO_STORE(mutable_worker()->mutable_sim()->set_encode_rate(v.count())), sim_engine},
     {"sim_transfer_rate", workers, "16GiB", size("1KiB", "16TiB"),
      DYNAMO_STORE(mutable_worker()->mutable_sim()->set_transfer_rate(v.number)), sim_engine},
     // These two go into the worker's model.
@@ -365,6 +370,9 @@ absl::StatusOr<resolved_node> resolve_node(const node_description& node) {
     if (row.suits(result.spec.role()))
       DYNAMO_RETURN_IF_ERROR(resolve_key(row, node, std::ranges::find(declared, row.name) != declared.end(), result));
   }
+  if (result.is_encoder() && result.spec.worker().engine() == pb::ECHO)
+    return invalid("{}: the echo engine takes no images, so an encode node cannot run it; use native or sim",
+                   result.place_of("engine"));
   if (result.is_worker()) {
     DYNAMO_RETURN_IF_ERROR(settle_timing_keys(result));
     const auto& tiers = result.spec.worker().tiers();

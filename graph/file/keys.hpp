@@ -36,7 +36,9 @@ struct resolved_node {
   const std::string& place_of(std::string_view name) const;
 
   bool is_gateway() const { return spec.role() == pb::GATEWAY; }
-  bool is_worker() const { return spec.has_worker(); }
+  bool is_encoder() const { return spec.role() == pb::ENCODE; }
+  bool is_worker() const { return runs_model() && !is_encoder(); }
+  bool runs_model() const { return spec.has_worker(); }
 };
 
 /// Checks one node by itself and fills in its defaults.

@@ -4,7 +4,9 @@
 #include <absl/strings/numbers.h>
 
 #include <algorithm>
+#include <filesystem>
 
+#include "media/processor.hpp"
 #include "text/utf8.hpp"
 
 namespace dynamo::graph_file {
@@ -173,6 +175,47 @@ absl::StatusOr<pb::Model> make_model(const assignment& first, const std::vector<
   return model;
 }
 
+/// A model that has yet to be downloaded is checked when the encoder starts.
+bool is_known_to_lack_vision(const pb::Model& model) {
+  if (std::error_code ignored;
+      !std::filesystem::is_regular_file(std::filesystem::path{model.source()} / "config.json", ignored))
+    return false;
+  const auto processor = media::image_processor::load(model.source());
+  return processor.ok() && *processor == nullptr;
+}
+
+/// An encode node runs the model of the workers that it leads to.
+absl::Status assign_encoder(resolved_node& encoder, const resolved_edge& edge, const std::vector<mention>& mentions,
+                            const resolved_graph& graph) {
+  const auto& name = encoder.spec.name();
+  const auto& worker = graph.nodes[edge.to].spec;
+  const auto& model = *std::ranges::find(graph.models, worker.model(), &pb::Model::key);
+  const auto own = std::ranges::find(mentions, &encoder, &mention::node);
+  if ((own != mentions.end() && own->source != model.source()) ||
+      (!encoder.spec.model().empty() && encoder.spec.model() != model.key()))
+    return invalid("{}: the edge {} -> {} joins two models; an encode node serves the workers of one", edge.place, name,
+                   worker.name());
+  if (encoder.spec.worker().engine() == pb::NATIVE && is_known_to_lack_vision(model))
+    return invalid("{}: the model {} takes no images, so the encode node {} has nothing to run", encoder.place,
+                   quote(model.name()), quote(name));
+  encoder.spec.set_model(model.key());
+  return absl::OkStatus();
+}
+
+absl::Status assign_encoders(const std::vector<mention>& mentions, resolved_graph& graph) {
+  for (const auto& edge : graph.edges)
+    if (auto& from = graph.nodes[edge.from]; from.is_encoder())
+      DYNAMO_RETURN_IF_ERROR(assign_encoder(from, edge, mentions, graph));
+  for (auto& node : graph.nodes) {
+    const auto serves_it = [&](const resolved_node& other) {
+      return other.is_encoder() && other.spec.model() == node.spec.model();
+    };
+    if (node.is_worker())
+      node.spec.mutable_worker()->set_encodes(std::ranges::none_of(graph.nodes, serves_it));
+  }
+  return absl::OkStatus();
+}
+
 void show_name(resolved_node& node, const std::string& name) {
   std::ranges::find(node.keys, "served_name", &resolved_key::name)->content.text = name;
 }
@@ -204,7 +247,7 @@ absl::Status resolve_models(const std::optional<setting>& graph_model, resolved_
       node.spec.mutable_gateway()->set_served_name(graph.models.front().name());
     }
   }
-  return absl::OkStatus();
+  return assign_encoders(mentions, graph);
 }
 
 std::string describe_model(std::string_view key) {

@@ -50,7 +50,7 @@ absl::Status check_budget(const resolved_graph& graph, const resolved_node& plan
   std::uint64_t least = 0;
   std::uint64_t first = 0;
   for (const auto& node : graph.nodes) {
-    if (!node.is_worker())
+    if (!node.runs_model())
       continue;
     least += gpus_of(node.spec) * std::max(node.spec.min_replicas(), 1U);
     first += gpus_of(node.spec) * node.spec.replicas();
@@ -75,7 +75,7 @@ absl::Status resolve_planning(resolved_graph& graph) {
   const bool acts = planner != nullptr && planner->spec.replicas() > 0 && !planner->spec.planner().advise_only();
   for (auto& node : graph.nodes) {
     auto& spec = node.spec;
-    if (!node.is_worker())
+    if (!node.runs_model())
       continue;
     if (spec.max_replicas() == 0)
       spec.set_max_replicas(has_budget ? max_replicas

@@ -37,8 +37,10 @@ std::optional<std::string_view> objection(pb::Role from, pb::Role to) {
     return "a request ends at a decode node";
   if (from == pb::PREFILL && to != pb::DECODE)
     return "a prefill node leads to a decode node";
-  if (from == pb::ROUTER && to != pb::PREFILL && to != pb::DECODE)
-    return "the router leads to a prefill or decode node";
+  if (from == pb::ENCODE && to != pb::PREFILL && to != pb::DECODE)
+    return "an encode node leads to a prefill or decode node";
+  if (from == pb::ROUTER && to != pb::ENCODE && to != pb::PREFILL && to != pb::DECODE)
+    return "the router leads to an encode, prefill or decode node";
   if ((from == pb::GATEWAY || from == pb::STAGE) && to != pb::STAGE && to != pb::ROUTER)
     return "a request goes from the gateway, through any registered stages, to the router";
   return std::nullopt;
@@ -106,7 +108,7 @@ absl::Status check_paths(const resolved_graph& graph) {
     const auto role = node.spec.role();
     if (role != pb::DECODE && role != pb::PLANNER && std::ranges::count(graph.edges, index, &resolved_edge::from) == 0)
       return invalid("{}: the node {} needs an edge to a {} node", node.place, quote(node.spec.name()),
-                     role == pb::PREFILL || role == pb::ROUTER ? "decode" : "router");
+                     node.runs_model() || role == pb::ROUTER ? "decode" : "router");
   }
   return absl::OkStatus();
 }
@@ -139,7 +141,7 @@ absl::Status check_transfers(const resolved_graph& graph) {
 absl::Status check_engines(const resolved_graph& graph) {
   std::map<std::string_view, const resolved_node*> first_workers;
   for (const auto& node : graph.nodes) {
-    if (!node.is_worker())
+    if (!node.runs_model())
       continue;
     const auto& first = *first_workers.emplace(node.spec.model(), &node).first->second;
     DYNAMO_RETURN_IF_ERROR(check_agreement(first, node, "engine", same_engine));

@@ -78,7 +78,7 @@ std::vector<std::string> cluster_view::new_mismatches() {
       for (const auto& replica : process.replicas()) {
         const auto own = models_.find(replica.node());
         const bool known = own != models_.end();
-        if (!is_worker(replica.role()) || replica.state() != pb::Replica::READY ||
+        if (!runs_model(replica.role()) || replica.state() != pb::Replica::READY ||
             (known && own->second == replica.model()))
           continue;
         found.insert(fmt::format(

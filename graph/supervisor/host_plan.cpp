@@ -5,6 +5,7 @@
 
 #include <algorithm>
 
+#include "actors/direct_edges.hpp"
 #include "actors/topology.hpp"
 
 namespace dynamo {
@@ -20,7 +21,7 @@ pb::Launch recipe_for(const pb::GraphSpec& graph, const pb::NodeSpec& node) {
   if (node.role() == pb::PLANNER)
     *recipe.mutable_graph() = graph;
   for (const auto& model : graph.models()) {
-    if (node.role() == pb::STAGE || (is_worker(node.role()) && node.model() == model.key())) {
+    if (node.role() == pb::STAGE || (runs_model(node.role()) && node.model() == model.key())) {
       auto& needed = *recipe.add_models() = model;
       needed.clear_chat_template();
     }
@@ -55,13 +56,13 @@ absl::StatusOr<std::vector<const pb::NodeSpec*>> local_nodes(const pb::GraphSpec
 }
 
 host_plan plan_host(const pb::GraphSpec& graph, std::span<const pb::NodeSpec* const> local) {
-  host_plan plan{.edges = {graph.edges().begin(), graph.edges().end()}};
+  host_plan plan{.edges = direct_edges(graph)};
   for (const auto* node : local)
     plan.nodes.push_back({recipe_for(graph, *node), node->replicas()});
   for (const auto& node : graph.nodes()) {
     plan.names.insert(node.name());
     plan.is_planned = plan.is_planned || (node.role() == pb::PLANNER && !node.planner().advise_only());
-    if (is_worker(node.role()))
+    if (runs_model(node.role()))
       plan.models[node.name()] = node.model();
   }
   return plan;
@@ -99,7 +100,7 @@ std::optional<std::string_view> difference_between(const pb::Launch& a, const pb
 }
 
 bool computes(const pb::NodeSpec& node) {
-  return is_worker(node.role()) && node.worker().engine() == pb::NATIVE;
+  return runs_model(node.role()) && node.worker().engine() == pb::NATIVE;
 }
 
 bool streams_weights(const pb::NodeSpec& node) {

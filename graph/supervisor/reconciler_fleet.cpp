@@ -77,7 +77,7 @@ void reconciler::add_sleeping_pools(pb::Directory& directory) const {
   if (!is_planned_ || stopping_)
     return;
   for (const auto& [name, each] : nodes_)
-    if (each.sleeps && each.recipe && is_worker(each.recipe->node().role()))
+    if (each.sleeps && each.recipe && runs_model(each.recipe->node().role()))
       *directory.add_expected() = sleeping_pool(each.recipe->node());
 }
 

@@ -6,7 +6,10 @@
 #include <string>
 #include <utility>
 
+#include "actors/encoder/encoder_node.hpp"
 #include "actors/worker/worker.hpp"
+#include "base/units.hpp"
+#include "engine/sim/sim_vision.hpp"
 
 namespace dynamo {
 namespace {
@@ -34,6 +37,15 @@ worker_node put_together(const pb::Launch& launch, std::shared_ptr<node_context>
   return result;
 }
 
+absl::StatusOr<worker_node> put_together(const pb::Launch& launch, std::shared_ptr<node_context> context,
+                                         encoder_hardware hardware, pb::Replica& record) {
+  const auto& keys = launch.node().worker();
+  spdlog::info("{} {}: {}, a cache of {} for embeddings", launch.node().name(), launch.id(),
+               hardware.device->info().device, format_bytes(keys.embedding_cache_bytes()));
+  record.set_model(launch.node().model());
+  return make_encoder(std::move(context), keys, std::move(hardware), record);
+}
+
 }  // namespace
 
 executor_options executor_options_for(const pb::WorkerSettings& settings) {
@@ -41,11 +53,18 @@ executor_options executor_options_for(const pb::WorkerSettings& settings) {
 }
 
 absl::StatusOr<worker_node> assemble_worker(const pb::Launch& launch, std::shared_ptr<node_context> context,
-                                            std::unique_ptr<executor> device, pb::Replica& record) {
+                                            std::unique_ptr<executor> device, std::unique_ptr<vision_executor> tower,
+                                            pb::Replica& record) {
   worker_hardware hardware{.device = std::move(device)};
   DYNAMO_ASSIGN_OR_RETURN(hardware.tiers,
                           open_tiers(launch.node().worker().tiers(), launch.node().name(), *hardware.device));
-  const std::vector memory{hardware.device->kv_memory(), hardware.tiers.host_memory()};
+  std::vector memory{hardware.device->kv_memory(), hardware.tiers.host_memory()};
+  if (hardware.device->info().embedding_width > 0) {
+    DYNAMO_ASSIGN_OR_RETURN(hardware.images,
+                            image_hardware::make(std::move(tower), launch.node().worker(),
+                                                 /*holds_values=*/true, memory[0].size() + memory[1].size()));
+    memory.push_back(hardware.images.landing.range());
+  }
   DYNAMO_ASSIGN_OR_RETURN(hardware.transport, make_bulk_transport(memory, launch.network().host()));
   return put_together(launch, std::move(context), std::move(hardware), record);
 }
@@ -59,6 +78,25 @@ absl::StatusOr<worker_node> assemble_sim_worker(const pb::Launch& launch, std::s
   DYNAMO_ASSIGN_OR_RETURN(hardware.device, make_sim_executor(timing, worker::options_for(keys), timer));
   DYNAMO_ASSIGN_OR_RETURN(hardware.tiers,
                           make_sim_tiers(keys, timing, hardware.device->info().kv, timer, std::move(bucket)));
+  auto tower = keys.encodes() ? make_sim_vision(keys.sim(), timing, timer) : nullptr;
+  DYNAMO_ASSIGN_OR_RETURN(hardware.images, image_hardware::make(std::move(tower), keys, /*holds_values=*/false, 0));
+  return put_together(launch, std::move(context), std::move(hardware), record);
+}
+
+absl::StatusOr<worker_node> assemble_encoder(const pb::Launch& launch, std::shared_ptr<node_context> context,
+                                             std::unique_ptr<vision_executor> tower, pb::Replica& record) {
+  const auto make_transport = [&](std::span<std::byte> memory) {
+    return make_bulk_transport(memory, launch.network().host());
+  };
+  return put_together(launch, std::move(context), encoder_hardware{std::move(tower), make_transport}, record);
+}
+
+absl::StatusOr<worker_node> assemble_sim_encoder(const pb::Launch& launch, std::shared_ptr<node_context> context,
+                                                 const worker_timing& timing, pb::Replica& record) {
+  const sim_timer timer = std::bind_front(&node_context::post_after, context);
+  encoder_hardware hardware{.device = make_sim_vision(launch.node().worker().sim(), timing, timer),
+                            .make_transport = [&](std::span<std::byte>) { return make_sim_transport(timing, timer); },
+                            .holds_values = false};
   return put_together(launch, std::move(context), std::move(hardware), record);
 }
 

@@ -5,6 +5,7 @@
 #include "actors/node.hpp"
 #include "engine/executor.hpp"
 #include "engine/sim/sim_engine.hpp"
+#include "engine/vision_executor.hpp"
 #include "transport/proto/control.pb.h"
 
 namespace dynamo {
@@ -14,13 +15,20 @@ executor_options executor_options_for(const pb::WorkerSettings& settings);
 using worker_node = std::shared_ptr<node<pb::ToWorker>>;
 
 /// Builds a worker around a device that was made with those options: its tiers, its transport and its logic. Fills in
-/// what others need to know of it.
+/// what others need to know of it. `tower` is null unless it encodes.
 absl::StatusOr<worker_node> assemble_worker(const pb::Launch& launch, std::shared_ptr<node_context> context,
-                                            std::unique_ptr<executor> device, pb::Replica& record);
+                                            std::unique_ptr<executor> device, std::unique_ptr<vision_executor> tower,
+                                            pb::Replica& record);
 
 /// The same around a device, tiers and a transport that only take time, on the clock of `context`.
 absl::StatusOr<worker_node> assemble_sim_worker(const pb::Launch& launch, std::shared_ptr<node_context> context,
                                                 const worker_timing& timing, pb::Replica& record,
                                                 std::shared_ptr<sim_bucket> bucket = std::make_shared<sim_bucket>());
+
+/// These two do the same for an encoder.
+absl::StatusOr<worker_node> assemble_encoder(const pb::Launch& launch, std::shared_ptr<node_context> context,
+                                             std::unique_ptr<vision_executor> tower, pb::Replica& record);
+absl::StatusOr<worker_node> assemble_sim_encoder(const pb::Launch& launch, std::shared_ptr<node_context> context,
+                                                 const worker_timing& timing, pb::Replica& record);
 
 }  // namespace dynamo

@@ -1,5 +1,7 @@
 #include "actors/gateway/metrics/graph_series.hpp"
 
+#include <absl/strings/ascii.h>
+
 #include <algorithm>
 #include <cmath>
 #include <optional>
@@ -12,9 +14,10 @@ namespace {
 
 labels component_labels(const pb::Replica& replica) {
   // "backend" is Dynamo's word for a decode worker.
-  const auto* worker = replica.role() == pb::PREFILL ? "prefill" : "backend";
+  const auto component =
+      replica.role() == pb::DECODE ? "backend" : absl::AsciiStrToLower(pb::Role_Name(replica.role()));
   return {{"dynamo_namespace", "dynamo"},
-          {"dynamo_component", replica.role() == pb::ROUTER ? "router" : worker},
+          {"dynamo_component", component},
           {"dynamo_endpoint", "generate"},
           {"worker_id", std::to_string(replica.id())},
           {"node", replica.node()}};
@@ -76,6 +79,25 @@ void expose_cache(exposition& out, const pb::Replica& worker, const std::string&
   for (const auto& tier : load.tiers())
     expose_tier(out, names, tier, worker.block_bytes());
   expose_kvbm(out, names, worker);
+}
+
+void expose_tower(exposition& out, const pb::Replica& host, const std::string& model) {
+  const auto& load = host.load().encoder();
+  const labels names{{"worker_id", std::to_string(host.id())}, {"node", host.node()}, {"model", model}};
+  out.gauge("dynamo_encoder_queued_images", "Images that are being encoded or wait for it", names,
+            load.queued_images());
+  out.counter("dynamo_encoder_images_total", "Images that have been encoded", names, load.encoded_images());
+  out.counter("dynamo_encoder_tokens_total", "Image tokens that have been encoded", names, load.encoded_tokens());
+  out.counter("dynamo_encoder_seconds_total", "Time spent on encoding", names, load.encode_seconds());
+  out.counter("dynamo_encoder_failures_total", "Images that could not be encoded", names, load.failures());
+  out.gauge("dynamo_embedding_cache_capacity_bytes", "Bytes that an embedding cache keeps", names, load.cache_bytes());
+  out.gauge("dynamo_embedding_cache_stored_bytes", "Bytes in an embedding cache", names, load.cached_bytes());
+  out.gauge("dynamo_embedding_cache_stored_images", "Images in an embedding cache", names, load.cached_images());
+  out.counter("dynamo_embedding_cache_hits_total", "Images that were found in an embedding cache", names, load.hits());
+  out.counter("dynamo_embedding_cache_joins_total", "Images that were already being encoded for another sequence",
+              names, load.joins());
+  out.counter("dynamo_embedding_cache_evictions_total", "Images that an embedding cache has given up", names,
+              load.evictions());
 }
 
 void expose_worker(exposition& out, const pb::Replica& worker, const std::string& model, const worker_meters& seen) {
@@ -149,9 +171,13 @@ void expose_graph(exposition& out, const pb::GraphSpec& spec, const pb::Topology
     for (const auto& replica : node.members) {
       if (replica.role() == pb::ROUTER)
         expose_router(out, replica, *seen.router(replica.id()));
+      const auto model = model_name(spec, replica.model());
+      if (replica.role() == pb::ENCODE)
+        expose_requests(out, with(component_labels(replica), {{"model", model.value_or("")}}), replica.load());
+      if (replica.load().has_encoder())
+        expose_tower(out, replica, model.value_or(""));
       if (!is_worker(replica.role()))
         continue;
-      const auto model = model_name(spec, replica.model());
       expose_worker(out, replica, model.value_or(""), *seen.worker(replica.id()));
       expose_cache(out, replica, model.value_or(""));
       if (model)

@@ -25,6 +25,15 @@ std::string describe_tiers(const pb::Load& load) {
   return fmt::format(R"(,"pinned_blocks":{},"tiers":{{{}}})", load.pinned_blocks(), fmt::join(tiers, ","));
 }
 
+std::string describe_tower(const pb::EncoderLoad& load) {
+  return fmt::format(R"("encoder":{{"queued_images":{},"encoded_images":{},"encoded_tokens":{},"failures":{},)"
+                     R"("cache":{{"stored_images":{},"stored_bytes":{},"total_bytes":{},"hits":{},"joins":{},)"
+                     R"("evictions":{}}}}},)",
+                     load.queued_images(), load.encoded_images(), load.encoded_tokens(), load.failures(),
+                     load.cached_images(), load.cached_bytes(), load.cache_bytes(), load.hits(), load.joins(),
+                     load.evictions());
+}
+
 std::string_view describe_weights(pb::Replica::Weights source) {
   switch (source) {
     case pb::Replica::FROM_STORAGE:
@@ -40,14 +49,15 @@ std::string_view describe_weights(pb::Replica::Weights source) {
 
 std::string describe_replica(const pb::Replica& replica) {
   const auto& load = replica.load();
-  const bool works = is_worker(replica.role());
-  const bool has_rank = works && replica.pid() != 0;
-  return fmt::format(R"({{"id":{},{}"pid":{},"rank_pids":[{}],"state":"{}",{}"active_requests":{},)"
+  const bool has_model = runs_model(replica.role());
+  const bool has_rank = has_model && replica.pid() != 0;
+  return fmt::format(R"({{"id":{},{}"pid":{},"rank_pids":[{}],"state":"{}",{}"active_requests":{},{})"
                      R"("kv":{{"used_blocks":{},"cached_blocks":{},"total_blocks":{}{}}}}})",
                      replica.id(), replica.host().empty() ? "" : fmt::format(R"("host":{},)", quote(replica.host())),
                      replica.pid(), has_rank ? std::to_string(replica.pid()) : "", state_name(replica.state()),
-                     works ? describe_weights(replica.weights()) : "", load.active_requests(), load.used_blocks(),
-                     load.cached_blocks(), load.total_blocks(), works ? describe_tiers(load) : "");
+                     has_model ? describe_weights(replica.weights()) : "", load.active_requests(),
+                     load.has_encoder() ? describe_tower(load.encoder()) : "", load.used_blocks(), load.cached_blocks(),
+                     load.total_blocks(), is_worker(replica.role()) ? describe_tiers(load) : "");
 }
 
 }  // namespace
@@ -59,7 +69,7 @@ std::string describe_node(const node_view& node, const replica_counts& wanted) {
       if (replica.id() != 0)
         replicas.push_back(describe_replica(replica));
   const auto model =
-      is_worker(node.role) ? fmt::format(R"("model":{},)", node.model ? quote(*node.model) : "null") : "";
+      runs_model(node.role) ? fmt::format(R"("model":{},)", node.model ? quote(*node.model) : "null") : "";
   const auto& failure = node.health.last_failure();
   return fmt::format(R"({{"name":{},"kind":{},{}"wanted":{},)"
                      R"("restarts":{},"crash_loop":{},"last_failure":{},"replicas":[{}]}})",
