@@ -10,6 +10,7 @@
 #include "base/status.hpp"
 #include "kernels/dtype.hpp"
 #include "kernels/kv_layout.hpp"
+#include "kernels/nonlinearity.hpp"
 #include "kernels/step.hpp"
 
 namespace dynamo {
@@ -47,26 +48,31 @@ struct matrix_spec {
   int rows = 0;
   int columns = 0;
   bool gated = false;  ///< The first half of the rows are gates for the second half; see `backend::linear`.
+  nonlinearity finish = nonlinearity::none;  ///< Not for a gated matrix.
 };
 
-struct rms_norm {
+/// RMSNorm, or with a shift LayerNorm, which takes the mean out first.
+struct normalization {
   const device_vector* scale = nullptr;
   float epsilon = 0;
+  const device_vector* shift = nullptr;
 };
 
 /// What happens to queries and keys between their projection and attention.
 struct rotary_embedding {
   const device_vector* frequencies = nullptr;  ///< Pair i is elements i and i + head_size / 2 of a head.
   float amplitude = 1;
-  rms_norm query_norm;  ///< Applied to each head before the rotation, if it has a scale.
-  rms_norm key_norm;
+  normalization query_norm;  ///< Applied to each head before the rotation, if it has a scale.
+  normalization key_norm;
+  const device_vector* axes = nullptr;  ///< Which of a row's positions turns each pair; see `position_on`. Null is 0.
 };
 
 /// One device, and one stream of operations on it. Models are written against this and nothing else.
 ///
 /// Set-up calls block, allocate, and can fail. Operations do none of these: they are queued, run in order, and are
 /// known to be over only when a later fence has passed. Host memory given to one stays untouched until then. One thread
-/// at a time calls a back end. What an operation computes for a row depends on that row and its sequence's KV alone.
+/// at a time calls a back end. What an operation computes for a row depends on that row and its sequence's KV, or its
+/// grid, alone.
 class backend {
 public:
   /// An error means that the device is lost.
@@ -93,8 +99,9 @@ public:
 
   // Set-up.
 
-  /// Makes the workspace for steps within these limits. Called once, before the first step.
+  /// Make the workspace for steps within these limits. One of the two is called, once, before the first step.
   virtual absl::Status reserve(const step_limits& limits) = 0;
+  virtual absl::Status reserve_patches(const patch_limits& limits) = 0;
 
   /// `packed` must outlive the matrix. A back end on the host computes from it in place, and any other uploads it.
   virtual absl::StatusOr<std::unique_ptr<device_matrix>> make_matrix(const matrix_spec& spec,
@@ -112,14 +119,17 @@ public:
   /// Copies each token's row of `table`.
   virtual void embed(const device_matrix& table, activations& out) = 0;
 
-  /// out = norm(in).
-  virtual void normalize(row_set rows, const activations& in, rms_norm norm, activations& out) = 0;
+  /// Level 0 of the step's embeddings replaces its image rows, and any other is added to them.
+  virtual void inject(int level, activations& x) = 0;
+
+  /// out = norm(in). They may be the same.
+  virtual void normalize(row_set rows, const activations& in, normalization norm, activations& out) = 0;
 
   /// residual += x, and then x = norm(residual).
-  virtual void add_and_normalize(row_set rows, activations& residual, rms_norm norm, activations& x) = 0;
+  virtual void add_and_normalize(row_set rows, activations& residual, normalization norm, activations& x) = 0;
 
-  /// y = weights · in + bias, where `bias` may be null. Then out = y, or for gated weights, with y = [gate, up],
-  /// out = silu(gate) * up.
+  /// y = weights · in + bias, where `bias` may be null. Then out = finish(y), or for gated weights, with
+  /// y = [gate, up], out = silu(gate) * up.
   virtual void linear(row_set rows, const activations& in, const device_matrix& weights, const device_vector* bias,
                       activations& out) = 0;
 
@@ -136,6 +146,22 @@ public:
 
   /// Draws a token from each sampled row by kernels/sampling_rules.hpp, and copies the results to the host.
   virtual void sample(const activations& logits, std::span<sample_result> results) = 0;
+
+  /// Takes the place of `begin_step` in a vision tower. The next four operations are for such steps alone.
+  virtual void begin_patches(const patch_inputs& step) = 0;
+
+  /// Computes each patch's blend of the rows of `table`.
+  virtual void embed_blends(const device_matrix& table, activations& out) = 0;
+
+  /// A row of `qkv` is as many query heads, key heads and value heads. Rotates queries and keys in place, by the axes
+  /// of height and width and with no norms.
+  virtual void rotate_patches(activations& qkv, const rotary_embedding& rotary) = 0;
+
+  /// Each patch attends to all of its grid.
+  virtual void attend_in_grids(const activations& qkv, activations& out) = 0;
+
+  /// Puts the rows of each token's patches side by side.
+  virtual void merge_patches(const activations& in, activations& out) = 0;
 
   /// Copy the first rows, densely packed on the host.
   virtual void write(std::span<const float> from, activations& to) = 0;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <span>
@@ -27,13 +28,50 @@ struct step_inputs {
   std::span<const sample_request> samples;
   std::span<const logit_edit> edits;
   std::span<const std::uint32_t> masks;  ///< Token t is bit t % 32 of word t / 32 of a mask.
+
+  std::span<const std::int32_t> heights;  ///< The other two axes of `positions`. Empty if all three are equal.
+  std::span<const std::int32_t> widths;
+  std::span<const std::int32_t> image_rows;
+  std::span<const float> embeddings;  ///< For each of `image_rows`, a row of values for each level.
 };
 
-/// Activations hold a row for each token of the step, or only one for each of its samples.
-enum class row_set : std::uint8_t { all, sampled };
+/// A weighted sum of rows of a table.
+struct row_blend {
+  std::array<std::int32_t, 4> rows{};
+  std::array<float, 4> weights{};
+};
 
-inline int count_rows(const step_inputs& step, row_set rows) {
-  return static_cast<int>(rows == row_set::all ? step.tokens.size() : step.samples.size());
+/// A step of a vision tower, in host memory. Its rows are patches, and those that make one token are consecutive.
+struct patch_inputs {
+  std::span<const std::int32_t> grids;  ///< The rows of each tile or image. They cover the rows, in order.
+  std::span<const std::int32_t> heights;
+  std::span<const std::int32_t> widths;
+  std::span<const row_blend> blends;
+  int patches_per_token = 1;
+};
+
+/// Activations hold a row for each token or patch of the step, for each of its samples, or for each token that its
+/// patches make.
+enum class row_set : std::uint8_t { all, sampled, merged };
+
+class row_counts {
+public:
+  row_counts() = default;
+  explicit row_counts(const step_inputs& step) : counts_{step.tokens.size(), step.samples.size(), 0} {}
+  explicit row_counts(const patch_inputs& step)
+      : counts_{step.blends.size(), 0, step.blends.size() / step.patches_per_token} {}
+
+  int operator[](row_set rows) const { return static_cast<int>(counts_[static_cast<std::size_t>(rows)]); }
+
+private:
+  std::array<std::size_t, 3> counts_{};
+};
+
+/// A row's position on the axis of time (0), height (1) or width (2).
+inline int position_on(int axis, const step_inputs& step, int row) {
+  if (axis == 0 || step.heights.empty())
+    return step.positions[row];
+  return axis == 1 ? step.heights[row] : step.widths[row];
 }
 
 struct attention_shape {
@@ -49,6 +87,13 @@ struct step_limits {
   int context_length = 0;
   int vocab_size = 0;
   attention_shape attention;
+};
+
+struct patch_limits {
+  int patches = 0;
+  int widest_input = 0;  ///< Of any matrix.
+  int heads = 0;
+  int head_size = 0;
 };
 
 struct kv_spec {

@@ -36,5 +36,8 @@ target_link_libraries(engine_tests PRIVATE PkgConfig::httplib OpenSSL::Crypto)
 # Choosing an instruction set, digests of pixels, and writing PNG files.
 target_link_libraries(media_tests PRIVATE hwy::hwy OpenSSL::Crypto ZLIB::ZLIB)
 
+# The pictures that the vision executor is given.
+target_link_libraries(engine_tests PRIVATE PNG::PNG)
+
 # The published GPU timings, which a shipped graph is held against.
 target_sources(graph_tests PRIVATE engine/timing/measurements.cpp)

@@ -6,8 +6,10 @@
 
 #include <algorithm>
 #include <array>
+#include <nlohmann/json.hpp>
 #include <vector>
 
+#include "base/json.hpp"
 #include "engine/hub/cache.hpp"
 #include "engine/hub/client.hpp"
 #include "engine/hub/download.hpp"
@@ -26,6 +28,7 @@ constexpr auto weights_file = "model.safetensors";
 constexpr auto index_file = "model.safetensors.index.json";
 constexpr std::array optional_files{"generation_config.json", "tokenizer_config.json", "special_tokens_map.json",
                                     "chat_template.jinja", "chat_template.json"};
+constexpr std::array image_files{"preprocessor_config.json", "processor_config.json"};
 
 struct model_name {
   std::string repository;
@@ -71,9 +74,15 @@ std::optional<std::string> first_missing(const model_cache& cache, const std::st
   return std::nullopt;
 }
 
+bool takes_images(const model_cache& cache, const std::string& commit) {
+  const auto config = read_json_object(cache.snapshot(commit) / config_file);
+  return config.ok() && config->contains("vision_config");
+}
+
 bool optional_files_settled(const model_cache& cache, const std::string& commit) {
-  return std::ranges::all_of(
-      optional_files, [&](const char* file) { return cache.has(commit, file) || cache.known_absent(commit, file); });
+  const auto is_settled = [&](const char* file) { return cache.has(commit, file) || cache.known_absent(commit, file); };
+  return std::ranges::all_of(optional_files, is_settled) &&
+         (std::ranges::all_of(image_files, is_settled) || !takes_images(cache, commit));
 }
 
 /// Completes one snapshot from the hub.
@@ -93,6 +102,9 @@ public:
     for (const auto* file : optional_files)
       DYNAMO_RETURN_IF_ERROR(fetch_if_present(file).status());
     DYNAMO_RETURN_IF_ERROR(fetch(config_file));
+    if (takes_images(cache_, commit_))
+      for (const auto* file : image_files)
+        DYNAMO_RETURN_IF_ERROR(fetch_if_present(file).status());
     DYNAMO_RETURN_IF_ERROR(fetch(tokenizer_file));
     if (parts == model_parts::everything)
       DYNAMO_RETURN_IF_ERROR(fetch_weights());

@@ -16,7 +16,7 @@ struct model_source {
 enum class model_parts {
   /// Just config.json.
   config_only,
-  /// Configuration, tokenizer and chat templates, without weights.
+  /// Configuration, tokenizer, chat templates and image settings, without weights.
   text_only,
   everything,
 };

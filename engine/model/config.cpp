@@ -4,13 +4,11 @@
 #include <array>
 #include <cmath>
 #include <limits>
-#include <nlohmann/json.hpp>
 #include <numbers>
-#include <optional>
 #include <string>
 #include <string_view>
 
-#include "base/json.hpp"
+#include "engine/model/field_reader.hpp"
 
 namespace dynamo {
 namespace {
@@ -22,76 +20,6 @@ constexpr int max_heads = 1 << 10;
 constexpr int max_head_size = 1 << 10;
 constexpr int max_width = 1 << 22;
 constexpr int max_positions = 1 << 24;  // Floats count exactly up to here.
-
-/// Reads typed fields of one JSON object, in which null means absent. A bad field leaves its error in `status`, unless
-/// one is there already, and reads as a harmless value, so that callers check once at the end.
-class field_reader {
-public:
-  field_reader(const json& object, absl::Status& status) : object_{object}, status_{status} {}
-
-  bool mentions(const char* key) const { return object_.contains(key); }
-
-  const json* find(const char* key) const {
-    const auto field = object_.find(key);
-    return field == object_.end() || field->is_null() ? nullptr : &*field;
-  }
-
-  int integer(const char* key, int lowest, int highest, std::optional<int> fallback = {}) const {
-    const auto* field = find(key);
-    if (field == nullptr && fallback)
-      return *fallback;
-    if (field != nullptr && field->is_number_integer() && *field >= lowest && field->get<double>() <= highest)
-      return field->get<int>();
-    refuse(invalid("{} must be a whole number from {} to {}", key, lowest, highest));
-    return lowest;
-  }
-
-  double positive(const char* key, std::optional<double> fallback = {}) const {
-    const auto* field = find(key);
-    if (field == nullptr && fallback)
-      return *fallback;
-    if (field != nullptr && field->is_number() && *field >= std::numeric_limits<float>::min() &&
-        *field <= std::numeric_limits<float>::max())
-      return field->get<double>();
-    refuse(invalid("{} must be a positive number", key));
-    return 1;
-  }
-
-  bool flag(const char* key, bool fallback = false) const {
-    const auto* field = find(key);
-    if (field != nullptr && !field->is_boolean())
-      refuse(invalid("{} must be true or false", key));
-    return field == nullptr ? fallback : *field == true;
-  }
-
-  std::string text(const char* key, const std::string& fallback) const {
-    const auto* field = find(key);
-    if (field != nullptr && !field->is_string())
-      refuse(invalid("{} must be a string", key));
-    return field != nullptr && field->is_string() ? field->get<std::string>() : fallback;
-  }
-
-  /// The fields of a nested object; none if it is absent.
-  field_reader nested(const char* key) const {
-    static const json nothing = json::object();
-    const auto* field = find(key);
-    if (field != nullptr && !field->is_object())
-      refuse(invalid("{} must be an object", key));
-    return {field != nullptr && field->is_object() ? *field : nothing, status_};
-  }
-
-  bool empty() const { return object_.empty(); }
-  void refuse(const absl::Status& error) const { status_.Update(error); }
-
-private:
-  const json& object_;
-  absl::Status& status_;
-};
-
-/// Text from the file, quoted and escaped so that it stays on one line.
-std::string in_quotes(const json& value) {
-  return dump_json(value).substr(0, 100);
-}
 
 enum class family : std::uint8_t { llama, mistral, qwen2, qwen3 };
 
@@ -107,15 +35,38 @@ constexpr std::array families{family_names{family::llama, "llama", "LlamaForCaus
                               family_names{family::qwen2, "qwen2", "Qwen2ForCausalLM", 32768},
                               family_names{family::qwen3, "qwen3", "Qwen3ForCausalLM", 32768}};
 
-const family_names& read_family(const field_reader& fields) {
+struct vision_names {
+  vision_family id;
+  const char* model_type;
+  const char* architecture;
+};
+
+constexpr std::array vision_families{
+    vision_names{vision_family::idefics3, "idefics3", "Idefics3ForConditionalGeneration"},
+    vision_names{vision_family::idefics3, "smolvlm", "SmolVLMForConditionalGeneration"},
+    vision_names{vision_family::qwen3_vl, "qwen3_vl", "Qwen3VLForConditionalGeneration"}};
+
+json architecture_of(const field_reader& fields) {
   const auto* list = fields.find("architectures");
-  const bool listed = list != nullptr && list->is_array() && !list->empty();
-  const json name = listed ? list->front() : json(fields.text("model_type", ""));
-  for (const auto& known : families)
-    if (name == (listed ? known.architecture : known.model_type))
-      return known;
-  fields.refuse(invalid("the architecture {} is not supported; Llama, Mistral, Qwen2 and Qwen3 causal models are",
-                        in_quotes(name)));
+  return list != nullptr && list->is_array() && !list->empty() ? list->front() : json(fields.text("model_type", ""));
+}
+
+template <class Names, std::size_t Count>
+const Names* find_family(const field_reader& fields, const std::array<Names, Count>& all) {
+  const json name = architecture_of(fields);
+  for (const auto& known : all)
+    if (name == known.architecture || name == known.model_type)
+      return &known;
+  return nullptr;
+}
+
+const family_names& read_family(const field_reader& fields) {
+  if (const auto* known = find_family(fields, families))
+    return *known;
+  fields.refuse(
+      invalid("the architecture {} is not supported; Llama, Mistral, Qwen2 and Qwen3 causal models are, "
+              "and so are SmolVLM, Idefics3 and dense Qwen3-VL",
+              in_quotes(architecture_of(fields))));
   return families.front();
 }
 
@@ -196,9 +147,13 @@ void scale_as_yarn(const field_reader& scaling, int trained_length, double facto
   rope.amplitude = static_cast<float>(scaling.positive("attention_factor", amplitude));
 }
 
+field_reader rope_scaling_of(const field_reader& fields) {
+  return fields.nested(fields.nested("rope_scaling").empty() ? "rope_parameters" : "rope_scaling");
+}
+
 void read_rope(const field_reader& fields, model_config& config) {
   const auto parameters = fields.nested("rope_parameters");
-  const auto scaling = fields.nested("rope_scaling").empty() ? parameters : fields.nested("rope_scaling");
+  const auto scaling = rope_scaling_of(fields);
   if (scaling.mentions("full_attention") || scaling.mentions("sliding_attention"))
     fields.refuse(invalid("RoPE parameters for each layer type are not supported"));
   if (scaling.positive("partial_rotary_factor", fields.positive("partial_rotary_factor", 1)) != 1)
@@ -208,11 +163,7 @@ void read_rope(const field_reader& fields, model_config& config) {
       scaling.positive("rope_theta", parameters.positive("rope_theta", fields.positive("rope_theta", 10000)));
   if (theta <= 1)
     fields.refuse(invalid("rope_theta must be above 1"));
-  // Rounded to float at each step, as in training: the last bit of a frequency is multiplied by the position.
-  for (int element = 0; element < config.head_size; element += 2) {
-    const float exponent = static_cast<float>(element) / static_cast<float>(config.head_size);
-    config.rope.frequencies.push_back(1 / static_cast<float>(std::pow(theta, exponent)));
-  }
+  config.rope.frequencies = rope_frequencies(theta, config.head_size);
 
   const char* trained_key = "original_max_position_embeddings";
   const int trained_length = fields.integer(trained_key, 1, max_positions,
@@ -234,6 +185,15 @@ void read_rope(const field_reader& fields, model_config& config) {
   }
 }
 
+/// Pairs go to time, height and width by turns, and time has what is left once the other two have their shares.
+void read_rope_axes(const field_reader& fields, rope_config& rope) {
+  const auto shares = rope_scaling_of(fields).integers("mrope_section", 0, max_head_size, {24, 20, 20});
+  if (shares.size() != 3)
+    return fields.refuse(invalid("mrope_section must list three numbers"));
+  for (int pair = 0; pair < std::ssize(rope.frequencies); ++pair)
+    rope.axes.push_back(pair / 3 < shares[pair % 3] ? pair % 3 : 0);
+}
+
 void read_eos_tokens(const field_reader& fields, model_config& config) {
   const auto* field = fields.find("eos_token_id");
   if (field == nullptr)
@@ -246,7 +206,7 @@ void read_eos_tokens(const field_reader& fields, model_config& config) {
   }
 }
 
-void read_architecture(const field_reader& fields, model_config& config) {
+void read_decoder(const field_reader& fields, model_config& config) {
   const auto& names = read_family(fields);
   refuse_unsupported_features(fields);
   config.context_length = fields.integer("max_position_embeddings", 1, max_positions, names.default_context_length);
@@ -274,6 +234,39 @@ void read_architecture(const field_reader& fields, model_config& config) {
   read_eos_tokens(fields, config);
 }
 
+/// A nested configuration is saved without the fields that have their default.
+json text_config_of(const field_reader& fields, vision_family id) {
+  const auto saved = fields.nested("text_config");
+  json text = json::object();
+  if (id == vision_family::qwen3_vl) {
+    text = json::parse(R"({"vocab_size": 151936, "hidden_size": 4096, "intermediate_size": 22016,
+      "num_hidden_layers": 32, "num_attention_heads": 32, "num_key_value_heads": 32,
+      "max_position_embeddings": 128000, "rope_theta": 500000})");
+  } else if (saved.text("model_type", "llama") == "llama") {
+    text = json::parse(R"({"model_type": "llama", "vocab_size": 32000, "hidden_size": 4096, "intermediate_size": 11008,
+      "num_hidden_layers": 32, "num_attention_heads": 32})");
+  }
+  text.update(saved.object());
+  text.erase("architectures");
+  if (id == vision_family::qwen3_vl)
+    text.update({{"model_type", "qwen3"}, {"use_sliding_window", false}});
+  return text;
+}
+
+void read_architecture(const field_reader& fields, model_config& config) {
+  const auto* names = find_family(fields, vision_families);
+  if (names == nullptr)
+    return read_decoder(fields, config);
+  refuse_unsupported_features(fields);
+  const json text = text_config_of(fields, names->id);
+  read_decoder(fields.of(text), config);
+  config.tied_embeddings = fields.flag("tie_word_embeddings", config.tied_embeddings);
+  read_eos_tokens(fields, config);
+  if (names->id == vision_family::qwen3_vl)
+    read_rope_axes(fields.of(text), config.rope);
+  config.vision = read_vision_config(fields, names->id, config);
+}
+
 absl::Status read_file(const fs::path& path, void (*read)(const field_reader&, model_config&), model_config& config) {
   DYNAMO_ASSIGN_OR_RETURN(const auto document, read_json_object(path));
   absl::Status status;
@@ -282,6 +275,16 @@ absl::Status read_file(const fs::path& path, void (*read)(const field_reader&, m
 }
 
 }  // namespace
+
+std::vector<float> rope_frequencies(double theta, int elements) {
+  // Rounded to float at each step, as in training: the last bit of a frequency is multiplied by the position.
+  std::vector<float> frequencies;
+  for (int element = 0; element < elements; element += 2) {
+    const float exponent = static_cast<float>(element) / static_cast<float>(elements);
+    frequencies.push_back(1 / static_cast<float>(std::pow(theta, exponent)));
+  }
+  return frequencies;
+}
 
 absl::StatusOr<model_config> load_model_config(const fs::path& folder) {
   std::error_code ignored;
@@ -304,7 +307,9 @@ bool is_within_limits(const model_config& config) {
          fits(config.intermediate_size, max_width) && fits(config.heads, max_heads) &&
          fits(config.kv_heads, max_heads) && fits(config.head_size, max_head_size) &&
          config.heads % config.kv_heads == 0 && 2 * std::ssize(config.rope.frequencies) == config.head_size &&
-         std::ssize(config.windows) == config.layers && std::ranges::min(config.windows) >= 0;
+         std::ssize(config.windows) == config.layers && std::ranges::min(config.windows) >= 0 &&
+         (config.rope.axes.empty() || config.rope.axes.size() == config.rope.frequencies.size()) &&
+         (!config.vision || check_vision_config(*config.vision, config.layers).ok());
 }
 
 }  // namespace dynamo

@@ -1,10 +1,12 @@
 #pragma once
 
 #include <filesystem>
+#include <optional>
 #include <vector>
 
 #include "base/status.hpp"
 #include "base/types.hpp"
+#include "engine/model/vision_config.hpp"
 
 namespace dynamo {
 
@@ -12,7 +14,11 @@ namespace dynamo {
 struct rope_config {
   std::vector<float> frequencies;  ///< Radians per position, one for each pair of a head's elements.
   float amplitude = 1;             ///< Multiplies sines and cosines.
+  std::vector<int> axes;  ///< For each pair, whether time (0), height (1) or width (2) turns it. Empty if all are 0.
 };
+
+/// Unscaled, for the pairs of that many elements.
+std::vector<float> rope_frequencies(double theta, int elements);
 
 /// What a model folder's config.json and generation_config.json say, with each family's defaults filled in.
 struct model_config {
@@ -34,6 +40,10 @@ struct model_config {
   bool qk_norm = false;
   std::vector<int> windows;  ///< For each layer, how many positions a token sees, its own included; 0 is all.
   rope_config rope;
+  std::optional<vision_config> vision;
+
+  /// The floats that stand for one token of an image.
+  int embedding_width() const { return vision ? hidden_size * vision->levels() : 0; }
 };
 
 /// Refuses, by name, whatever the native engine would compute wrongly.

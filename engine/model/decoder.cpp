@@ -23,6 +23,9 @@ absl::Status decoder::take_weights(const packed_model& weights) {
   DYNAMO_ASSIGN_OR_RETURN(final_norm_, weights.vector("final_norm", *device_));
   DYNAMO_ASSIGN_OR_RETURN(head_, weights.matrix("head", *device_));
   DYNAMO_ASSIGN_OR_RETURN(frequencies_, device_->make_vector(config_.rope.frequencies));
+  if (const auto& axes = config_.rope.axes; !axes.empty()) {
+    DYNAMO_ASSIGN_OR_RETURN(axes_, device_->make_vector(std::vector<float>(axes.begin(), axes.end())));
+  }
   return absl::OkStatus();
 }
 
@@ -59,6 +62,8 @@ absl::Status decoder::make_activations(const decoder_options& options) {
 void decoder::forward(const step_inputs& step, kv_pool& pool) {
   device_->begin_step(step);
   device_->embed(*embeddings_, *residual_);
+  if (config_.vision)
+    device_->inject(0, *residual_);
   device_->normalize(row_set::all, *residual_, norm(layers_.front().attention_norm), *x_);
   const int last = config_.layers - 1;
   for (int index = 0; index < last; ++index) {
@@ -83,17 +88,20 @@ void decoder::store_kv(int index, kv_pool& pool) {
   const auto& weights = layers_[index];
   project(row_set::all, *x_, weights.qkv, *qkv_);
   const rotary_embedding rotary{frequencies_.get(), config_.rope.amplitude, norm(weights.query_norm),
-                                norm(weights.key_norm)};
+                                norm(weights.key_norm), axes_.get()};
   device_->rotate_and_store(*qkv_, rotary, pool, index);
 }
 
-void decoder::finish_layer(int index, row_set rows, const kv_pool& pool, activations& residual, rms_norm next_norm) {
+void decoder::finish_layer(int index, row_set rows, const kv_pool& pool, activations& residual,
+                           normalization next_norm) {
   const auto& weights = layers_[index];
   device_->attend(rows, *qkv_, pool, index, config_.windows[index], *attended_);
   project(rows, *attended_, weights.output, *x_);
   device_->add_and_normalize(rows, residual, norm(weights.mlp_norm), *x_);
   project(rows, *x_, weights.gate_up, *gated_);
   project(rows, *gated_, weights.down, *x_);
+  if (config_.vision && index + 1 < config_.vision->levels())  // Never in the last layer, so the rows are all.
+    device_->inject(index + 1, *x_);
   device_->add_and_normalize(rows, residual, next_norm, *x_);
 }
 

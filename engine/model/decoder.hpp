@@ -13,7 +13,8 @@ struct decoder_options {
   int max_step_samples = 0;
 };
 
-/// The transformer that Llama, SmolLM2, Mistral, Qwen2 and Qwen3 share, on any back end.
+/// The transformer that Llama, SmolLM2, Mistral, Qwen2, Qwen3 and the vision models built on them share, on any
+/// back end.
 class decoder {
 public:
   /// `device` must outlive the decoder.
@@ -47,10 +48,10 @@ private:
   absl::StatusOr<layer> take_layer(const packed_model& weights, int index) const;
   absl::Status make_activations(const decoder_options& options);
 
-  rms_norm norm(const std::unique_ptr<device_vector>& scale) const { return {scale.get(), config_.norm_epsilon}; }
+  normalization norm(const std::unique_ptr<device_vector>& scale) const { return {scale.get(), config_.norm_epsilon}; }
   void project(row_set rows, const activations& in, const projection& by, activations& out);
   void store_kv(int index, kv_pool& pool);
-  void finish_layer(int index, row_set rows, const kv_pool& pool, activations& residual, rms_norm next_norm);
+  void finish_layer(int index, row_set rows, const kv_pool& pool, activations& residual, normalization next_norm);
 
   model_config config_;
   backend* device_;
@@ -58,6 +59,7 @@ private:
 
   std::unique_ptr<device_matrix> embeddings_;
   std::unique_ptr<device_vector> frequencies_;
+  std::unique_ptr<device_vector> axes_;
   std::vector<layer> layers_;
   std::unique_ptr<device_vector> final_norm_;
   std::unique_ptr<device_matrix> head_;  ///< Null if the embeddings serve as the head.

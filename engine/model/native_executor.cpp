@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "engine/model/decoder.hpp"
+#include "engine/model/tower_precision.hpp"
 #include "engine/model/weight_loader.hpp"
 #include "kernels/cpu/backend.hpp"
 
@@ -11,7 +12,8 @@ namespace dynamo {
 namespace {
 
 /// A plan that breaks these is the scheduler's bug, and would make a kernel write out of bounds.
-void assert_valid(const batch_plan& plan, const step_limits& limits, const kv_layout& kv) {
+void assert_valid(const batch_plan& plan, const step_limits& limits, const executor_info& info) {
+  const auto& kv = info.kv;
   const auto is_token = [&](token_id token) { return token >= 0 && token < limits.vocab_size; };
   DYNAMO_ASSERT(std::ssize(plan.tokens) <= limits.tokens && plan.positions.size() == plan.tokens.size());
   DYNAMO_ASSERT(std::ssize(plan.sequences) <= limits.sequences && std::ssize(plan.samples) <= limits.samples);
@@ -32,12 +34,22 @@ void assert_valid(const batch_plan& plan, const step_limits& limits, const kv_la
     DYNAMO_ASSERT(sample.first_mask_word < 0 ||
                   sample.first_mask_word + (limits.vocab_size + 31) / 32 <= std::ssize(plan.masks));
   }
+  DYNAMO_ASSERT(plan.widths.size() == plan.heights.size() &&
+                (plan.heights.empty() || std::ssize(plan.heights) == rows));
+  int end = 0;
+  std::ptrdiff_t image_rows = 0;
+  for (const auto& run : plan.embedding_runs) {
+    DYNAMO_ASSERT(run.first_token >= end && run.token_count >= 0 && run.token_count <= rows - run.first_token);
+    end = run.first_token + run.token_count;
+    image_rows += run.token_count;
+  }
+  DYNAMO_ASSERT(image_rows * info.embedding_width == std::ssize(plan.embeddings));
 }
 
 class native_executor final : public executor {
 public:
   native_executor(std::unique_ptr<backend> device, decoder model, std::unique_ptr<kv_pool> pool,
-                  const step_limits& limits, std::string fingerprint)
+                  const step_limits& limits, std::string fingerprint, int embedding_width)
       : device_{std::move(device)},
         model_{std::move(model)},
         pool_{std::move(pool)},
@@ -46,8 +58,10 @@ public:
               .context_length = limits.context_length,
               .vocab_size = limits.vocab_size,
               .device = device_->description(),
+              .embedding_width = embedding_width,
               .kv = pool_->layout()} {
     runs_.reserve(limits.sequences);
+    image_rows_.reserve(limits.tokens);
     results_.reserve(limits.samples);
   }
 
@@ -58,11 +72,16 @@ public:
   std::span<std::byte> kv_memory() override { return pool_->memory(); }
 
   void launch(const batch_plan& plan, completion done) override {
-    assert_valid(plan, limits_, info_.kv);
+    assert_valid(plan, limits_, info_);
     runs_.clear();
     for (const auto& sequence : plan.sequences)
       runs_.push_back({sequence.first_token, sequence.token_count, sequence.first_position, sequence.first_block});
-    step_ = {plan.tokens, plan.positions, runs_, plan.block_tables, plan.samples, plan.edits, plan.masks};
+    image_rows_.clear();
+    for (const auto& run : plan.embedding_runs)
+      for (int i = 0; i < run.token_count; ++i)
+        image_rows_.push_back(run.first_token + i);
+    step_ = {plan.tokens, plan.positions, runs_,       plan.block_tables, plan.samples,   plan.edits,
+             plan.masks,  plan.heights,   plan.widths, image_rows_,       plan.embeddings};
     results_.resize(plan.samples.size());
     done_ = std::move(done);
 
@@ -86,6 +105,7 @@ private:
 
   // The step in flight.
   std::vector<token_run> runs_;
+  std::vector<std::int32_t> image_rows_;
   step_inputs step_;
   std::vector<sample_result> results_;
   completion done_;
@@ -131,12 +151,13 @@ absl::Status check_native_options(const model_config& config, const executor_opt
 absl::StatusOr<std::unique_ptr<executor>> make_native_executor(const packed_model& weights,
                                                                const executor_options& options,
                                                                const calibration_options& calibration) {
+  DYNAMO_ASSIGN_OR_RETURN(const auto precision, choose_tower_precision(weights));
   DYNAMO_ASSIGN_OR_RETURN(auto parts, make_device(weights.config(), options));
   auto& [device, pool, limits] = parts;
   DYNAMO_ASSIGN_OR_RETURN(auto model, decoder::make(weights, *device, {limits.tokens, limits.samples}));
   DYNAMO_RETURN_IF_ERROR(device->reserve(limits));
   auto made = std::make_unique<native_executor>(std::move(device), std::move(model), std::move(pool), limits,
-                                                weights.fingerprint());
+                                                precision.fingerprint, weights.config().embedding_width());
   DYNAMO_ASSIGN_OR_RETURN(auto steps, calibrate(*made, options, calibration));
   made->set_calibration(std::move(steps));
   return made;

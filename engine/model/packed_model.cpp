@@ -3,12 +3,20 @@
 #include <algorithm>
 #include <utility>
 
+#include "engine/model/vision_weights.hpp"
 #include "transport/proto/weights.pb.h"
 
 namespace dynamo {
 namespace {
 
 constexpr std::size_t cache_line_bytes = 64;
+
+/// What the names of the decoder's tensors start with.
+std::string text_prefix(const model_config& config) {
+  if (!config.vision)
+    return "model.";
+  return config.vision->family == vision_family::idefics3 ? "model.text_model." : "model.language_model.";
+}
 
 void list_layer(const model_config& config, int index, std::vector<weight_entry>& all) {
   struct module {
@@ -19,7 +27,8 @@ void list_layer(const model_config& config, int index, std::vector<weight_entry>
                        int columns = 0) {
     auto& entry = all.emplace_back(weight_entry{.name = fmt::format("{}.{}", index, name), .columns = columns});
     for (const auto& each : modules)
-      entry.parts.push_back({fmt::format("model.layers.{}.{}.{}", index, each.name, suffix), each.rows});
+      entry.parts.push_back(
+          {fmt::format("{}layers.{}.{}.{}", text_prefix(config), index, each.name, suffix), each.rows});
   };
   const int hidden = config.hidden_size;
   const int inner = config.intermediate_size;
@@ -51,6 +60,40 @@ void list_layer(const model_config& config, int index, std::vector<weight_entry>
   }
 }
 
+pb::VisionTower to_proto(const vision_config& config) {
+  pb::VisionTower shape;
+  shape.set_family(static_cast<std::uint32_t>(config.family));
+  shape.set_layers(config.layers);
+  shape.set_hidden_size(config.hidden_size);
+  shape.set_intermediate_size(config.intermediate_size);
+  shape.set_heads(config.heads);
+  shape.set_patch_size(config.patch_size);
+  shape.set_frames(config.frames);
+  shape.set_position_side(config.position_side);
+  shape.set_merge_side(config.merge_side);
+  shape.set_norm_epsilon(config.norm_epsilon);
+  shape.set_activation(static_cast<std::uint32_t>(config.activation));
+  shape.set_rope_theta(config.rope_theta);
+  shape.mutable_deepstack_layers()->Assign(config.deepstack_layers.begin(), config.deepstack_layers.end());
+  return shape;
+}
+
+vision_config from_proto(const pb::VisionTower& shape) {
+  return {.family = static_cast<vision_family>(shape.family()),
+          .layers = shape.layers(),
+          .hidden_size = shape.hidden_size(),
+          .intermediate_size = shape.intermediate_size(),
+          .heads = shape.heads(),
+          .patch_size = shape.patch_size(),
+          .frames = shape.frames(),
+          .position_side = shape.position_side(),
+          .merge_side = shape.merge_side(),
+          .norm_epsilon = shape.norm_epsilon(),
+          .activation = static_cast<nonlinearity>(shape.activation()),
+          .rope_theta = shape.rope_theta(),
+          .deepstack_layers = {shape.deepstack_layers().begin(), shape.deepstack_layers().end()}};
+}
+
 pb::Architecture to_proto(const model_config& config) {
   pb::Architecture shape;
   shape.set_context_length(config.context_length);
@@ -69,6 +112,9 @@ pb::Architecture to_proto(const model_config& config) {
   shape.mutable_windows()->Assign(config.windows.begin(), config.windows.end());
   shape.mutable_rope_frequencies()->Assign(config.rope.frequencies.begin(), config.rope.frequencies.end());
   shape.set_rope_amplitude(config.rope.amplitude);
+  shape.mutable_rope_axes()->Assign(config.rope.axes.begin(), config.rope.axes.end());
+  if (config.vision)
+    *shape.mutable_vision() = to_proto(*config.vision);
   return shape;
 }
 
@@ -88,13 +134,16 @@ model_config from_proto(const pb::Architecture& shape) {
           .mlp_bias = shape.mlp_bias(),
           .qk_norm = shape.qk_norm(),
           .windows = {shape.windows().begin(), shape.windows().end()},
-          .rope = {{shape.rope_frequencies().begin(), shape.rope_frequencies().end()}, shape.rope_amplitude()}};
+          .rope = {{shape.rope_frequencies().begin(), shape.rope_frequencies().end()},
+                   shape.rope_amplitude(),
+                   {shape.rope_axes().begin(), shape.rope_axes().end()}},
+          .vision = shape.has_vision() ? std::optional{from_proto(shape.vision())} : std::nullopt};
 }
 
 }  // namespace
 
 matrix_spec weight_entry::spec() const {
-  matrix_spec whole{.type = type, .columns = columns, .gated = gated};
+  matrix_spec whole{.type = type, .columns = columns, .gated = gated, .finish = finish};
   for (const auto& each : parts)
     whole.rows += each.rows;
   return whole;
@@ -102,12 +151,14 @@ matrix_spec weight_entry::spec() const {
 
 std::vector<weight_entry> list_weights(const model_config& config) {
   std::vector<weight_entry> all;
-  all.push_back({"embeddings", {{"model.embed_tokens.weight", config.vocab_size}}, config.hidden_size});
+  all.push_back({"embeddings", {{text_prefix(config) + "embed_tokens.weight", config.vocab_size}}, config.hidden_size});
   for (int index = 0; index < config.layers; ++index)
     list_layer(config, index, all);
-  all.push_back({"final_norm", {{"model.norm.weight", config.hidden_size}}});
+  all.push_back({"final_norm", {{text_prefix(config) + "norm.weight", config.hidden_size}}});
   if (!config.tied_embeddings)
     all.push_back({"head", {{"lm_head.weight", config.vocab_size}}, config.hidden_size});
+  if (config.vision)
+    list_vision_weights(*config.vision, config.hidden_size, all);
   return all;
 }
 
@@ -172,6 +223,12 @@ std::string packed_model::fingerprint() const {
 const weight_entry* packed_model::find(std::string_view name) const {
   const auto found = std::ranges::lower_bound(weights_, name, std::less{}, &weight_entry::name);
   return found != weights_.end() && found->name == name ? &*found : nullptr;
+}
+
+dtype packed_model::type_of(std::string_view name) const {
+  const auto* entry = find(name);
+  DYNAMO_ASSERT(entry != nullptr);
+  return entry->type;
 }
 
 absl::StatusOr<std::unique_ptr<device_matrix>> packed_model::matrix(std::string_view name, backend& device) const {

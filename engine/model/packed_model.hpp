@@ -12,7 +12,7 @@
 
 namespace dynamo {
 
-/// One of a decoder's weights, which is one or more tensors of a checkpoint, one below the other.
+/// One of a model's weights, which is one or more tensors of a checkpoint, one below the other.
 struct weight_entry {
   struct part {
     std::string tensor;
@@ -23,6 +23,8 @@ struct weight_entry {
   std::vector<part> parts;
   int columns = 0;  ///< 0 for a vector, which is packed as floats.
   bool gated = false;
+  nonlinearity finish = nonlinearity::none;
+  std::vector<std::uint64_t> kernel;  ///< For a convolution: the shape that a row has in the checkpoint.
   dtype type = dtype::f32;
   std::size_t offset = 0;  ///< With the next, its place in the payload.
   std::size_t bytes = 0;
@@ -39,7 +41,7 @@ std::size_t place_weights(std::vector<weight_entry>& weights, const backend& dev
 /// Names this format and the device's arrangement of matrices. Packed models fit any device that gives the same.
 std::string packed_layout(const backend& device);
 
-/// Equal for two configurations that make the same decoder.
+/// Equal for two configurations that make the same model.
 std::string architecture_bytes(const model_config& config);
 
 std::string make_manifest(const model_config& config, const std::vector<weight_entry>& weights, const backend& device);
@@ -63,6 +65,9 @@ public:
 
   /// Covers the weights and whatever else changes the logits. Sharding and the back end do not change it.
   std::string fingerprint() const;
+
+  /// Of a weight that this model has.
+  dtype type_of(std::string_view name) const;
 
   /// Null for a weight that this model does not have. A matrix must not outlive the last copy of this.
   absl::StatusOr<std::unique_ptr<device_matrix>> matrix(std::string_view name, backend& device) const;

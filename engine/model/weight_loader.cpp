@@ -61,6 +61,12 @@ public:
     mix_in(config.rope.frequencies);
     mix_in(std::array{config.norm_epsilon, config.rope.amplitude});
     mix_in(config.windows);
+    if (const auto& vision = config.vision) {
+      mix_in(config.rope.axes);
+      mix_in(std::array{vision->heads, static_cast<int>(vision->activation)});
+      mix_in(std::array{vision->norm_epsilon, vision->rope_theta});
+      mix_in(vision->deepstack_layers);
+    }
 
     const auto bytes = place_weights(weights, device_);
     DYNAMO_ASSIGN_OR_RETURN(const auto payload, draft.reserve(make_manifest(config, weights, device_), bytes));
@@ -90,7 +96,7 @@ private:
 
   /// Tied weights may be saved under either name or both. If the two differ, transformers unties them.
   absl::StatusOr<std::vector<weight_entry>> choose_weights(model_config& config) {
-    const auto embeddings = tensors_.find("model.embed_tokens.weight");
+    const auto embeddings = tensors_.find(list_weights(config).front().parts.front().tensor);
     const auto head = tensors_.find("lm_head.weight");
     if (config.tied_embeddings && embeddings != tensors_.end() && head != tensors_.end()) {
       DYNAMO_ASSIGN_OR_RETURN(config.tied_embeddings, same_content(head->second, embeddings->second));
@@ -122,8 +128,9 @@ private:
   absl::Status plan_matrix(weight_entry& entry) {
     int row = 0;
     for (const auto& [name, rows] : entry.parts) {
-      DYNAMO_ASSIGN_OR_RETURN(const auto* tensor, claim(name, {static_cast<std::uint64_t>(rows),
-                                                               static_cast<std::uint64_t>(entry.columns)}));
+      auto shape = entry.kernel.empty() ? std::vector{static_cast<std::uint64_t>(entry.columns)} : entry.kernel;
+      shape.insert(shape.begin(), rows);
+      DYNAMO_ASSIGN_OR_RETURN(const auto* tensor, claim(name, shape));
       if (row > 0 && tensor->type != entry.type)
         return invalid("the model in {} stores {} and {} in different dtypes, which is not supported", folder_.string(),
                        entry.parts.front().tensor, name);

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 #include <cmath>
-#include <cstring>
 #include <utility>
 
+#include "kernels/cpu/buffers.hpp"
 #include "kernels/cpu/simd_kernels.hpp"
 #include "kernels/cpu/thread_pool.hpp"
 #include "kernels/host/memory.hpp"
@@ -18,77 +18,20 @@ constexpr int max_threads = 1024;
 constexpr int rows_per_task = 16;
 constexpr int max_shared_scratch_floats = 1 << 22;
 
-/// A buffer of this back end: memory, and the kernels' view of it.
-template <class Interface, class View>
-struct buffer final : Interface {
-  buffer(host::memory_block owned, View typed) : memory{std::move(owned)}, view{typed} {}
-
-  host::memory_block memory;
-  View view;
-};
-
-struct matrix_buffer final : device_matrix {
-  explicit matrix_buffer(const packed_matrix& borrowed) : view{borrowed} {}
-
-  packed_matrix view;
-};
-
-using vector_buffer = buffer<device_vector, float_rows>;
-using rows_buffer = buffer<activations, float_rows>;
-
-const packed_matrix& view_of(const device_matrix& matrix) {
-  return static_cast<const matrix_buffer&>(matrix).view;
-}
-
-float_rows view_of(const activations& rows) {
-  return static_cast<const rows_buffer&>(rows).view;
-}
-
-const float* view_of(const device_vector* vector) {
-  return vector == nullptr ? nullptr : static_cast<const vector_buffer*>(vector)->view.data;
-}
-
-norm_weights view_of(rms_norm norm) {
-  return {view_of(norm.scale), norm.epsilon};
-}
-
-kv_view view_of(const kv_pool& pool, int layer) {
-  const auto& paged = static_cast<const host::paged_kv&>(pool);
-  return {.first_block = paged.block(layer, 0),
-          .block_stride = paged.layout().layers[layer].block_stride,
-          .type = paged.spec().type,
-          .block_size = paged.spec().block_size,
-          .shape = paged.spec().attention};
-}
-
-/// Transposes rows of a checkpoint into panels, in patches that fit the nearest cache.
-template <std::size_t ElementBytes>
-void pack_rows(const packed_matrix& matrix, int first_row, std::span<const std::byte> rows, std::byte* packed) {
-  constexpr int patch_inputs = 256;
-  const std::size_t row_bytes = matrix.inputs * ElementBytes;
-  const std::size_t step_bytes = matrix.panel_width() * ElementBytes;
-  const auto count = static_cast<int>(rows.size() / row_bytes);
-  for (int first_input = 0; first_input < matrix.inputs; first_input += patch_inputs) {
-    const int inputs = std::min(patch_inputs, matrix.inputs - first_input);
-    for (int row = 0; row < count; ++row) {
-      const std::byte* from = rows.data() + row * row_bytes + first_input * ElementBytes;
-      std::byte* to = packed + matrix.first_element(first_row + row) * ElementBytes + first_input * step_bytes;
-      for (int input = 0; input < inputs; ++input)
-        std::memcpy(to + input * step_bytes, from + input * ElementBytes, ElementBytes);
-    }
-  }
-}
-
 class cpu_backend final : public backend {
 public:
   cpu_backend(const cpu_backend_options& options, const simd_kernels& kernels)
-      : kernels_{kernels}, cores_{options.cores}, pool_{options.threads, options.cores, options.may_spin} {
+      : kernels_{kernels},
+        rounds_{options.patches_in_bf16},
+        cores_{options.cores},
+        pool_{options.threads, options.cores, options.may_spin} {
     // The stream's thread is the pool's first.
     stream_.enqueue([this] { stay_on_cores(cores_); });
   }
 
   std::string description() const override {
-    return fmt::format("cpu ({}, {} thread{})", kernels_.name, pool_.threads(), pool_.threads() == 1 ? "" : "s");
+    return fmt::format("cpu ({}{}, {} thread{})", kernels_.name, rounds_ ? " in bf16" : "", pool_.threads(),
+                       pool_.threads() == 1 ? "" : "s");
   }
 
   absl::Status reserve(const step_limits& limits) override {
@@ -104,6 +47,20 @@ public:
         shared_scratch_,
         make_scratch(1, static_cast<int>(std::min<std::int64_t>(all_parts, max_shared_scratch_floats))));
     DYNAMO_ASSIGN_OR_RETURN(sampler_scratch_, make_scratch(3 * pool_.threads(), limits.vocab_size));
+    return absl::OkStatus();
+  }
+
+  absl::Status reserve_patches(const patch_limits& limits) override {
+    patch_limits_ = limits;
+    const grid_sizes sizes{limits.head_size};
+    query_blocks_.reserve(limits.patches);
+    DYNAMO_ASSIGN_OR_RETURN(turns_, make_scratch(limits.patches, limits.head_size));
+    DYNAMO_ASSIGN_OR_RETURN(attention_scratch_, make_scratch(pool_.threads(), sizes.per_thread()));
+    if (!rounds_)
+      return absl::OkStatus();
+    const int pairs = divide_up(limits.widest_input, 2);
+    DYNAMO_ASSIGN_OR_RETURN(rounding_.rows, make_scratch(std::min(limits.patches, most_rounded_rows), pairs));
+    DYNAMO_ASSIGN_OR_RETURN(rounding_.strips, make_scratch(pool_.threads(), pairs * rounded_strip_width));
     return absl::OkStatus();
   }
 
@@ -144,6 +101,7 @@ public:
   void begin_step(const step_inputs& step) override {
     stream_.enqueue([this, &step] {
       step_ = step;
+      counts_ = row_counts{step};
       turns_frequencies_ = nullptr;
       plan_tiles();
     });
@@ -157,13 +115,26 @@ public:
     });
   }
 
-  void normalize(row_set rows, const activations& in, rms_norm norm, activations& out) override {
+  void inject(int level, activations& x) override {
+    stream_.enqueue([this, level, to = view_of(x)] {
+      for (std::size_t index = 0; index < step_.image_rows.size(); ++index) {
+        const float* from = &step_.embeddings[index * (step_.embeddings.size() / step_.image_rows.size())];
+        float* row = to[step_.image_rows[index]];
+        if (level == 0)
+          std::copy_n(from, to.columns, row);
+        else
+          std::transform(row, row + to.columns, from + level * to.columns, row, std::plus{});
+      }
+    });
+  }
+
+  void normalize(row_set rows, const activations& in, normalization norm, activations& out) override {
     enqueue_for_rows(rows, [this, from = view_of(in), weights = view_of(norm), to = view_of(out)](int row) {
       kernels_.normalize(from[row], nullptr, from.columns, weights, to[row]);
     });
   }
 
-  void add_and_normalize(row_set rows, activations& residual, rms_norm norm, activations& x) override {
+  void add_and_normalize(row_set rows, activations& residual, normalization norm, activations& x) override {
     enqueue_for_rows(rows, [this, sum = view_of(residual), weights = view_of(norm), to = view_of(x)](int row) {
       kernels_.normalize(sum[row], to[row], sum.columns, weights, to[row]);
     });
@@ -172,7 +143,11 @@ public:
   void linear(row_set rows, const activations& in, const device_matrix& weights, const device_vector* bias,
               activations& out) override {
     stream_.enqueue([this, rows, &in, &weights, bias, &out] {
-      kernels_.linear(pool_, count_rows(step_, rows), view_of(in), view_of(weights), view_of(bias), view_of(out));
+      const auto& matrix = view_of(weights);
+      if (rounding_.rows.data != nullptr && matrix.type == dtype::bf16)
+        kernels_.linear_in_bf16(pool_, counts_[rows], view_of(in), matrix, view_of(bias), view_of(out), rounding_);
+      else
+        kernels_.linear(pool_, counts_[rows], view_of(in), matrix, view_of(bias), view_of(out));
     });
   }
 
@@ -207,11 +182,57 @@ public:
 
   void sample(const activations& logits, std::span<sample_result> results) override {
     stream_.enqueue([this, rows = view_of(logits), results] {
-      pool_.run(count_rows(step_, row_set::sampled), [&](int row, std::ptrdiff_t thread) {
+      pool_.run(counts_[row_set::sampled], [&](int row, std::ptrdiff_t thread) {
         const sampler_scratch scratch{sampler_scratch_[3 * thread], sampler_scratch_[3 * thread + 1],
                                       reinterpret_cast<token_id*>(sampler_scratch_[3 * thread + 2])};
         results[row] = kernels_.sample(std::span(rows[row], rows.columns), step_.samples[row], step_, scratch);
       });
+    });
+  }
+
+  void begin_patches(const patch_inputs& step) override {
+    stream_.enqueue([this, &step] {
+      step_ = {.heights = step.heights, .widths = step.widths};
+      patches_ = step;
+      counts_ = row_counts{step};
+      turns_frequencies_ = nullptr;
+      plan_query_blocks();
+    });
+  }
+
+  void embed_blends(const device_matrix& table, activations& out) override {
+    enqueue_for_rows(row_set::all, [this, &packed = view_of(table), to = view_of(out)](int row) {
+      const auto& [rows, weights] = patches_.blends[row];
+      std::fill_n(to[row], packed.inputs, 0.0F);
+      for (std::size_t tap = 0; tap < rows.size(); ++tap) {
+        const std::ptrdiff_t first = packed.first_element(rows[tap]);
+        for (std::ptrdiff_t input = 0; weights[tap] != 0 && input < packed.inputs; ++input)
+          to[row][input] += weights[tap] * load_element(packed.type, packed.data, first + input * packed.panel_width());
+      }
+    });
+  }
+
+  void rotate_patches(activations& qkv, const rotary_embedding& rotary) override {
+    stream_.enqueue([this, rows = view_of(qkv), rotary] {
+      compute_turns(rotary);
+      for_rows(row_set::all, [&](int row) {
+        kernels_.rotate_heads(rows[row], 2 * patch_limits_.heads, patch_limits_.head_size, turns_[row]);
+      });
+    });
+  }
+
+  void attend_in_grids(const activations& qkv, activations& out) override {
+    stream_.enqueue([this, &qkv, &out] {
+      const auto kernel = rounds_ ? kernels_.attend_in_grids_in_bf16 : kernels_.attend_in_grids;
+      kernel(pool_, {query_blocks_, patch_limits_.heads, patch_limits_.head_size, view_of(qkv), view_of(out),
+                     attention_scratch_});
+    });
+  }
+
+  void merge_patches(const activations& in, activations& out) override {
+    enqueue_for_rows(row_set::all, [this, from = view_of(in), to = view_of(out)](int row) {
+      const int group = patches_.patches_per_token;
+      std::copy_n(from[row], from.columns, to[row / group] + row % group * from.columns);
     });
   }
 
@@ -234,7 +255,7 @@ public:
 
 private:
   packed_matrix arrange(const matrix_spec& spec, const std::byte* data = nullptr) const {
-    return {data, spec.type, spec.rows, spec.columns, spec.gated, kernels_.lanes};
+    return {data, spec.type, spec.rows, spec.columns, spec.gated, kernels_.lanes, spec.finish};
   }
 
   template <class Buffer>
@@ -253,7 +274,7 @@ private:
 
   template <class Body>
   void for_rows(row_set rows, const Body& body) {
-    const int count = count_rows(step_, rows);
+    const int count = counts_[rows];
     pool_.run(divide_up(count, rows_per_task), [&](int task, int /*thread*/) {
       for (int row = task * rows_per_task; row < std::min(count, (task + 1) * rows_per_task); ++row)
         body(row);
@@ -286,6 +307,17 @@ private:
     }
   }
 
+  void plan_query_blocks() {
+    const int most = rows_per_block(counts_[row_set::all], patch_limits_.heads, pool_.threads());
+    query_blocks_.clear();
+    for (int first = 0; const int rows : patches_.grids) {
+      const int size = round_up(divide_up(rows, divide_up(rows, most)), register_rows);
+      for (int row = 0; row < rows; row += size)
+        query_blocks_.push_back({first + row, std::min(size, rows - row), first, rows});
+      first += rows;
+    }
+  }
+
   /// Once for a step, since its layers share them. A table for the whole context could outweigh a small model.
   void compute_turns(const rotary_embedding& rotary) {
     if (rotary.frequencies == turns_frequencies_ && rotary.amplitude == turns_amplitude_)
@@ -293,10 +325,12 @@ private:
     turns_frequencies_ = rotary.frequencies;
     turns_amplitude_ = rotary.amplitude;
     const float* frequencies = view_of(rotary.frequencies);
+    const float* axes = view_of(rotary.axes);
     const int pairs = turns_.columns / 2;
     for_rows(row_set::all, [&](int row) {
       for (int pair = 0; pair < pairs; ++pair) {
-        const float angle = static_cast<float>(step_.positions[row]) * frequencies[pair];
+        const int position = position_on(axes == nullptr ? 0 : static_cast<int>(axes[pair]), step_, row);
+        const float angle = static_cast<float>(position) * frequencies[pair];
         turns_[row][pair] = std::cos(angle) * rotary.amplitude;
         turns_[row][pairs + pair] = std::sin(angle) * rotary.amplitude;
       }
@@ -304,16 +338,22 @@ private:
   }
 
   simd_kernels kernels_;
+  bool rounds_;
   std::vector<int> cores_;
   host::arena arena_;
   std::vector<std::unique_ptr<rows_buffer>> scratch_;
   float_rows attention_scratch_;
   float_rows shared_scratch_;
   float_rows sampler_scratch_;
+  rounding_scratch rounding_;
   int tile_tokens_ = 0;
+  patch_limits patch_limits_;
 
   // The step that is running. Only operations touch these.
   step_inputs step_;
+  patch_inputs patches_;
+  row_counts counts_;
+  std::vector<query_block> query_blocks_;
   std::vector<token_tile> tiles_;
   std::vector<token_tile> sampled_tiles_;
   float_rows turns_;
@@ -334,12 +374,20 @@ std::vector<std::string> cpu_instruction_sets() {
   return names;
 }
 
+bool cpu_multiplies_bf16() {
+  return cpu::supported_kernels().front().linear_in_bf16 != nullptr;
+}
+
 absl::StatusOr<std::unique_ptr<backend>> make_cpu_backend(const cpu_backend_options& options) {
   if (options.threads < 1 || options.threads > cpu::max_threads)
     return invalid("threads must be from 1 to {}, not {}", cpu::max_threads, options.threads);
-  for (const auto& kernels : cpu::supported_kernels())
-    if (options.instruction_set.empty() || options.instruction_set == kernels.name)
-      return std::make_unique<cpu::cpu_backend>(options, kernels);
+  for (const auto& kernels : cpu::supported_kernels()) {
+    if (!options.instruction_set.empty() && options.instruction_set != kernels.name)
+      continue;
+    if (options.patches_in_bf16 && kernels.linear_in_bf16 == nullptr)
+      return invalid("this CPU's {} has no bf16 products", kernels.name);
+    return std::make_unique<cpu::cpu_backend>(options, kernels);
+  }
   return invalid("this CPU has no {}", options.instruction_set);
 }
 

@@ -13,10 +13,16 @@ struct cpu_backend_options {
   std::vector<int> cores;  ///< The threads stay on these; empty leaves them free.
   bool may_spin = true;
   std::string instruction_set;  ///< One of `cpu_instruction_sets()`; empty takes the best.
+
+  /// Steps of patches round the factors of attention, and of products with bf16 weights, to bf16. Sums stay float32.
+  bool patches_in_bf16 = false;
 };
 
 /// Those that the CPU back end can use on this CPU, best first.
 std::vector<std::string> cpu_instruction_sets();
+
+/// Whether the best of them allows `patches_in_bf16`, which then doubles its speed.
+bool cpu_multiplies_bf16();
 
 /// Computes in float32 with SIMD kernels on a pool of threads. Weights stay in the width that they were stored in.
 absl::StatusOr<std::unique_ptr<backend>> make_cpu_backend(const cpu_backend_options& options);

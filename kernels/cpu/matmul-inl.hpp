@@ -7,6 +7,7 @@
 #endif
 
 #include <array>
+#include <numbers>
 
 #include "kernels/cpu/vectors-inl.hpp"
 
@@ -24,6 +25,23 @@ struct panels {
   std::ptrdiff_t panel_stride;  ///< From one panel to the next.
 };
 
+/// Two consecutive inputs in the room of one float. The left-hand side of a product with these holds such pairs too.
+struct bf16_pair {
+  float bits;
+};
+
+template <class T>
+HWY_INLINE vec multiply_add(vec left, vec right, vec sum) {
+#if HWY_TARGET == HWY_AVX3
+  if constexpr (std::is_same_v<T, bf16_pair>) {
+    // This version of Highway has no target with the instruction, and the assembler needs none.
+    asm("vdpbf16ps %2, %1, %0" : "+v"(sum.raw) : "v"(left.raw), "v"(right.raw));
+    return sum;
+  }
+#endif
+  return hn::MulAdd(left, right, sum);
+}
+
 template <class T>
 HWY_INLINE void load_panel(const T* from, vec& first, vec& second) {
   if constexpr (std::is_same_v<T, hwy::bfloat16_t>) {
@@ -31,6 +49,8 @@ HWY_INLINE void load_panel(const T* from, vec& first, vec& second) {
     const auto pairs = hn::LoadU(words, reinterpret_cast<const std::uint32_t*>(from));
     first = hn::BitCast(floats, hn::ShiftLeft<16>(pairs));
     second = hn::BitCast(floats, hn::And(pairs, hn::Set(words, 0xFFFF0000U)));
+  } else if constexpr (std::is_same_v<T, bf16_pair>) {
+    load_panel(reinterpret_cast<const float*>(from), first, second);
   } else {
     first = load_as_floats(floats, from);
     second = load_as_floats(floats, from + lanes);
@@ -62,7 +82,7 @@ HWY_NOINLINE void multiply_tile(const float_rows& left, const panels<T>& right, 
       const vec factor = hn::Set(floats, left[row][input]);
       HWY_UNROLL(4)
       for (int v = 0; v < vectors; ++v)
-        sums[row][v] = hn::MulAdd(factor, weights[v], sums[row][v]);
+        sums[row][v] = multiply_add<T>(factor, weights[v], sums[row][v]);
     }
   }
 
@@ -90,10 +110,42 @@ HWY_INLINE void multiply(int rows, const float_rows& left, panels<T> right, int 
     multiply_tile<T, Rows, 1>(left, right, inputs, out);
 }
 
-HWY_INLINE vec silu(vec x) {
-  const vec small = exp_or_zero(hn::Neg(hn::Abs(x)));
-  const vec numerator = hn::IfThenElse(hn::Lt(x, hn::Zero(floats)), hn::Mul(x, small), x);
+/// x * sigmoid(gate).
+HWY_INLINE vec gate_by(vec x, vec gate) {
+  const vec small = exp_or_zero(hn::Neg(hn::Abs(gate)));
+  const vec numerator = hn::IfThenElse(hn::Lt(gate, hn::Zero(floats)), hn::Mul(x, small), x);
   return hn::Div(numerator, hn::Add(hn::Set(floats, 1), small));
+}
+
+/// (1 + tanh(u)) / 2 is sigmoid(2u).
+HWY_INLINE vec gelu_tanh(vec x) {
+  constexpr float slope = 2 * std::numbers::sqrt2 * std::numbers::inv_sqrtpi * std::numbers::log2e;
+  const vec exponent =
+      hn::Mul(x, hn::MulAdd(hn::Mul(x, x), hn::Set(floats, -0.044715F * slope), hn::Set(floats, -slope)));
+  const vec power = power_of_two<6>(hn::Min(exponent, hn::Set(floats, 64)));
+  return hn::Div(x, hn::Add(hn::Set(floats, 1), power));
+}
+
+/// By formula 7.1.26 of Abramowitz and Stegun, which is within 1.5e-7 of erf.
+HWY_INLINE vec gelu_erf(vec x) {
+  const vec one = hn::Set(floats, 1);
+  const vec z = hn::Mul(hn::Abs(x), hn::Set(floats, std::numbers::sqrt2_v<float> / 2));
+  const vec t = hn::Div(one, hn::MulAdd(z, hn::Set(floats, 0.3275911F), one));
+  vec series = hn::Set(floats, 1.061405429F);
+  for (const float coefficient : {-1.453152027F, 1.421413741F, -0.284496736F, 0.254829592F, 0.0F})
+    series = hn::MulAdd(series, t, hn::Set(floats, coefficient));
+  const vec tail = hn::Mul(hn::Mul(series, hn::Set(floats, 0.5F)), exp_or_zero(hn::Neg(hn::Mul(z, z))));
+  return hn::Mul(x, hn::IfThenElse(hn::Lt(x, hn::Zero(floats)), tail, hn::Sub(one, tail)));
+}
+
+/// Of a tile's outputs, while they are still in the nearest cache.
+inline HWY_NOINLINE void apply(nonlinearity finish, int rows, float_rows tile) {
+  for (int row = 0; row < rows; ++row) {
+    for (int i = 0; i < tile.columns; i += lanes) {
+      const vec x = hn::LoadU(floats, tile[row] + i);
+      hn::StoreU(finish == nonlinearity::gelu_tanh ? gelu_tanh(x) : gelu_erf(x), floats, tile[row] + i);
+    }
+  }
 }
 
 /// Takes one row of one panel from sums to outputs, while they are still in the nearest cache.
@@ -107,10 +159,29 @@ HWY_INLINE void finish_panel(const float* sums, const packed_matrix& weights, in
     second = hn::Add(second, hn::LoadU(floats, bias + column + (weights.gated ? weights.outputs / 2 : lanes)));
   }
   if (weights.gated) {
-    hn::StoreU(hn::Mul(silu(first), second), floats, out + column);
+    hn::StoreU(hn::Mul(gate_by(first, first), second), floats, out + column);
   } else {
     hn::StoreU(first, floats, out + column);
     hn::StoreU(second, floats, out + column + lanes);
+  }
+}
+
+inline constexpr int most_strip_panels = 2;
+
+/// Computes `rows` of the outputs of the panels from `first_panel` on, whose weights are `strip`.
+template <class T>
+HWY_INLINE void compute_strip(int rows, float_rows in, const panels<T>& strip, int first_panel, int panel_count,
+                              const packed_matrix& weights, const float* bias, float_rows out) {
+  HWY_ALIGN std::array<float, register_rows * most_strip_panels * panel_width> storage;
+  const float_rows sums{storage.data(), most_strip_panels * panel_width};
+  for (int row = 0; row < rows; row += register_rows) {
+    const int count = std::min(register_rows, rows - row);
+    multiply(count, {in[row], in.stride}, strip, panel_count, in.columns, sums);
+    for (int i = 0; i < count; ++i)
+      for (int p = 0; p < panel_count; ++p)
+        finish_panel(sums[i] + p * panel_width, weights, first_panel + p, bias, out[row + i]);
+    if (weights.finish != nonlinearity::none)
+      apply(weights.finish, count, {out[row] + first_panel * panel_width, out.stride, panel_count * panel_width});
   }
 }
 
@@ -119,7 +190,6 @@ void linear_as(thread_pool& pool, int rows, float_rows in, const packed_matrix& 
                float_rows out) {
   // A task is a block of rows, which stays in the second-level cache from task to task, times a strip of panels.
   // For a single row, one wide panel keeps up with memory, and more tasks divide more evenly among the threads.
-  constexpr int most_strip_panels = 2;
   const int strip_panels = rows == 1 && lanes >= 16 ? 1 : most_strip_panels;
   constexpr int most_block_rows = 16 * register_rows;
   const int blocks = divide_up(rows, most_block_rows);
@@ -128,21 +198,11 @@ void linear_as(thread_pool& pool, int rows, float_rows in, const packed_matrix& 
 
   pool.run(blocks * strips, [&](int task, int /*thread*/) HWY_ATTR {
     const int first_panel = task % strips * strip_panels;
-    const int panel_count = std::min(strip_panels, weights.panels() - first_panel);
     const panels<T> strip{reinterpret_cast<const T*>(weights.data) + first_panel * weights.panel_elements(),
                           panel_width, weights.panel_elements()};
-    HWY_ALIGN std::array<float, register_rows * most_strip_panels * panel_width> storage;
-    const float_rows sums{storage.data(), most_strip_panels * panel_width};
-
-    const int first_row = task / strips * block_rows;
-    const int end_row = std::min(rows, first_row + block_rows);
-    for (int row = first_row; row < end_row; row += register_rows) {
-      const int count = std::min(register_rows, end_row - row);
-      multiply(count, {in[row], in.stride}, strip, panel_count, weights.inputs, sums);
-      for (int i = 0; i < count; ++i)
-        for (int p = 0; p < panel_count; ++p)
-          finish_panel(sums[i] + p * panel_width, weights, first_panel + p, bias, out[row + i]);
-    }
+    const int row = task / strips * block_rows;
+    compute_strip(std::min(block_rows, rows - row), {in[row], in.stride, weights.inputs}, strip, first_panel,
+                  std::min(strip_panels, weights.panels() - first_panel), weights, bias, {out[row], out.stride});
   });
 }
 

@@ -16,12 +16,31 @@
 HWY_BEFORE_NAMESPACE();
 namespace dynamo::cpu::HWY_NAMESPACE {
 
+inline void layer_norm(const float* in, int count, norm_weights norm, float* out) {
+  vec total = hn::Zero(floats);
+  for (int i = 0; i < count; i += lanes)
+    total = hn::Add(total, load_first(in + i, count - i));
+  const float mean = sum_of(total) / static_cast<float>(count);
+  vec squares = hn::Zero(floats);
+  for (int i = 0; i < count; i += lanes) {
+    const vec x = hn::IfThenElseZero(first_lanes(count - i), hn::Sub(hn::LoadU(floats, in + i), hn::Set(floats, mean)));
+    squares = hn::MulAdd(x, x, squares);
+  }
+  const float factor = 1 / std::sqrt(sum_of(squares) / static_cast<float>(count) + norm.epsilon);
+  for_each_vector(count, [&](auto tag, int i) HWY_ATTR {
+    const auto unit = hn::Mul(hn::Sub(hn::LoadU(tag, in + i), hn::Set(tag, mean)), hn::Set(tag, factor));
+    hn::StoreU(hn::MulAdd(unit, hn::LoadU(tag, norm.scale + i), hn::LoadU(tag, norm.shift + i)), tag, out + i);
+  });
+}
+
 inline void normalize(float* in, const float* addend, int count, norm_weights norm, float* out) {
   if (addend != nullptr) {
     for_each_vector(count, [&](auto tag, int i) HWY_ATTR {
       hn::StoreU(hn::Add(hn::LoadU(tag, in + i), hn::LoadU(tag, addend + i)), tag, in + i);
     });
   }
+  if (norm.shift != nullptr)
+    return layer_norm(in, count, norm, out);
   vec squares = hn::Zero(floats);
   for (int i = 0; i < count; i += lanes) {
     const vec x = hn::IfThenElseZero(first_lanes(count - i), hn::LoadU(floats, in + i));
@@ -46,6 +65,11 @@ HWY_INLINE void rotate_head(float* head, int size, const float* turns, norm_weig
     hn::StoreU(hn::NegMulAdd(y, sine, hn::Mul(x, cosine)), tag, head + i);
     hn::StoreU(hn::MulAdd(x, sine, hn::Mul(y, cosine)), tag, head + pairs + i);
   });
+}
+
+inline void rotate_heads(float* first, int heads, int size, const float* turns) {
+  for (int head = 0; head < heads; ++head)
+    rotate_head(first + head * size, size, turns, {});
 }
 
 /// Stores finite values only: attention gives a later token a weight of 0, which hides any of those and nothing else.

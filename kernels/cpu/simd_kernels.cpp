@@ -10,6 +10,8 @@
 #include <hwy/foreach_target.h>
 
 #include "kernels/cpu/attention-inl.hpp"
+#include "kernels/cpu/bf16-inl.hpp"
+#include "kernels/cpu/grid_attention-inl.hpp"
 #include "kernels/cpu/matmul-inl.hpp"
 #include "kernels/cpu/norm_rope-inl.hpp"
 #include "kernels/cpu/sampler-inl.hpp"
@@ -21,7 +23,14 @@ constexpr simd_kernels kernels{.lanes = lanes,
                                .normalize = normalize,
                                .rotate_and_store = rotate_and_store,
                                .attend = attend,
-                               .sample = sample};
+                               .sample = sample,
+                               .rotate_heads = rotate_heads,
+                               .attend_in_grids = attend_in_grids<float_factors>,
+#if HWY_TARGET == HWY_AVX3
+                               .linear_in_bf16 = linear_in_bf16,
+                               .attend_in_grids_in_bf16 = attend_in_grids<bf16_factors>
+#endif
+};
 
 }  // namespace dynamo::cpu::HWY_NAMESPACE
 
@@ -35,6 +44,12 @@ std::vector<simd_kernels> supported_kernels() {
       supported.emplace_back(*compiled).name = name;
   };
   offer(HWY_AVX3, "AVX-512", HWY_CHOOSE_AVX3(kernels));
+#if HWY_ARCH_X86
+  if (!supported.empty() && !__builtin_cpu_supports("avx512bf16")) {
+    supported.front().linear_in_bf16 = nullptr;
+    supported.front().attend_in_grids_in_bf16 = nullptr;
+  }
+#endif
   offer(HWY_AVX2, "AVX2", HWY_CHOOSE_AVX2(kernels));
   offer(HWY_SSE4, "SSE4", HWY_CHOOSE_SSE4(kernels));
   offer(HWY_NEON, "NEON", HWY_CHOOSE_NEON(kernels));

@@ -8,6 +8,7 @@
 
 #include "kernels/cpu/thread_pool.hpp"
 #include "kernels/dtype.hpp"
+#include "kernels/nonlinearity.hpp"
 #include "kernels/step.hpp"
 
 namespace dynamo::cpu {
@@ -42,6 +43,7 @@ struct packed_matrix {
   int inputs = 0;
   bool gated = false;  ///< Then a panel is a vector of gates and a vector of what they gate.
   int lanes = 0;
+  nonlinearity finish = nonlinearity::none;
 
   int panel_width() const { return 2 * lanes; }
   int panels() const { return divide_up(outputs, panel_width()); }
@@ -61,6 +63,7 @@ struct packed_matrix {
 struct norm_weights {
   const float* scale = nullptr;
   float epsilon = 0;
+  const float* shift = nullptr;
 };
 
 /// One layer of a KV pool. A block holds, for each head, keys as [element][slot] and then values as [slot][element]:
@@ -137,6 +140,58 @@ struct attention_task {
   std::span<float> shared_scratch;
 };
 
+/// A tower's tasks rearrange their right-hand side before they start, so they take many rows to pay for that.
+inline constexpr int most_rounded_rows = round_up(1024, register_rows);
+
+/// How many of `rows` a task takes, if each block of them makes `columns` tasks. No result depends on it.
+constexpr int rows_per_block(int rows, int columns, int threads) {
+  const int blocks = threads == 1 ? 1 : divide_up(6 * threads, columns);
+  return std::clamp(round_up(divide_up(rows, blocks), register_rows), 8 * register_rows, most_rounded_rows);
+}
+
+/// The outputs of one task of a product in bf16.
+inline constexpr int rounded_strip_width = 2 * padding;
+
+/// Each float here holds two bf16.
+struct rounding_scratch {
+  float_rows rows;    ///< Up to `most_rounded_rows` of the widest input.
+  float_rows strips;  ///< For each thread, `rounded_strip_width` times that width.
+};
+
+/// Consecutive patches of one grid, at most `most_rounded_rows`.
+struct query_block {
+  int first_row = 0;
+  int rows = 0;
+  int first_grid_row = 0;
+  int grid_rows = 0;
+};
+
+/// Sizes of the scratch memory of attention within grids, in floats.
+struct grid_sizes {
+  /// Keys are taken this many at a time, counted from their grid's start.
+  static constexpr int segment_keys = 256;
+  static constexpr int score_stride = segment_keys + padding / 2;
+
+  explicit grid_sizes(int head_size) : padded_head{round_up(head_size, padding)}, state{padded_head + padding} {}
+
+  int per_thread() const {
+    return 2 * segment_keys * padded_head + most_rounded_rows * (padded_head + state) +
+           register_rows * (score_stride + padded_head);
+  }
+
+  int padded_head;
+  int state;  ///< One query's weighted sum of values, then a vector each of its total weight and its highest score.
+};
+
+struct grid_task {
+  std::span<const query_block> blocks;
+  int heads = 0;
+  int head_size = 0;
+  float_rows qkv;
+  float_rows out;
+  float_rows thread_scratch;  ///< A row of `grid_sizes::per_thread()` for each thread.
+};
+
 /// Each array has room for the padded vocabulary.
 struct sampler_scratch {
   float* logits = nullptr;
@@ -157,6 +212,13 @@ struct simd_kernels {
   void (*attend)(thread_pool& pool, const attention_task& task) = nullptr;
   sample_result (*sample)(std::span<const float> logits, const sample_request& request, const step_inputs& step,
                           const sampler_scratch& scratch) = nullptr;
+  void (*rotate_heads)(float* first, int heads, int size, const float* turns) = nullptr;
+  void (*attend_in_grids)(thread_pool& pool, const grid_task& task) = nullptr;
+
+  // Null unless the CPU multiplies bf16.
+  void (*linear_in_bf16)(thread_pool& pool, int rows, float_rows in, const packed_matrix& weights, const float* bias,
+                         float_rows out, const rounding_scratch& scratch) = nullptr;
+  void (*attend_in_grids_in_bf16)(thread_pool& pool, const grid_task& task) = nullptr;
 };
 
 /// Those that this CPU can run, best first. Never empty.

@@ -10,6 +10,8 @@
 #include <hwy/contrib/math/math-inl.h>
 #include <hwy/highway.h>
 
+#include <array>
+#include <numbers>
 #include <type_traits>
 
 #include "kernels/cpu/simd_kernels.hpp"
@@ -48,6 +50,11 @@ HWY_INLINE hn::Mask<float_tag> first_lanes(int count) {
   return hn::FirstN(floats, std::clamp(count, 0, lanes));
 }
 
+/// Zeros from `count` on, which may be any number. It reads a whole vector, or nothing.
+HWY_INLINE vec load_first(const float* from, int count) {
+  return count <= 0 ? hn::Zero(floats) : hn::IfThenElseZero(first_lanes(count), hn::LoadU(floats, from));
+}
+
 HWY_INLINE float sum_of(vec v) {
   return hn::GetLane(hn::SumOfLanes(floats, v));
 }
@@ -60,6 +67,28 @@ HWY_INLINE float max_of(vec v) {
 HWY_INLINE vec exp_or_zero(vec x) {
   const auto matters = hn::Gt(x, hn::Set(floats, -64));
   return hn::IfThenElseZero(matters, hn::Exp(floats, hn::IfThenElseZero(matters, x)));
+}
+
+/// 2^x for x up to 100, and never below 2^-64. Its relative error is 2e-7 for degree 6, and 6e-5 for degree 4.
+template <int Degree>
+HWY_INLINE vec power_of_two(vec x) {
+  static constexpr auto taylor = [] {
+    std::array<float, Degree + 1> terms{1};
+    for (int n = 1; n <= Degree; ++n)
+      terms[n] = static_cast<float>(terms[n - 1] * std::numbers::ln2 / n);
+    return terms;
+  }();
+  // Adding this rounds to a whole number, and leaves that in the lowest bits.
+  const vec rounder = hn::Set(floats, 0x1.8p23F);
+  x = hn::Max(x, hn::Set(floats, -64));
+  const vec whole = hn::Add(x, rounder);
+  const vec fraction = hn::Sub(x, hn::Sub(whole, rounder));
+  vec power = hn::Set(floats, taylor[Degree]);
+  HWY_UNROLL(6)
+  for (int n = Degree - 1; n >= 0; --n)
+    power = hn::MulAdd(power, fraction, hn::Set(floats, taylor[n]));
+  const hn::RebindToUnsigned<float_tag> words;
+  return hn::BitCast(floats, hn::Add(hn::BitCast(words, power), hn::ShiftLeft<23>(hn::BitCast(words, whole))));
 }
 
 }  // namespace dynamo::cpu::HWY_NAMESPACE

@@ -36,7 +36,7 @@ public:
 private:
   /// A closure held in place, where std::function would allocate.
   struct operation {
-    alignas(std::max_align_t) std::array<std::byte, 104> closure;
+    alignas(std::max_align_t) std::array<std::byte, 120> closure;
     void (*run)(const void* closure);
   };
 

@@ -4,13 +4,14 @@
 #include <cmath>
 #include <cstring>
 #include <limits>
+#include <numbers>
 #include <numeric>
 #include <utility>
 #include <vector>
 
 #include "kernels/host/memory.hpp"
 #include "kernels/host/stream.hpp"
-#include "kernels/sampling_rules.hpp"
+#include "kernels/reference/sampler.hpp"
 
 namespace dynamo {
 namespace {
@@ -53,16 +54,30 @@ double dot(std::span<const float> a, std::span<const float> b) {
   return sum;
 }
 
-void normalize_in_place(std::span<float> x, rms_norm norm) {
-  const double root_mean_square = std::sqrt(dot(x, x) / static_cast<double>(x.size()) + norm.epsilon);
+void normalize_in_place(std::span<float> x, normalization norm) {
+  const auto count = static_cast<double>(x.size());
+  const double mean = norm.shift == nullptr ? 0 : std::accumulate(x.begin(), x.end(), 0.0) / count;
+  double squares = 0;
+  for (const float element : x)
+    squares += (element - mean) * (element - mean);
+  const double spread = std::sqrt(squares / count + norm.epsilon);
   for (std::size_t i = 0; i < x.size(); ++i)
-    x[i] = static_cast<float>(x[i] / root_mean_square * plain(*norm.scale)[i]);
+    x[i] = static_cast<float>((x[i] - mean) / spread * plain(*norm.scale)[i] +
+                              (norm.shift == nullptr ? 0 : plain(*norm.shift)[i]));
+}
+
+float finish(nonlinearity kind, double y) {
+  if (kind == nonlinearity::gelu_tanh)
+    y *= (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (y + 0.044715 * y * y * y))) / 2;
+  else if (kind == nonlinearity::gelu_erf)
+    y *= (1 + std::erf(y / std::numbers::sqrt2)) / 2;
+  return static_cast<float>(y);
 }
 
 floats project(const floats& in, const plain_matrix& weights, const device_vector* bias) {
   floats y(weights.rows.size());
   for (std::size_t i = 0; i < y.size(); ++i)
-    y[i] = static_cast<float>(dot(weights.rows[i], in) + (bias == nullptr ? 0 : plain(*bias)[i]));
+    y[i] = finish(weights.spec.finish, dot(weights.rows[i], in) + (bias == nullptr ? 0 : plain(*bias)[i]));
   if (!weights.spec.gated)
     return y;
   floats out(y.size() / 2);
@@ -71,9 +86,10 @@ floats project(const floats& in, const plain_matrix& weights, const device_vecto
   return out;
 }
 
-void rotate(std::span<float> head, int position, const rotary_embedding& rotary) {
+void rotate(std::span<float> head, const step_inputs& step, int row, const rotary_embedding& rotary) {
   const std::size_t pairs = head.size() / 2;
   for (std::size_t i = 0; i < pairs; ++i) {
+    const int position = position_on(rotary.axes == nullptr ? 0 : static_cast<int>(plain(*rotary.axes)[i]), step, row);
     const double angle = static_cast<float>(position) * plain(*rotary.frequencies)[i];  // Rounded as in training.
     const double x = head[i];
     const double y = head[pairs + i];
@@ -127,19 +143,37 @@ private:
   std::span<const block_id> blocks_;
 };
 
-floats attend_row(std::span<const float> queries, const sequence_kv& kv, int position, int window) {
+/// The keys and values of a step of patches, by row.
+class patch_kv {
+public:
+  patch_kv(const activations& qkv, const attention_shape& shape) : rows_{plain(qkv)}, shape_{shape} {}
+
+  const attention_shape& shape() const { return shape_; }
+  std::span<const float> key(int row, int head) const { return load(row, shape_.heads + head); }
+  std::span<const float> value(int row, int head) const { return load(row, 2 * shape_.heads + head); }
+
+private:
+  std::span<const float> load(int row, int head) const {
+    return std::span{rows_[row]}.subspan(head * shape_.head_size, shape_.head_size);
+  }
+
+  const std::vector<floats>& rows_;
+  attention_shape shape_;
+};
+
+template <class Kv>
+floats attend_row(std::span<const float> queries, const Kv& kv, int first, int last) {
   const auto [heads, kv_heads, size] = kv.shape();
-  const int first = window == 0 ? 0 : std::max(0, position + 1 - window);
   floats out;
   for (int head = 0; head < heads; ++head) {
     const int kv_head = head / (heads / kv_heads);
     std::vector<double> scores;
-    for (int seen = first; seen <= position; ++seen)
+    for (int seen = first; seen <= last; ++seen)
       scores.push_back(dot(queries.subspan(head * size, size), kv.key(seen, kv_head)) / std::sqrt(size));
     const double highest = std::ranges::max(scores);
     double total = 0;
     std::vector<double> sums(size);
-    for (int seen = first; seen <= position; ++seen) {
+    for (int seen = first; seen <= last; ++seen) {
       const double weight = std::exp(scores[seen - first] - highest);
       const auto value = kv.value(seen, kv_head);
       total += weight;
@@ -152,77 +186,16 @@ floats attend_row(std::span<const float> queries, const sequence_kv& kv, int pos
   return out;
 }
 
-std::vector<token_id> rank_tokens(const floats& logits) {
-  std::vector<token_id> ranked(logits.size());
-  std::iota(ranked.begin(), ranked.end(), 0);
-  std::ranges::stable_sort(ranked, std::greater{}, [&](token_id token) { return logits[token]; });
-  return ranked;
-}
-
-token_id draw(const floats& logits, const sample_request& request) {
-  auto kept = rank_tokens(logits);
-  if (!(request.temperature > 0))
-    return kept.front();
-  const double highest = logits[kept.front()];
-  const auto weight = [&](token_id token) { return std::exp((logits[token] - highest) / request.temperature); };
-  const auto total_weight = [&] {
-    return std::accumulate(kept.begin(), kept.end(), 0.0, [&](double sum, token_id id) { return sum + weight(id); });
-  };
-
-  std::erase_if(kept, [&](token_id token) { return !(weight(token) > 0); });
-  if (request.top_k > 0 && request.top_k < std::ssize(kept))
-    kept.resize(request.top_k);
-  if (request.top_p < 1) {
-    std::size_t count = 0;
-    for (double lacking = request.top_p * total_weight(); count == 0 || (lacking > 0 && count < kept.size()); ++count)
-      lacking -= weight(kept[count]);
-    kept.resize(count);
-  }
-  std::erase_if(kept, [&](token_id token) { return weight(token) < std::min(request.min_p, 1.0F); });
-
-  std::ranges::sort(kept);
-  double point = sampling::uniform_draw(request.seed, request.position) * total_weight();
-  for (const token_id token : kept) {
-    point -= weight(token);
-    if (point < 0)
-      return token;
-  }
-  return kept.back();
-}
-
-sample_result sample_row(floats logits, const sample_request& request, const step_inputs& step) {
-  std::ranges::transform(logits, logits.begin(), sampling::clean);
-  auto allowed = logits;
-  for (const auto& edit : step.edits.subspan(request.first_edit, request.edit_count))
-    allowed[edit.token] = sampling::edited(allowed[edit.token], edit);
-  for (std::size_t token = 0; request.first_mask_word >= 0 && token < allowed.size(); ++token)
-    if ((step.masks[request.first_mask_word + token / 32] >> token % 32 & 1U) == 0)
-      allowed[token] = sampling::banned;
-
-  const auto ranked = rank_tokens(logits);
-  sample_result result;
-  result.chosen.token = std::ranges::max(allowed) == sampling::banned ? ranked.front() : draw(allowed, request);
-  if (request.top_logprobs < 0)
-    return result;
-
-  const float highest = logits[ranked.front()];
-  double total = 0;
-  for (const double logit : logits)
-    total += std::exp(logit - highest);
-  const auto with_logprob = [&](token_id token) {
-    return token_logprob{token, sampling::logprob(logits[token], highest, std::log(total))};
-  };
-  result.chosen = with_logprob(result.chosen.token);
-  result.alternative_count = std::min({request.top_logprobs, max_top_logprobs, static_cast<int>(ranked.size())});
-  std::transform(ranked.begin(), ranked.begin() + result.alternative_count, result.alternatives.begin(), with_logprob);
-  return result;
-}
-
 class reference_backend final : public backend {
 public:
   std::string description() const override { return "reference"; }
 
   absl::Status reserve(const step_limits& /*limits*/) override { return absl::OkStatus(); }
+
+  absl::Status reserve_patches(const patch_limits& limits) override {
+    patch_shape_ = {limits.heads, limits.heads, limits.head_size};
+    return absl::OkStatus();
+  }
 
   std::string matrix_layout() const override { return "rows"; }
 
@@ -263,21 +236,35 @@ public:
   }
 
   void begin_step(const step_inputs& step) override {
-    stream_.enqueue([this, &step] { step_ = step; });
+    stream_.enqueue([this, &step] {
+      step_ = step;
+      counts_ = row_counts{step};
+    });
   }
 
   void embed(const device_matrix& table, activations& out) override {
     for_rows(row_set::all, [this, &table, &out](int row) { plain(out)[row] = plain(table).rows[step_.tokens[row]]; });
   }
 
-  void normalize(row_set rows, const activations& in, rms_norm norm, activations& out) override {
+  void inject(int level, activations& x) override {
+    stream_.enqueue([this, level, &x] {
+      for (std::size_t index = 0; index < step_.image_rows.size(); ++index) {
+        auto& row = plain(x)[step_.image_rows[index]];
+        const std::size_t first = index * (step_.embeddings.size() / step_.image_rows.size()) + level * row.size();
+        for (std::size_t i = 0; i < row.size(); ++i)
+          row[i] = (level == 0 ? 0 : row[i]) + step_.embeddings[first + i];
+      }
+    });
+  }
+
+  void normalize(row_set rows, const activations& in, normalization norm, activations& out) override {
     for_rows(rows, [&in, norm, &out](int row) {
       plain(out)[row] = plain(in)[row];
       normalize_in_place(plain(out)[row], norm);
     });
   }
 
-  void add_and_normalize(row_set rows, activations& residual, rms_norm norm, activations& x) override {
+  void add_and_normalize(row_set rows, activations& residual, normalization norm, activations& x) override {
     for_rows(rows, [&residual, &x](int row) {
       auto& sum = plain(residual)[row];
       std::ranges::transform(sum, plain(x)[row], sum.begin(), std::plus{});
@@ -299,7 +286,7 @@ public:
       for (int head = 0; head < heads + kv_heads; ++head) {
         if (const auto norm = head < heads ? rotary.query_norm : rotary.key_norm; norm.scale != nullptr)
           normalize_in_place(elements.subspan(head * size, size), norm);
-        rotate(elements.subspan(head * size, size), step_.positions[row], rotary);
+        rotate(elements.subspan(head * size, size), step_, row, rotary);
       }
       kv.store(position, elements.subspan(heads * size));
     });
@@ -310,7 +297,8 @@ public:
     for_rows(rows, [this, rows, &qkv, &pool, layer, window, &out](int index) {
       const int row = rows == row_set::all ? index : step_.samples[index].row;
       const auto [kv, position] = locate(row, pool, layer);
-      plain(out)[index] = attend_row(plain(qkv)[row], kv, position, window);
+      const int first = window == 0 ? 0 : std::max(0, position + 1 - window);
+      plain(out)[index] = attend_row(plain(qkv)[row], kv, first, position);
     });
   }
 
@@ -320,7 +308,53 @@ public:
 
   void sample(const activations& logits, std::span<sample_result> results) override {
     for_rows(row_set::sampled, [this, &logits, results](int row) {
-      results[row] = sample_row(plain(logits)[row], step_.samples[row], step_);
+      results[row] = reference::sample_row(plain(logits)[row], step_.samples[row], step_);
+    });
+  }
+
+  void begin_patches(const patch_inputs& step) override {
+    stream_.enqueue([this, &step] {
+      step_ = {.heights = step.heights, .widths = step.widths};
+      patches_ = step;
+      counts_ = row_counts{step};
+    });
+  }
+
+  void embed_blends(const device_matrix& table, activations& out) override {
+    for_rows(row_set::all, [this, &table, &out](int row) {
+      const auto& [rows, weights] = patches_.blends[row];
+      for (std::size_t i = 0; i < plain(out)[row].size(); ++i) {
+        double sum = 0;
+        for (std::size_t tap = 0; tap < rows.size(); ++tap)
+          sum += static_cast<double>(weights[tap]) * plain(table).rows[rows[tap]][i];
+        plain(out)[row][i] = static_cast<float>(sum);
+      }
+    });
+  }
+
+  void rotate_patches(activations& qkv, const rotary_embedding& rotary) override {
+    for_rows(row_set::all, [this, &qkv, rotary](int row) {
+      const int size = patch_shape_.head_size;
+      for (int head = 0; head < 2 * patch_shape_.heads; ++head)
+        rotate(std::span{plain(qkv)[row]}.subspan(head * size, size), step_, row, rotary);
+    });
+  }
+
+  void attend_in_grids(const activations& qkv, activations& out) override {
+    stream_.enqueue([this, &qkv, &out] {
+      for (int first = 0; const int rows : patches_.grids) {
+        for (int row = first; row < first + rows; ++row)
+          plain(out)[row] = attend_row(plain(qkv)[row], patch_kv{qkv, patch_shape_}, first, first + rows - 1);
+        first += rows;
+      }
+    });
+  }
+
+  void merge_patches(const activations& in, activations& out) override {
+    for_rows(row_set::merged, [this, &in, &out](int row) {
+      auto to = plain(out)[row].begin();
+      for (int patch = 0; patch < patches_.patches_per_token; ++patch)
+        to = std::ranges::copy(plain(in)[row * patches_.patches_per_token + patch], to).out;
     });
   }
 
@@ -345,7 +379,7 @@ private:
   template <class Body>
   void for_rows(row_set rows, const Body& body) {
     stream_.enqueue([this, rows, body] {
-      for (int row = 0; row < count_rows(step_, rows); ++row)
+      for (int row = 0; row < counts_[rows]; ++row)
         body(row);
     });
   }
@@ -356,7 +390,10 @@ private:
     return {{pool, layer, step_.block_tables.subspan(run->first_block)}, run->first_position + row - run->first_row};
   }
 
+  attention_shape patch_shape_;
   step_inputs step_;
+  patch_inputs patches_;
+  row_counts counts_;
   host::stream stream_;
 };
 

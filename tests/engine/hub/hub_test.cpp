@@ -192,6 +192,21 @@ TEST_CASE_FIXTURE(hub_fixture, "config_only takes one file, and the rest can fol
   CHECK(fs::exists(snapshot / "tokenizer.json"));
 }
 
+TEST_CASE_FIXTURE(hub_fixture, "image settings are asked for only if the model has a vision tower") {
+  server.files["preprocessor_config.json"] = "{  }";
+  SUBCASE("a text model") {
+    CHECK(!fs::exists(must(resolve()).folder / "preprocessor_config.json"));
+  }
+  SUBCASE("a vision model") {
+    server.files["config.json"] = R"({"vision_config": {}})";
+    CHECK(fs::remove(must(resolve()).folder / "preprocessor_config.json"));
+    CHECK(content_of(must(resolve()).folder / "preprocessor_config.json") == "{  }");
+  }
+  server.take_requests();
+  CHECK(resolves_to_right_weights());
+  CHECK(server.take_requests().empty());
+}
+
 TEST_CASE_FIXTURE(hub_fixture, "a revision may hold slashes") {
   server.branch = "refs/pr/7";
   CHECK(must(resolve("acme/tiny@refs/pr/7")).revision == server.commit);

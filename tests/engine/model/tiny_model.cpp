@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <nlohmann/json.hpp>
+#include <numeric>
 
 #include "base/json.hpp"
 #include "kernels/dtype.hpp"
@@ -19,7 +20,7 @@ tensor_data make_tensor(const std::string& name, const std::string& type, const 
   for (const unsigned char byte : name)
     state = state * 131 + byte;
 
-  tensor_data tensor{type, shape, std::string(width * shape.front() * (shape.size() == 2 ? shape.back() : 1), '\0')};
+  tensor_data tensor{type, shape, std::string(std::reduce(shape.begin(), shape.end(), width, std::multiplies{}), '\0')};
   for (std::size_t offset = 0; offset < tensor.bytes.size(); offset += width) {
     state = state * 6364136223846793005 + 1442695040888963407;
     const auto value = static_cast<float>(is_norm ? 0.5 + std::ldexp(state >> (65 - bits), -bits)
@@ -30,15 +31,16 @@ tensor_data make_tensor(const std::string& name, const std::string& type, const 
   return tensor;
 }
 
-std::vector<tiny_model> read_models() {
-  const auto document = must(read_json_object(source_path("tests/data/logits/tiny_models.json")));
+std::vector<tiny_model> read_models(const std::string& file) {
+  const auto document = must(read_json_object(source_path("tests/data/logits/" + file)));
   std::vector<tiny_model> models;
   for (const auto& entry : document["models"]) {
+    const auto& input = entry.contains("tokens") ? entry : document;
     auto& model = models.emplace_back(tiny_model{.name = entry["name"],
                                                  .config = entry["config"].dump(),
                                                  .shards = entry["shards"],
-                                                 .prompt = document["tokens"],
-                                                 .positions = document["positions"],
+                                                 .prompt = input["tokens"],
+                                                 .positions = input["positions"],
                                                  .logits = entry["logits"]});
     for (const auto& [name, shape] : entry["shapes"].items())
       model.tensors[name] = make_tensor(name, entry["dtype"], shape);
@@ -54,13 +56,19 @@ std::string safetensors_file(const std::string& header, const std::string& data)
 }
 
 const std::vector<tiny_model>& tiny_model::all() {
-  static const auto models = read_models();
+  static const auto models = read_models("tiny_models.json");
+  return models;
+}
+
+const std::vector<tiny_model>& tiny_model::with_vision() {
+  static const auto models = read_models("tiny_vision_models.json");
   return models;
 }
 
 tiny_model tiny_model::named(const std::string& name) {
-  const auto found = std::ranges::find(all(), name, &tiny_model::name);
-  REQUIRE((found != all().end()));
+  const auto& models = std::ranges::count(all(), name, &tiny_model::name) > 0 ? all() : with_vision();
+  const auto found = std::ranges::find(models, name, &tiny_model::name);
+  REQUIRE((found != models.end()));
   return *found;
 }
 

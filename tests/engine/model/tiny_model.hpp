@@ -19,9 +19,10 @@ struct tensor_data {
 /// The bytes of a safetensors file.
 std::string safetensors_file(const std::string& header, const std::string& data);
 
-/// One of the random models of scripts/expected/logits.py.
+/// One of the random models of scripts/expected/logits.py and vision.py.
 struct tiny_model {
   static const std::vector<tiny_model>& all();
+  static const std::vector<tiny_model>& with_vision();
   static tiny_model named(const std::string& name);
 
   /// Applies a JSON merge patch to the configuration.

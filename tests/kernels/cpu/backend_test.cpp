@@ -63,43 +63,6 @@ step_limits limits_for(attention_shape shape = {1, 1, 2}) {
   return {.tokens = 2048, .sequences = 8, .samples = 8, .context_length = 1024, .vocab_size = 64, .attention = shape};
 }
 
-struct owned_matrix {
-  std::vector<std::byte> packed;
-  std::unique_ptr<device_matrix> matrix;
-
-  const device_matrix& operator*() const { return *matrix; }
-};
-
-/// Packs in two pieces, the later one first.
-owned_matrix make_matrix(backend& device, const matrix_spec& spec, std::span<const std::byte> rows, int split) {
-  owned_matrix made{std::vector<std::byte>(device.packed_bytes(spec))};
-  const std::size_t first_bytes = size_of(spec.type) * split * spec.columns;
-  device.pack(spec, split, rows.subspan(first_bytes), made.packed);
-  device.pack(spec, 0, rows.first(first_bytes), made.packed);
-  made.matrix = must(device.make_matrix(spec, made.packed));
-  return made;
-}
-
-owned_matrix random_matrix(backend& device, dice& random, const matrix_spec& spec) {
-  const auto values = random.values(spec.rows * spec.columns, 2 / std::sqrt(static_cast<float>(spec.columns)));
-  const std::size_t width = size_of(spec.type);
-  std::vector<std::byte> bytes(values.size() * width);
-  for (std::size_t i = 0; i < values.size(); ++i) {
-    const std::uint32_t bits =
-        spec.type == dtype::f16 ? float_to_f16(values[i]) : std::bit_cast<std::uint32_t>(values[i]) >> (32 - 8 * width);
-    std::memcpy(&bytes[i * width], &bits, width);
-  }
-  return make_matrix(device, spec, bytes, random.between(0, spec.rows));
-}
-
-dtype random_dtype(dice& random) {
-  return random.one_of({dtype::f32, dtype::f16, dtype::bf16});
-}
-
-void append(floats& all, const floats& more) {
-  all.insert(all.end(), more.begin(), more.end());
-}
-
 /// Sequences of random queries, keys and values, in shuffled blocks of a pool that is otherwise full of NaN.
 class attention_rig {
 public:

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstring>
 #include <memory>
 #include <random>
 #include <vector>
@@ -56,6 +57,43 @@ inline floats get(backend& device, const activations& rows, int count) {
   device.read(rows, values);
   finish(device);
   return values;
+}
+
+struct owned_matrix {
+  std::vector<std::byte> packed;
+  std::unique_ptr<device_matrix> matrix;
+
+  const device_matrix& operator*() const { return *matrix; }
+};
+
+/// Packs in two pieces, the later one first.
+inline owned_matrix make_matrix(backend& device, const matrix_spec& spec, std::span<const std::byte> rows, int split) {
+  owned_matrix made{std::vector<std::byte>(device.packed_bytes(spec))};
+  const std::size_t first_bytes = size_of(spec.type) * split * spec.columns;
+  device.pack(spec, split, rows.subspan(first_bytes), made.packed);
+  device.pack(spec, 0, rows.first(first_bytes), made.packed);
+  made.matrix = must(device.make_matrix(spec, made.packed));
+  return made;
+}
+
+inline owned_matrix random_matrix(backend& device, dice& random, const matrix_spec& spec) {
+  const auto values = random.values(spec.rows * spec.columns, 2 / std::sqrt(static_cast<float>(spec.columns)));
+  const std::size_t width = size_of(spec.type);
+  std::vector<std::byte> bytes(values.size() * width);
+  for (std::size_t i = 0; i < values.size(); ++i) {
+    const std::uint32_t bits =
+        spec.type == dtype::f16 ? float_to_f16(values[i]) : std::bit_cast<std::uint32_t>(values[i]) >> (32 - 8 * width);
+    std::memcpy(&bytes[i * width], &bits, width);
+  }
+  return make_matrix(device, spec, bytes, random.between(0, spec.rows));
+}
+
+inline dtype random_dtype(dice& random) {
+  return random.one_of({dtype::f32, dtype::f16, dtype::bf16});
+}
+
+inline void append(floats& all, const floats& more) {
+  all.insert(all.end(), more.begin(), more.end());
 }
 
 /// The reference back end, and then the CPU's for each instruction set.

@@ -1,0 +1,12 @@
+#pragma once
+
+#include <vector>
+
+#include "engine/model/packed_model.hpp"
+
+namespace dynamo {
+
+/// Appends the weights of a tower and its connector, whose outputs are `text_size` wide.
+void list_vision_weights(const vision_config& config, int text_size, std::vector<weight_entry>& all);
+
+}  // namespace dynamo
