@@ -9,9 +9,9 @@
 namespace dynamo::bench {
 
 std::vector<token_id> prompt_of(const sim::trace& trace, std::size_t index) {
-  std::vector<token_id> tokens(trace.requests[index].input_tokens);
-  sim::make_prompt(trace, index, 0, tokens.data());
-  return tokens;
+  pb::Sequence sequence;
+  sim::make_prompt(trace, index, 0, sequence);
+  return {sequence.prompt().begin(), sequence.prompt().end()};
 }
 
 std::vector<block_hash> chain_of(block_hash parent, std::span<const token_id> tokens) {

@@ -25,6 +25,13 @@ std::vector<image_run> find_image_runs(const pb::Sequence& sequence) {
   return runs;
 }
 
+int count_image_tokens(const pb::Sequence& sequence) {
+  int tokens = 0;
+  for (const auto& image : sequence.images())
+    tokens += static_cast<int>(image.tokens());
+  return tokens;
+}
+
 absl::Status check_images(const pb::Sequence& sequence) {
   if (sequence.images().empty())
     return absl::OkStatus();

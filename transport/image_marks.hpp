@@ -23,6 +23,8 @@ struct image_run {
 /// Ascending. If the prompt and the images do not agree, as far as both go.
 std::vector<image_run> find_image_runs(const pb::Sequence& sequence);
 
+int count_image_tokens(const pb::Sequence& sequence);
+
 /// Refuses a sequence whose prompt does not have one token for each embedding of its images.
 absl::Status check_images(const pb::Sequence& sequence);
 

@@ -4,16 +4,16 @@
 
 namespace dynamo {
 
-absl::StatusOr<std::unique_ptr<vision_tower>> vision_tower::make(std::unique_ptr<vision_executor> device,
+absl::StatusOr<std::unique_ptr<hosted_tower>> hosted_tower::make(std::unique_ptr<vision_executor> device,
                                                                  const pb::WorkerSettings& settings,
                                                                  bool holds_values) {
   DYNAMO_ASSIGN_OR_RETURN(auto queue,
                           encode_queue::make(device->info(), settings.embedding_cache_bytes(), holds_values));
-  return std::make_unique<vision_tower>(vision_tower{std::move(queue), std::move(device)});
+  return std::make_unique<hosted_tower>(hosted_tower{std::move(queue), std::move(device)});
 }
 
 encode_service::encode_service(node_context& context, const pb::WorkerSettings& settings,
-                               std::unique_ptr<vision_tower> tower, poster post)
+                               std::unique_ptr<hosted_tower> tower, poster post)
     : context_{context},
       post_{std::move(post)},
       watchdog_{context, std::chrono::milliseconds{settings.step_timeout_ms()}, "step_timeout"},

@@ -10,8 +10,8 @@
 namespace dynamo {
 
 /// A vision tower with its queue and cache.
-struct vision_tower {
-  static absl::StatusOr<std::unique_ptr<vision_tower>> make(std::unique_ptr<vision_executor> device,
+struct hosted_tower {
+  static absl::StatusOr<std::unique_ptr<hosted_tower>> make(std::unique_ptr<vision_executor> device,
                                                             const pb::WorkerSettings& settings, bool holds_values);
 
   encode_queue queue;
@@ -25,7 +25,7 @@ public:
   /// From any thread, runs a task on the actor, which then looks at the queue's news.
   using poster = std::function<void(std::function<void()>)>;
 
-  encode_service(node_context& context, const pb::WorkerSettings& settings, std::unique_ptr<vision_tower> tower,
+  encode_service(node_context& context, const pb::WorkerSettings& settings, std::unique_ptr<hosted_tower> tower,
                  poster post);
 
   const vision_info& info() const { return tower_->device->info(); }
@@ -46,7 +46,7 @@ private:
   poster post_;
   watchdog watchdog_;
   bool running_ = false;
-  std::unique_ptr<vision_tower> tower_;  // Last, since its thread uses the rest.
+  std::unique_ptr<hosted_tower> tower_;  // Last, since its thread uses the rest.
 };
 
 }  // namespace dynamo

@@ -19,12 +19,22 @@ namespace {
 /// Well within the shortest `kv_lease`.
 constexpr std::chrono::milliseconds tick_period{100};
 
+pb::StepCosts costs_of(const pb::EncoderLoad& load) {
+  pb::StepCosts costs;
+  if (load.encoded_tokens() > 0) {
+    costs.set_prompt_token(load.encode_seconds() / static_cast<double>(load.encoded_tokens()));
+    costs.set_has_steps(true);
+    costs.set_has_prompts(true);
+  }
+  return costs;
+}
+
 /// Each want is leased: if its worker falls silent it is dropped, and the worker learns that what it read does not
 /// count.
 class encoder_node final : public node<pb::ToWorker> {
 public:
   encoder_node(std::shared_ptr<node_context> context, const pb::WorkerSettings& settings,
-               std::unique_ptr<vision_tower> tower, std::unique_ptr<bulk_transport> transport)
+               std::unique_ptr<hosted_tower> tower, std::unique_ptr<bulk_transport> transport)
       : context_{std::move(context)},
         lease_{settings.kv_lease_ms()},
         life_{*context_},
@@ -172,18 +182,19 @@ private:
 
   void report() {
     const auto tokens = service_.queue().queued_tokens();
+    service_.queue().describe(*load_.mutable_encoder());
     auto arrivals = std::exchange(arrivals_, {});
     for (const auto role : {pb::ROUTER, pb::PLANNER}) {
       for (const auto* listener : context_->members().with_role(role)) {
         const auto id = listener->id();
         if (std::exchange(told_tokens_[id], tokens) == tokens && !arrivals.contains(id))
           continue;
-        arrivals[id].set_image_tokens(tokens);
+        arrivals[id].mutable_backlog()->set_prompt_tokens(tokens);
+        *arrivals[id].mutable_costs() = costs_of(load_.encoder());
         tell<pb::ToRouter>(*context_, id, [&](auto& message) { message.mutable_status()->Swap(&arrivals[id]); });
       }
     }
     load_.set_active_requests(leases_.size());
-    service_.queue().describe(*load_.mutable_encoder());
     gateways_.send(load_);
   }
 
@@ -225,7 +236,7 @@ private:
 absl::StatusOr<std::shared_ptr<node<pb::ToWorker>>> make_encoder(std::shared_ptr<node_context> context,
                                                                  const pb::WorkerSettings& settings,
                                                                  encoder_hardware hardware, pb::Replica& record) {
-  DYNAMO_ASSIGN_OR_RETURN(auto tower, vision_tower::make(std::move(hardware.device), settings, hardware.holds_values));
+  DYNAMO_ASSIGN_OR_RETURN(auto tower, hosted_tower::make(std::move(hardware.device), settings, hardware.holds_values));
   DYNAMO_ASSIGN_OR_RETURN(auto transport, hardware.make_transport(tower->queue.cache().memory()));
   auto made = std::make_shared<encoder_node>(std::move(context), settings, std::move(tower), std::move(transport));
   made->describe(record);

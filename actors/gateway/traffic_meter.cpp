@@ -3,8 +3,10 @@
 #include <algorithm>
 #include <utility>
 
+#include "actors/image_traffic.hpp"
 #include "engine/timing/slo.hpp"
 #include "engine/timing/work.hpp"
+#include "transport/image_marks.hpp"
 #include "transport/proto/planner.pb.h"
 
 namespace dynamo {
@@ -37,6 +39,29 @@ void add_output(pb::TrafficCounts& counts, const pb::Sequence& sequence) {
   counts.set_output_context(counts.output_context() + tokens * (sequence.prompt_size() + tokens / 2));
 }
 
+/// Calls `count` for the sequence's model with its prompt's tokens, and again for its images if it has any.
+template <class Count>
+void for_each_kind(pb::Traffic& traffic, const pb::Sequence& sequence, Count count) {
+  count(model_in(traffic, sequence.model()), sequence.prompt_size());
+  if (!sequence.images().empty())
+    count(model_in(traffic, image_traffic_key(sequence.model())), count_image_tokens(sequence));
+}
+
+/// The pool has done `share` of the work for a first token that took so long.
+void add_first_token(pb::PoolTraffic& pool, double share, std::uint32_t tokens, double seconds, const pb::Slo& slo) {
+  auto& counts = *pool.mutable_counts();
+  counts.set_prompts(counts.prompts() + share);
+  counts.set_ttft_seconds(counts.ttft_seconds() + share * seconds);
+  if (seconds * 1000 <= static_cast<double>(slo.ttft_ms()))
+    return;
+  counts.set_slow_starts(counts.slow_starts() + share);
+  if (pool.slow_starts_size() < slow_starts_sampled) {
+    auto& sample = *pool.add_slow_starts();
+    sample.set_prompt_tokens(tokens);
+    sample.set_seconds(static_cast<float>(seconds));
+  }
+}
+
 }  // namespace
 
 traffic_meter::traffic_meter(node_context& context, std::function<void(const visitor&)> for_each)
@@ -56,9 +81,11 @@ void traffic_meter::on_topology() {
 traffic_meter::timing traffic_meter::on_arrival(const pb::Sequence& sequence) {
   if (!is_on_ || sequence.hints().idle())
     return {};
-  auto& counts = *model_in(*totals_, sequence.model()).mutable_counts();
-  counts.set_requests(counts.requests() + 1);
-  counts.set_prompt_tokens(counts.prompt_tokens() + sequence.prompt_size());
+  for_each_kind(*totals_, sequence, [](pb::ModelTraffic& model, int tokens) {
+    auto& counts = *model.mutable_counts();
+    counts.set_requests(counts.requests() + 1);
+    counts.set_prompt_tokens(counts.prompt_tokens() + tokens);
+  });
   return {.arrived = context_.now(), .is_counted = true};
 }
 
@@ -66,6 +93,9 @@ void traffic_meter::on_start(const pb::Sequence& sequence, timing& times, const 
   if (!times.is_counted || times.first_token != time_point{})
     return;
   times.first_token = context_.now();
+  const double seconds = to_seconds(times.first_token - times.arrived);
+  if (!sequence.images().empty())
+    count_encoding(sequence, prefill.encoding(), seconds);
   auto& model = model_in(*totals_, sequence.model());
   if (const auto* worker = context_.members().find(prefill.decode_worker())) {
     auto& counts = *pool_in(model, worker->node()).mutable_counts();
@@ -78,19 +108,24 @@ void traffic_meter::on_start(const pb::Sequence& sequence, timing& times, const 
   auto& counts = *pool.mutable_counts();
   step_work computed;
   computed.add_prompt(std::min(prefill.cached_tokens(), prefill.prompt_tokens()), prefill.prompt_tokens());
-  const double seconds = to_seconds(times.first_token - times.arrived);
-  counts.set_prompts(counts.prompts() + 1);
   counts.set_answered_tokens(counts.answered_tokens() + sequence.prompt_size());
   counts.set_computed_tokens(counts.computed_tokens() + computed.prompt_tokens);
   counts.set_computed_context(counts.computed_context() + computed.prompt_context);
-  counts.set_ttft_seconds(counts.ttft_seconds() + seconds);
-  if (seconds * 1000 <= static_cast<double>(totals_->slo().ttft_ms()))
-    return;
-  counts.set_slow_starts(counts.slow_starts() + 1);
-  if (pool.slow_starts_size() < slow_starts_sampled) {
-    auto& sample = *pool.add_slow_starts();
-    sample.set_prompt_tokens(prefill.prompt_tokens());
-    sample.set_seconds(static_cast<float>(seconds));
+  add_first_token(pool, 1, prefill.prompt_tokens(), seconds, totals_->slo());
+}
+
+void traffic_meter::count_encoding(const pb::Sequence& sequence, const pb::Encoding& encoding, double seconds) {
+  auto& images = model_in(*totals_, image_traffic_key(sequence.model()));
+  const int tokens = count_image_tokens(sequence);
+  images.mutable_counts()->set_answered_tokens(images.counts().answered_tokens() + tokens);
+  for (const auto id : encoding.encoders()) {
+    const auto* encoder = context_.members().find(id);
+    if (encoder == nullptr)
+      continue;
+    const double share = 1.0 / encoding.encoders_size();
+    auto& pool = pool_in(images, encoder->node());
+    pool.mutable_counts()->set_computed_tokens(pool.counts().computed_tokens() + share * encoding.encoded_tokens());
+    add_first_token(pool, share, tokens, seconds, totals_->slo());
   }
 }
 
@@ -98,11 +133,13 @@ void traffic_meter::on_end(const pb::Sequence& sequence, const timing& times, re
   const int tokens = sequence.output_size();
   if (!times.is_counted || tokens == 0)
     return;
+  for_each_kind(*totals_, sequence, [&](pb::ModelTraffic& kind, int /*prompt_tokens*/) {
+    auto& all = *kind.mutable_counts();
+    all.set_ended(all.ended() + 1);
+    all.set_ended_tokens(all.ended_tokens() + tokens);
+  });
   auto& model = model_in(*totals_, sequence.model());
-  auto& all = *model.mutable_counts();
-  add_output(all, sequence);
-  all.set_ended(all.ended() + 1);
-  all.set_ended_tokens(all.ended_tokens() + tokens);
+  add_output(*model.mutable_counts(), sequence);
   const auto* record = context_.members().find(worker);
   if (record == nullptr || tokens < 2 || times.first_token == time_point{})
     return;
@@ -133,14 +170,15 @@ void traffic_meter::report() {
   for_each_([&](const pb::Sequence& sequence, const timing& times) {
     if (sequence.hints().idle())
       return;
-    auto& model = model_in(traffic, sequence.model());
-    model.set_in_flight(model.in_flight() + 1);
-    if (sequence.output_size() == 0) {
-      model.set_waiting(model.waiting() + 1);
-      model.set_waiting_tokens(model.waiting_tokens() + sequence.prompt_size());
-    } else if (times.is_counted) {
-      add_output(*model.mutable_counts(), sequence);
-    }
+    for_each_kind(traffic, sequence, [&](pb::ModelTraffic& model, int tokens) {
+      model.set_in_flight(model.in_flight() + 1);
+      if (sequence.output_size() == 0) {
+        model.set_waiting(model.waiting() + 1);
+        model.set_waiting_tokens(model.waiting_tokens() + tokens);
+      }
+    });
+    if (times.is_counted)
+      add_output(*model_in(traffic, sequence.model()).mutable_counts(), sequence);
   });
   const auto encoded = traffic.SerializeAsString();
   for (const auto* planner : context_.members().with_role(pb::PLANNER))

@@ -40,6 +40,7 @@ public:
   void on_held(const pb::Sequence& sequence);
 
 private:
+  void count_encoding(const pb::Sequence& sequence, const pb::Encoding& encoding, double seconds);
   void tick();
   void report();
 

@@ -64,8 +64,7 @@ private:
     if (!pool.costs() || model_.ended() < 0.5)
       return std::nullopt;
     const auto& costs = *pool.costs();
-    const bool encodes = pool.spec().kind == pool_kind::encode;
-    const double seen_isl = (encodes ? model_.media_tokens() : model_.prompt_tokens()) / model_.requests();
+    const double seen_isl = model_.prompt_tokens() / model_.requests();
     const double seen_osl = model_.ended_tokens() / model_.ended();
     const double rate = rate_.after(model_.requests() / seconds_);
     const double isl = isl_.after(seen_isl);
@@ -76,7 +75,7 @@ private:
       prompt.add_prompt(0, tokens);
       return costs.of_prompts(prompt) + costs.step * std::ceil(tokens / pool.spec().chunk_tokens);
     };
-    double prefill = encodes ? rate * ttft_of(isl) : 0;
+    double prefill = 0;
     double prefill_correction = 1;
     if (own_.prompts() > 0) {
       prefill_correction = own_.ttft_seconds() / own_.prompts() / ttft_of(seen_isl);

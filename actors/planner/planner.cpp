@@ -22,6 +22,20 @@ std::uint32_t whole(double replicas) {
   return static_cast<std::uint32_t>(std::ceil(std::min(replicas, most)));
 }
 
+/// While every encoder is busy, more workers would do nothing for the requests with images that wait or come late.
+void excuse_workers(model_rates& all, const model_rates& with_images) {
+  if (with_images.waiting == 0)
+    return;
+  const double others = std::max(all.waiting - with_images.waiting, 0.0);
+  all.waiting_tokens *= others / std::max(all.waiting, 1.0);
+  all.waiting = others;
+  double late = 0;
+  for (const auto& [node, pool] : with_images.pools)
+    late += pool.counts.slow_starts();
+  for (auto& [node, pool] : all.pools)
+    pool.counts.set_slow_starts(std::max(pool.counts.slow_starts() - late, 0.0));
+}
+
 }  // namespace
 
 planner::planner(const std::vector<pool_spec>& pools, pb::PlannerSettings settings, fleet& replicas,
@@ -54,7 +68,7 @@ void planner::on_traffic(replica_id gateway, pb::Traffic report, time_point now)
   bool wakes = false;
   for (const auto& model : report.models()) {
     for (auto& each : pools_) {
-      if (model.in_flight() == 0 || model.model() != each.watch.spec().model)
+      if (model.in_flight() == 0 || model.model() != each.watch.spec().traffic())
         continue;
       each.has_requests = true;
       each.idle_since.reset();
@@ -72,10 +86,14 @@ void planner::observe(time_point now) {
   hears_all_ = sample && sample->is_complete;
   if (!std::exchange(has_warned_, !hears_all_) && !hears_all_)
     log_event(spdlog::level::warn, "a gateway's traffic is unknown, so the planner shrinks no pool", {});
+  for (const auto& each : pools_)
+    if (const auto& spec = each.watch.spec();
+        sample && spec.kind == pool_kind::encode && each.watch.share_with_prompts() >= 1)
+      excuse_workers(sample->models[spec.model], sample->models[spec.traffic()]);
   for (auto& each : pools_) {
     each.watch.settle();
     if (sample) {
-      const auto& traffic = sample->models[each.watch.spec().model];
+      const auto& traffic = sample->models[each.watch.spec().traffic()];
       each.policy->observe(traffic, each.watch, sample->slo);
       each.has_requests = traffic.in_flight > 0 || traffic.counts.requests() > 0;
     }

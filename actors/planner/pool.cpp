@@ -5,6 +5,8 @@
 #include <span>
 #include <utility>
 
+#include "actors/direct_edges.hpp"
+#include "actors/image_traffic.hpp"
 #include "actors/worker_status.hpp"
 #include "engine/scheduler/pacing.hpp"
 
@@ -32,26 +34,36 @@ step_costs typical_of(std::vector<step_costs> fits) {
 }
 
 bool follows_router(const pb::GraphSpec& graph, const std::string& node) {
-  return std::ranges::any_of(graph.edges(), [&](const pb::Edge& edge) {
+  return std::ranges::any_of(direct_edges(graph), [&](const pb::Edge& edge) {
     const auto from = std::ranges::find(graph.nodes(), edge.from(), &pb::NodeSpec::name);
     return edge.to() == node && from != graph.nodes().end() && from->role() == pb::ROUTER;
   });
 }
 
+pool_kind kind_of(pb::Role role) {
+  if (role == pb::ENCODE)
+    return pool_kind::encode;
+  return role == pb::PREFILL ? pool_kind::prefill : pool_kind::decode;
+}
+
 }  // namespace
+
+std::string pool_spec::traffic() const {
+  return kind == pool_kind::encode ? image_traffic_key(model) : model;
+}
 
 std::vector<pool_spec> pools_of(const pb::GraphSpec& graph) {
   std::vector<pool_spec> pools;
   for (const auto& node : graph.nodes()) {
-    if (!is_worker(node.role()))
+    if (!runs_model(node.role()))
       continue;
     const auto& worker = node.worker();
     const auto& parallel = worker.parallel();
     auto& pool = pools.emplace_back(pool_spec{
         .node = node.name(),
         .model = node.model(),
-        .kind = node.role() == pb::PREFILL ? pool_kind::prefill : pool_kind::decode,
-        .takes_prompts = follows_router(graph, node.name()),
+        .kind = kind_of(node.role()),
+        .takes_prompts = node.role() == pb::ENCODE || follows_router(graph, node.name()),
         .gpus = std::max(parallel.tensor(), 1U) * std::max(parallel.pipeline(), 1U) * std::max(parallel.data(), 1U),
         .min_replicas = node.min_replicas(),
         .max_batch = static_cast<double>(worker.max_batch()),

@@ -16,7 +16,7 @@ namespace dynamo {
 
 enum class pool_kind : std::uint8_t { encode, prefill, decode };
 
-/// A worker node, as the graph declares it.
+/// An encode, prefill or decode node, as the graph declares it.
 struct pool_spec {
   std::string node;
   std::string model;
@@ -27,6 +27,9 @@ struct pool_spec {
   std::uint32_t max_replicas = std::numeric_limits<std::uint32_t>::max();
   double max_batch = 256;
   double chunk_tokens = 512;  ///< The most prompt tokens in a step.
+
+  /// The key under which gateways report its work.
+  std::string traffic() const;
 };
 
 std::vector<pool_spec> pools_of(const pb::GraphSpec& graph);

@@ -23,7 +23,7 @@ constexpr double nearly_full = 0.85;
 constexpr double overloaded = 1.15;
 constexpr int recovery_seconds = 30;
 
-/// A prefill pool that has been less busy than this for some seconds is not what requests wait for.
+/// An encode or prefill pool that has been less busy than this for some seconds is not what requests wait for.
 constexpr double busy_enough_to_blame = 0.85;
 constexpr double busy_memory_seconds = 3;
 constexpr int blame_seconds = 10;
@@ -46,13 +46,12 @@ public:
 
   void observe(const model_rates& traffic, const pool_watch& pool, const pb::Slo& slo) override {
     slo_ = slo;
-    const bool encodes = pool.spec().kind == pool_kind::encode;
     requests_.add(traffic.counts.requests());
-    tokens_.add(encodes ? traffic.counts.media_tokens() : traffic.counts.prompt_tokens());
+    tokens_.add(traffic.counts.prompt_tokens());
     busy_ += (pool.share_with_prompts() - busy_) / busy_memory_seconds;
-    const bool may_be_cause = pool.spec().kind != pool_kind::prefill || busy_ >= busy_enough_to_blame;
+    const bool may_be_cause = pool.spec().kind == pool_kind::decode || busy_ >= busy_enough_to_blame;
     to_blame_ = may_be_cause ? blame_seconds : std::max(to_blame_ - 1, 0);
-    waiting_ = to_blame_ > 0 ? arrivals{traffic.waiting, encodes ? 0 : traffic.waiting_tokens} : arrivals{};
+    waiting_ = to_blame_ > 0 ? arrivals{traffic.waiting, traffic.waiting_tokens} : arrivals{};
 
     // The mix fades as requests come, so a quiet night leaves it as it was.
     const double fading = std::min(1 / mix_memory_seconds, traffic.counts.requests() / mix_memory_requests);
@@ -118,10 +117,6 @@ private:
 
   step_work work_of(arrivals rate, const pool_spec& pool) const {
     step_work work;
-    if (pool.kind == pool_kind::encode) {
-      work.prompt_tokens = rate.tokens;
-      return work;
-    }
     work.prompt_tokens =
         rate.tokens * ratio(own_.computed_tokens(), model_.answered_tokens(), pool.takes_prompts ? 1 : 0);
     work.prompt_context = work.prompt_tokens * ratio(own_.computed_context(), own_.computed_tokens());

@@ -16,7 +16,6 @@ using field = std::pair<double (sums::*)() const, void (sums::*)(double)>;
 
 constexpr std::array fields{field{&sums::requests, &sums::set_requests},
                             field{&sums::prompt_tokens, &sums::set_prompt_tokens},
-                            field{&sums::media_tokens, &sums::set_media_tokens},
                             field{&sums::output_tokens, &sums::set_output_tokens},
                             field{&sums::output_context, &sums::set_output_context},
                             field{&sums::ended, &sums::set_ended},

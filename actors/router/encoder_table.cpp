@@ -24,7 +24,7 @@ bool encoder_table::on_status(replica_id encoder, const pb::WorkerStatus& status
   const auto found = accounts_.find(encoder);
   if (found == accounts_.end())
     return false;
-  found->second.reported = status.image_tokens();
+  found->second.reported = status.backlog().prompt_tokens();
   for (const auto id : status.arrived())
     found->second.forget(id);
   return true;

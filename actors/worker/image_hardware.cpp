@@ -12,7 +12,7 @@ absl::StatusOr<image_hardware> image_hardware::make(std::unique_ptr<vision_execu
   image_hardware made;
   made.landing.offset = registered_bytes;
   if (device) {
-    DYNAMO_ASSIGN_OR_RETURN(made.tower, vision_tower::make(std::move(device), settings, holds_values));
+    DYNAMO_ASSIGN_OR_RETURN(made.tower, hosted_tower::make(std::move(device), settings, holds_values));
   } else if (holds_values) {
     DYNAMO_ASSIGN_OR_RETURN(made.landing.memory, map_pages(landing_area::slots * landing_area::slot_bytes));
   }

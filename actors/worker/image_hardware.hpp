@@ -10,7 +10,7 @@
 
 namespace dynamo {
 
-struct vision_tower;
+struct hosted_tower;
 
 /// Registered memory that embeddings pass through on their way from an encoder, a piece at a time.
 struct landing_area {
@@ -35,7 +35,7 @@ struct image_hardware {
   image_hardware& operator=(image_hardware&& other) noexcept;
   ~image_hardware();
 
-  std::unique_ptr<vision_tower> tower;
+  std::unique_ptr<hosted_tower> tower;
   landing_area landing;
 };
 

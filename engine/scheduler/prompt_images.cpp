@@ -108,6 +108,8 @@ pb::Encoding prompt_images::record(const pb::Encoding& imported) const {
     result.set_encoded_images(std::ranges::count(images_, origin::encoded, &image::source));
     result.set_cached_images(std::ranges::count(images_, origin::cached, &image::source));
     result.set_skipped_images(std::ranges::count(images_, origin::skipped, &image::source));
+    for (const auto& each : images_)
+      result.set_encoded_tokens(result.encoded_tokens() + (each.source == origin::encoded ? each.tokens : 0));
   }
   result.set_ms(imported.ms() + to_milliseconds(waited_));
   for (const auto encoder : encoders_)

@@ -209,7 +209,7 @@ absl::StatusOr<std::unique_ptr<executor>> make_sim_executor(const worker_timing&
       .vocab_size = vocab_size,
       .default_output = default_output,
       .device = timing.description,
-      .embedding_width = sim_embedding_width,
+      .embedding_width = timing.embedding_width,
       .kv = {.dtype = options.kv_dtype, .arrangement = "sim", .block_size = options.block_size, .blocks = blocks}};
   info.kv.layers.push_back({.heads = 1,
                             .head_size = static_cast<int>(timing.kv_token_bytes),

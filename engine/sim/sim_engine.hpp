@@ -19,9 +19,6 @@ namespace dynamo {
 /// Runs a task after a delay, on whatever clock the caller keeps.
 using sim_timer = std::function<void(time_point::duration, std::function<void()>)>;
 
-/// Every simulated model takes images.
-inline constexpr int sim_embedding_width = 2048;
-
 std::string sim_fingerprint(const worker_timing& timing);
 
 /// A token follows from the one before it, its position, the seed and the prompt's images, so a resumed sequence goes

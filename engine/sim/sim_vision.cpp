@@ -5,7 +5,6 @@
 namespace dynamo {
 namespace {
 
-constexpr double default_encode_rate = 10000;
 constexpr int batch_tokens = 1024;
 
 class sim_vision final : public vision_executor {
@@ -34,13 +33,12 @@ private:
 
 }  // namespace
 
-std::unique_ptr<vision_executor> make_sim_vision(const pb::SimSettings& settings, const worker_timing& timing,
-                                                 sim_timer timer) {
-  const double rate = settings.encode_rate() > 0 ? settings.encode_rate() : default_encode_rate;
+std::unique_ptr<vision_executor> make_sim_vision(const worker_timing& timing, sim_timer timer) {
+  const double rate = 1 / timing.image_token_seconds;
   return std::make_unique<sim_vision>(vision_info{.weights_fingerprint = sim_fingerprint(timing),
                                                   .context_length = timing.context_length,
-                                                  .embedding_width = sim_embedding_width,
-                                                  .device = fmt::format("sim, {} image tokens a second", rate),
+                                                  .embedding_width = timing.embedding_width,
+                                                  .device = fmt::format("sim, {:.0f} image tokens a second", rate),
                                                   .batch_tokens = batch_tokens},
                                       rate, std::move(timer));
 }

@@ -7,8 +7,7 @@
 
 namespace dynamo {
 
-/// Takes an image's tokens over the rate, in seconds. It reads no file, and its embeddings have no values.
-std::unique_ptr<vision_executor> make_sim_vision(const pb::SimSettings& settings, const worker_timing& timing,
-                                                 sim_timer timer);
+/// Only takes time. It reads no file, and its embeddings have no values.
+std::unique_ptr<vision_executor> make_sim_vision(const worker_timing& timing, sim_timer timer);
 
 }  // namespace dynamo

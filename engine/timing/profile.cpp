@@ -30,6 +30,7 @@ auto fields_of(timing_profile& profile) {
                                        {"stream_context", &profile.costs.stream_context, false},
                                        {"prompt_token", &profile.costs.prompt_token, true},
                                        {"prompt_context", &profile.costs.prompt_context, false},
+                                       {"image_token", &profile.image_token_seconds, false},
                                        {"request", &profile.request_seconds, false},
                                        {"start", &profile.start_seconds, false},
                                        {"transfer_rate", &profile.transfer_rate, false, 1024, 1e15},

@@ -24,6 +24,9 @@ constexpr double weight_bytes_a_second = 1e9;  // Into each GPU.
 constexpr double gpu_request_seconds = 0.014;  // As in the profile of an H200 behind Dynamo.
 constexpr double cpu_start_seconds = 1;
 
+constexpr double tower_share_of_peak = 0.6;
+constexpr double usual_image_patches = 4096;  // Of a tower that takes an image whole.
+
 /// Disks and object stores are taken to be fixed fractions of the network.
 void set_rates(worker_timing& timing, double peer, double host, double network) {
   timing.peer_rate = peer;
@@ -146,6 +149,39 @@ absl::StatusOr<worker_timing> timing_of_engine(const pb::WorkerSettings& setting
   return timing;
 }
 
+/// It holds only the tower, so the rest of the model need not fit its GPU.
+absl::StatusOr<worker_timing> timing_of_encoder(pb::WorkerSettings settings, const std::filesystem::path& folder) {
+  const auto gpu = find_hardware(settings.sim().gpu());
+  settings.mutable_sim()->clear_gpu();
+  DYNAMO_ASSIGN_OR_RETURN(auto timing, timing_of_engine(settings, folder));
+  if (gpu.ok()) {
+    timing.start_seconds = gpu_start_seconds;
+    timing.peer_rate = gpu->network_bandwidth;
+  }
+  return timing;
+}
+
+double image_token_flops(const vision_config& tower) {
+  const double width = tower.hidden_size;
+  const double seen = tower.is_tiled() ? tower.position_side * tower.position_side : usual_image_patches;
+  const double for_patch = 2 * width * (4 * width + 2.0 * tower.intermediate_size) + 4 * width * seen;
+  return for_patch * tower.layers * tower.patches_per_token();
+}
+
+void apply_tower(const pb::WorkerSettings& settings, std::filesystem::path folder, worker_timing& timing) {
+  if (const std::filesystem::path named = settings.sim().model(); !named.empty())
+    folder = named.filename() == "config.json" ? named.parent_path() : named;
+  if (folder.empty())
+    return;
+  const auto config = load_model_config(folder);
+  if (!config.ok())
+    return;
+  timing.embedding_width = config->vision ? config->embedding_width() : timing.embedding_width;
+  const auto device = find_hardware(settings.engine() == pb::NATIVE ? "cpu" : settings.sim().gpu());
+  if (const auto& tower = config->vision; tower && device.ok())
+    timing.image_token_seconds = image_token_flops(*tower) / (tower_share_of_peak * device->bf16_flops);
+}
+
 void apply_profile(const timing_profile& profile, worker_timing& timing) {
   timing.description = profile.description.empty() ? "a profile" : "the profile of " + profile.description;
   timing.is_of_a_device = true;
@@ -154,6 +190,8 @@ void apply_profile(const timing_profile& profile, worker_timing& timing) {
   timing.request_seconds = profile.request_seconds;
   if (profile.start_seconds > 0)
     timing.start_seconds = profile.start_seconds;
+  if (profile.image_token_seconds > 0)
+    timing.image_token_seconds = profile.image_token_seconds;
   if (profile.transfer_rate > 0)
     timing.peer_rate = profile.transfer_rate;
 }
@@ -163,6 +201,8 @@ void apply_sim_keys(const pb::SimSettings& keys, worker_timing& timing) {
     timing.kv_bytes = keys.kv_tokens() * timing.kv_token_bytes;
   if (keys.transfer_rate() > 0)
     timing.peer_rate = static_cast<double>(keys.transfer_rate());
+  if (keys.encode_rate() > 0)
+    timing.image_token_seconds = 1.0 / keys.encode_rate();
   if (keys.has_start_ms())
     timing.start_seconds = static_cast<double>(keys.start_ms()) / 1000;
 }
@@ -190,16 +230,24 @@ worker_timing timing_of(const roofline& model) {
   return timing;
 }
 
-absl::StatusOr<worker_timing> timing_of(const pb::WorkerSettings& settings, const std::filesystem::path& model_folder) {
-  DYNAMO_ASSIGN_OR_RETURN(auto timing, timing_of_engine(settings, model_folder));
+absl::StatusOr<worker_timing> timing_of(const pb::WorkerSettings& settings, const std::filesystem::path& model_folder,
+                                        pb::Role role) {
+  const bool is_encoder = role == pb::ENCODE;
+  DYNAMO_ASSIGN_OR_RETURN(
+      auto timing, is_encoder ? timing_of_encoder(settings, model_folder) : timing_of_engine(settings, model_folder));
+  apply_tower(settings, model_folder, timing);
   if (!settings.profile().empty()) {
     DYNAMO_ASSIGN_OR_RETURN(const auto profile, parse_profile(settings.profile()));
+    if (is_encoder && profile.image_token_seconds == 0)
+      return invalid("the profile has no image_token; measure it on a model that takes images");
     apply_profile(profile, timing);
   }
   if (settings.kv_cache_bytes() > 0)
     timing.kv_bytes = settings.kv_cache_bytes();
   if (settings.engine() == pb::SIM)
     apply_sim_keys(settings.sim(), timing);
+  if (is_encoder)
+    timing.description = fmt::format("{:.0f} image tokens a second", 1 / timing.image_token_seconds);
   return timing;
 }
 

@@ -24,6 +24,9 @@ struct worker_timing {
   double request_seconds = 0;  ///< What serving adds to a first token outside the steps. The device is free meanwhile.
   double start_seconds = 0;    ///< From launch to ready.
 
+  double image_token_seconds = 1e-4;  ///< In the vision tower. These two defaults are for a model that has none.
+  int embedding_width = 2048;
+
   int context_length = 0;
   int vocab_size = 0;                ///< 0 if the worker has no model.
   std::uint64_t kv_token_bytes = 0;  ///< These two are over all of its devices.
@@ -42,7 +45,9 @@ struct worker_timing {
   }
 };
 
-/// For a worker of any engine. `model_folder` holds its model's config.json, or is empty if it has no model.
-absl::StatusOr<worker_timing> timing_of(const pb::WorkerSettings& settings, const std::filesystem::path& model_folder);
+/// For a worker of any engine. `model_folder` holds its model's config.json, or is empty if it has no model. An encoder
+/// has no steps and no KV.
+absl::StatusOr<worker_timing> timing_of(const pb::WorkerSettings& settings, const std::filesystem::path& model_folder,
+                                        pb::Role role = pb::DECODE);
 
 }  // namespace dynamo

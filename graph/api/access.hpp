@@ -9,6 +9,9 @@ namespace dynamo {
 
 class dispatcher;
 class frontend;
+namespace media {
+class image_processor;
+}
 
 /// The library's way into the public classes.
 struct api_access {
@@ -22,7 +25,8 @@ struct api_access {
   /// The first gateway, below its tokenizer.
   struct token_side {
     std::shared_ptr<dispatcher> graph;
-    int context_tokens = 0;  ///< Of the first model.
+    int context_tokens = 0;                                ///< Of the first model.
+    std::shared_ptr<const media::image_processor> images;  ///< Null if it takes only text.
   };
   static absl::StatusOr<token_side> token_side_of(const server& running);
 

@@ -284,7 +284,7 @@ absl::Status api_access::can_chat(const server& running) {
 absl::StatusOr<api_access::token_side> api_access::token_side_of(const server& running) {
   const auto& gateway = running.state_->first_gateway();
   DYNAMO_ASSIGN_OR_RETURN(const auto text_side, gateway.text_side(""));
-  return token_side{gateway.node(), static_cast<int>(text_side->context_tokens())};
+  return token_side{gateway.node(), static_cast<int>(text_side->context_tokens()), text_side->image_processor()};
 }
 
 void init(int argc, char** argv) {

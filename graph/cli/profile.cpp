@@ -76,6 +76,8 @@ std::string profile_as_text(const profiled_worker& worker, const fit_review& fit
     text += fmt::format("{:<44}{:>9.2f} ms{:>9.2f} ms{:>+7.0f}%\n", what, point.measured * 1000, point.fitted * 1000,
                         point.error() * 100);
   }
+  if (const double seconds = worker.profile.image_token_seconds; seconds > 0)
+    text += fmt::format("{:<44}{:>9.2f} ms\n", "Vision tower, for each token", seconds * 1000);
   return text + fmt::format(
                     "\nThe fit's error on these points is {0:.1f}% at the median and {1:.1f}% at worst. A replica "
                     "starts in {2:.2f} s.\nWrote {3}. To simulate with it, give the node 'profile: {3}', or add --set "

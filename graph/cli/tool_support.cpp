@@ -18,6 +18,7 @@
 #include "graph/file/values.hpp"
 #include "graph/sim/synthetic.hpp"
 #include "graph/sim/trace_file.hpp"
+#include "graph/sim/trace_images.hpp"
 
 namespace dynamo::cli {
 namespace {
@@ -26,8 +27,9 @@ namespace fs = std::filesystem;
 using namespace std::chrono_literals;
 using graph_file::quote;
 
-constexpr std::array synthetic_flags{"--requests", "--isl",      "--osl",   "--spread",  "--burstiness",
-                                     "--prefix",   "--prefixes", "--turns", "--turn-gap"};
+constexpr std::array synthetic_flags{"--requests",   "--isl",    "--osl",          "--spread",
+                                     "--burstiness", "--prefix", "--prefixes",     "--turns",
+                                     "--turn-gap",   "--images", "--image-tokens", "--image-pool"};
 
 absl::StatusOr<sim::trace> make_load(flag_reader& flags, sim::synthetic_load load) {
   if (!flags.has("--rate") && std::ranges::none_of(synthetic_flags, [&](const auto* flag) { return flags.has(flag); }))
@@ -41,6 +43,11 @@ absl::StatusOr<sim::trace> make_load(flag_reader& flags, sim::synthetic_load loa
   flags.count("--prefixes", 1, sim::max_trace_requests, load.prefixes);
   flags.count("--turns", 1, 10'000, load.turns);
   flags.seconds("--turn-gap", "0s", "24h", load.turn_seconds);
+  if ((flags.has("--image-tokens") || flags.has("--image-pool")) && !flags.has("--images"))
+    return invalid("--image-tokens and --image-pool need --images N");
+  flags.count("--images", 0, sim::max_request_images, load.images);
+  flags.count("--image-tokens", 1, 65'536, load.image_tokens);
+  flags.count("--image-pool", 1, sim::max_trace_requests, load.image_pool);
   DYNAMO_RETURN_IF_ERROR(flags.status());
   return sim::synthesize(load);
 }
@@ -133,6 +140,9 @@ std::vector<tool::flag> load_flags() {
           {"--prefixes", "N", "Synthetic: how many such prefixes there are (default 1)"},
           {"--turns", "N", "Synthetic: requests in each conversation (default 1)"},
           {"--turn-gap", "TIME", "Synthetic: mean time between turns (default 30s)"},
+          {"--images", "N", "Synthetic: images that each turn adds to its text (default 0)"},
+          {"--image-tokens", "N", "Synthetic: the tokens of each (default 1024)"},
+          {"--image-pool", "N", "Synthetic: draw them from N images (default: each is new)"},
           {"--day", "SWING", "Repeat the load for a day whose peak rate is SWING times its trough"},
           {"--day-length", "TIME", "How long that day is (default 24h)"},
           {"--seed", "N", "For all that is random (default 1)"}};

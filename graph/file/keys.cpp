@@ -222,7 +222,7 @@ const std::vector<key_row>& key_table() {
      DYNAMO_STORE(mutable_worker()->set_peer_pull(v.number != 0))},
     {"peer_weights", model_runners, "true", boolean,
      DYNAMO_STORE(mutable_worker()->set_peer_weights(v.number != 0))},
-    {"profile", workers, "", profile_source,
+    {"profile", model_runners, "", profile_source,
      DYNAMO_STORE(mutable_worker()->set_profile(v.text))},
     {"gpu", model_runners, "", gpu_name,
      DYNAMO_STORE(mutable_worker()->mutable_sim()->set_gpu(v.text)), sim_engine},

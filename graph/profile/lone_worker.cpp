@@ -8,6 +8,7 @@
 #include "actors/topology.hpp"
 #include "graph/api/access.hpp"
 #include "graph/file/validate.hpp"
+#include "graph/profile/tower_timing.hpp"
 #include "graph/supervisor/reconciler.hpp"
 #include "graph/supervisor/worker_assembly.hpp"
 
@@ -35,8 +36,8 @@ absl::StatusOr<std::size_t> choose_node(const description& written, const resolv
            graph.nodes.begin();
   const auto index = written.index_of(name);
   DYNAMO_RETURN_IF_ERROR(graph_file::located("--node", index.status()));
-  if (!graph.nodes[*index].is_worker())
-    return invalid("--node: {} is a {} node, and only a prefill or decode node has a profile", quote(name),
+  if (!graph.nodes[*index].runs_model())
+    return invalid("--node: {} is a {} node, and only an encode, prefill or decode node has a profile", quote(name),
                    graph.nodes[*index].spec.kind());
   return index;
 }
@@ -106,13 +107,15 @@ absl::StatusOr<profiled_worker> profile_worker(description written, const std::s
   const auto& chosen = graph.nodes[index];
   const auto& model = *std::ranges::find(graph.models, chosen.spec.model(), &pb::Model::key);
 
-  server running{api_access::make_graph(graph_around(written.nodes[index], model, threads))};
+  const auto alone = graph_around(written.nodes[index], model, threads);
+  server running{api_access::make_graph(alone)};
   DYNAMO_ASSIGN_OR_RETURN(const auto way_in, api_access::token_side_of(running));
   const topology members{way_in.graph->topology()};
   if (members.with_role(pb::DECODE).empty())
     return absl::UnavailableError("the worker has died");
   const auto& worker = *members.with_role(pb::DECODE).front();
-  const auto step = executor_options_for(chosen.spec.worker());
+  DYNAMO_ASSIGN_OR_RETURN(const auto lone, graph_file::validate(alone));
+  const auto step = executor_options_for(lone.nodes.back().spec.worker());
   const survey_limits limits{.seconds = seconds,
                              .context_tokens = way_in.context_tokens,
                              .pool_tokens = pool_tokens(worker),
@@ -123,6 +126,10 @@ absl::StatusOr<profiled_worker> profile_worker(description written, const std::s
   profiled_worker result{.node = chosen.spec.name()};
   DYNAMO_ASSIGN_OR_RETURN(result.measured, survey(watch, limits, progress));
   DYNAMO_ASSIGN_OR_RETURN(result.profile, fit_profile(result.measured.steps, result.measured.prompts));
+  if (way_in.images) {
+    DYNAMO_ASSIGN_OR_RETURN(result.profile.image_token_seconds,
+                            time_tower(*way_in.graph, worker.model(), *way_in.images));
+  }
   DYNAMO_ASSIGN_OR_RETURN(result.profile.start_seconds, time_start(running, *way_in.graph));
   result.profile.description = fmt::format("{} on the {} engine", model.name(), chosen.key("engine").content.text);
   result.profile.threads = threads;

@@ -5,6 +5,7 @@
 #include <random>
 #include <utility>
 
+#include "actors/direct_edges.hpp"
 #include "engine/timing/slo.hpp"
 #include "graph/file/wording.hpp"
 #include "graph/sim/trace_player.hpp"
@@ -32,9 +33,10 @@ absl::Status check_run(const trace& load, const run_options& options) {
 absl::StatusOr<timing_table> time_workers(const pb::GraphSpec& graph) {
   timing_table timings;
   for (const auto& node : graph.nodes()) {
-    if (!is_worker(node.role()))
+    if (!runs_model(node.role()))
       continue;
-    auto timing = timing_of(node.worker(), std::ranges::find(graph.models(), node.model(), &pb::Model::key)->folder());
+    auto timing = timing_of(node.worker(), std::ranges::find(graph.models(), node.model(), &pb::Model::key)->folder(),
+                            node.role());
     if (!timing.ok())
       return make_error(timing.status().code(), "{}: {}", node.name(), message_of(timing.status()));
     timings[node.name()] = *std::move(timing);
@@ -49,7 +51,7 @@ destination destination_of(const pb::Model& model, const pb::GraphSpec& graph, c
     return std::ranges::find(graph.nodes(), name, &pb::NodeSpec::name);
   };
   destination found{model.key()};
-  for (const auto& edge : graph.edges()) {
+  for (const auto& edge : direct_edges(graph)) {
     if (spec_of(edge.from())->role() != pb::ROUTER || spec_of(edge.to())->model() != model.key())
       continue;
     const auto& timing = timings.at(edge.to());
@@ -58,6 +60,10 @@ destination destination_of(const pb::Model& model, const pb::GraphSpec& graph, c
       found.timing = &timing;
   }
   DYNAMO_ASSERT(found.timing != nullptr);
+  const auto encoder = std::ranges::find_if(graph.nodes(), [&](const pb::NodeSpec& node) {
+    return node.role() == pb::ENCODE && node.model() == model.key();
+  });
+  found.tower = encoder == graph.nodes().end() ? found.timing : &timings.at(encoder->name());
   return found;
 }
 

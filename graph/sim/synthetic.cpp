@@ -8,6 +8,7 @@
 
 #include "base/scramble.hpp"
 #include "graph/sim/trace_file.hpp"
+#include "graph/sim/trace_images.hpp"
 
 namespace dynamo::sim {
 namespace {
@@ -57,6 +58,7 @@ struct conversation {
   std::uint64_t prefix = 0;
   double history_tokens = 0;
   std::uint32_t turns_left = 0;
+  std::vector<trace_image> images;
 
   bool operator<(const conversation& other) const {
     return std::pair{arrival, number} > std::pair{other.arrival, other.number};
@@ -67,10 +69,21 @@ struct conversation {
 trace_request take_turn(const synthetic_load& load, conversation& talk, std::mt19937_64& random) {
   const double added = load.input_tokens - load.prefix_tokens;
   talk.history_tokens += added > 0 ? draw_length(random, added, load.spread) : 0;
+  // They stand before the turn's last token.
+  for (std::uint32_t added_images = 0; added_images < load.images; ++added_images) {
+    if (talk.history_tokens + load.image_tokens > max_trace_tokens)
+      break;
+    talk.history_tokens = std::max(talk.history_tokens, 1.0);
+    talk.images.push_back({.id = load.image_pool > 0 ? random() % load.image_pool : random(),
+                           .tokens = load.image_tokens,
+                           .at = static_cast<std::uint32_t>(talk.history_tokens) - 1});
+    talk.history_tokens += load.image_tokens;
+  }
   trace_request request{
       .arrival = talk.arrival,
       .input_tokens = static_cast<std::uint32_t>(std::clamp<double>(talk.history_tokens, 1, max_trace_tokens)),
-      .output_tokens = static_cast<std::uint32_t>(draw_length(random, load.output_tokens, load.spread))};
+      .output_tokens = static_cast<std::uint32_t>(draw_length(random, load.output_tokens, load.spread)),
+      .images = talk.images};
   talk.history_tokens += request.output_tokens;
   --talk.turns_left;
   return request;
@@ -83,6 +96,8 @@ absl::StatusOr<trace> synthesize(const synthetic_load& load) {
     return invalid("a load needs at least one request, prefix and turn, and a rate above 0");
   if (load.prefix_tokens > load.input_tokens)
     return invalid("a prefix of {} tokens does not fit in a prompt of {}", load.prefix_tokens, load.input_tokens);
+  if (std::uint64_t{load.images} * load.turns > max_request_images)
+    return invalid("a conversation's last turn would have more than {} images", max_request_images);
   const double shared = load.turns == 1 ? load.prefix_tokens : load.input_tokens;
   DYNAMO_RETURN_IF_ERROR(check_size(load.requests, load.requests * shared / synthetic_piece_tokens, 0));
   // Conversations begin before the load does, so that it has its full rate and its mix of turns from the start.
@@ -113,7 +128,7 @@ absl::StatusOr<trace> synthesize(const synthetic_load& load) {
     if (request.arrival < 0)
       continue;
     const auto count = (load.turns == 1 ? load.prefix_tokens : request.input_tokens) / synthetic_piece_tokens;
-    pieces += count;
+    pieces += count + static_cast<double>(request.images.size());
     DYNAMO_RETURN_IF_ERROR(check_size(0, pieces, request.arrival));
     request.pieces.resize(count);
     for (std::uint32_t at = 0; at < count; ++at) {
@@ -152,7 +167,7 @@ absl::StatusOr<trace> shape_into_day(const trace& load, double swing, double hou
   const double period = static_cast<double>(load.requests.size()) / rate;
   double pieces = 0;
   for (const auto& request : load.requests)
-    pieces += static_cast<double>(request.pieces.size());
+    pieces += static_cast<double>(request.pieces.size() + request.images.size());
   DYNAMO_RETURN_IF_ERROR(check_size(rate * seconds, pieces * seconds / period, seconds));
   const double radians_a_second = 2 * std::numbers::pi / seconds;
   trace day{.piece_tokens = load.piece_tokens, .models = load.models};
@@ -166,6 +181,8 @@ absl::StatusOr<trace> shape_into_day(const trace& load, double swing, double hou
       request.arrival = day.requests.empty() ? 0 : std::max(time, day.requests.back().arrival);
       for (auto& id : request.pieces)
         id ^= scramble(round);
+      for (auto& image : request.images)
+        image.id ^= scramble(round);
       day.requests.push_back(std::move(request));
     }
   }

@@ -19,6 +19,9 @@ struct synthetic_load {
   std::uint32_t prefixes = 1;
   std::uint32_t turns = 1;  ///< A later turn repeats the last prompt and its output, and adds as much as the first did.
   double turn_seconds = 30;  ///< The mean time from one turn to the next.
+  std::uint32_t images = 0;  ///< That each turn adds, beyond `input_tokens`.
+  std::uint32_t image_tokens = 1024;
+  std::uint32_t image_pool = 0;  ///< They are drawn from so many. With 0, each is new.
   std::uint64_t seed = 1;
 };
 

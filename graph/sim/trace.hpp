@@ -6,7 +6,17 @@
 
 #include "base/types.hpp"
 
+namespace dynamo::pb {
+class Sequence;
+}
+
 namespace dynamo::sim {
+
+struct trace_image {
+  std::uint64_t id = 0;  ///< The same for the same image.
+  std::uint32_t tokens = 1;
+  std::uint32_t at = 0;  ///< The position of the first of them in the prompt.
+};
 
 struct trace_request {
   double arrival = 0;              ///< Seconds after the first.
@@ -16,7 +26,8 @@ struct trace_request {
   std::vector<std::uint64_t> pieces;
   std::uint32_t strict_priority = 0;
   float priority = 0;
-  std::uint32_t model = 0;  ///< A position in `trace::models`, if that has any.
+  std::uint32_t model = 0;          ///< A position in `trace::models`, if that has any.
+  std::vector<trace_image> images;  ///< In order, apart, and within the prompt.
 };
 
 /// Requests in order of arrival, with no text.
@@ -26,8 +37,8 @@ struct trace {
   std::vector<std::string> models;  ///< As the API names them. With one or none, all go to the graph's first model.
 };
 
-/// Fills `tokens` with made-up ones below 256, which two prompts share exactly as far as they share pieces. Prompts of
-/// different `copy` share nothing.
-void make_prompt(const trace& load, std::size_t index, std::uint32_t copy, token_id* tokens);
+/// Gives the sequence its images and made-up tokens below 256, which two prompts share exactly as far as they share
+/// pieces and images. Prompts of different `copy` share nothing.
+void make_prompt(const trace& load, std::size_t index, std::uint32_t copy, pb::Sequence& sequence);
 
 }  // namespace dynamo::sim

@@ -17,6 +17,7 @@
 #include "base/json.hpp"
 #include "base/unique_fd.hpp"
 #include "graph/file/wording.hpp"
+#include "graph/sim/trace_images.hpp"
 #include "graph/sim/trace_text.hpp"
 
 namespace dynamo::sim {
@@ -28,12 +29,24 @@ constexpr std::uint32_t mooncake_piece_tokens = 512;
 constexpr std::size_t max_models = 4096;
 constexpr std::size_t max_title_lines = 10;
 
-enum field : std::uint8_t { time, input, output, ids, piece, strict_priority, priority, model, version, field_count };
+enum field : std::uint8_t {
+  time,
+  input,
+  output,
+  ids,
+  piece,
+  strict_priority,
+  priority,
+  model,
+  images,
+  version,
+  field_count
+};
 
 /// As JSON lines spell them, and as Azure's header does.
-constexpr std::array<std::string_view, field_count> field_names{"timestamp", "input_length", "output_length",
-                                                                "hash_ids",  "block_size",   "strict_priority",
-                                                                "priority",  "model",        "trace_version"};
+constexpr std::array<std::string_view, field_count> field_names{
+    "timestamp",       "input_length", "output_length", "hash_ids", "block_size",
+    "strict_priority", "priority",     "model",         "images",   "trace_version"};
 constexpr std::array<std::string_view, 3> azure_names{"TIMESTAMP", "ContextTokens", "GeneratedTokens"};
 
 /// Case, spaces and punctuation aside.
@@ -163,7 +176,7 @@ private:
     row fields;
     const auto status = parse_into(fields, text);
     if (status.ok())
-      return add(std::move(fields));
+      return add(std::move(fields), text);
     // A gateway is still writing it, or has died.
     return !lines_.has_line_break() && is_recording_ && may_be_recorded(text) ? absl::OkStatus() : status;
   }
@@ -249,7 +262,8 @@ private:
     return static_cast<std::uint32_t>(*number);
   }
 
-  absl::Status add(row fields) {
+  /// `json_line` is empty for CSV.
+  absl::Status add(row fields, std::string_view json_line = {}) {
     if (const auto& stated = fields.text[version]; stated && parse_decimal(*stated) != recording_version)
       return invalid("trace_version is {}, and this program reads version {}", quote(*stated), recording_version);
     for (const auto kind : {time, input, output}) {
@@ -270,7 +284,10 @@ private:
     DYNAMO_RETURN_IF_ERROR(read_piece_size(fields));
     if (fields.text[version])
       DYNAMO_RETURN_IF_ERROR(read_recorded(fields, request));
-    pieces_ += request.pieces.size();
+    if (fields.text[version] && fields.text[images] && !json_line.empty()) {
+      DYNAMO_ASSIGN_OR_RETURN(request.images, read_images(json_line, request.input_tokens));
+    }
+    pieces_ += request.pieces.size() + request.images.size();
     if (trace_.requests.size() == max_trace_requests || pieces_ > max_trace_pieces)
       return invalid("a trace may hold {} requests and {} hash_ids; use a part of this one", max_trace_requests,
                      max_trace_pieces);

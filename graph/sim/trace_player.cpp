@@ -62,7 +62,10 @@ void trace_player::arrive(std::size_t index, std::uint32_t copy) {
   const auto& request = load_.requests[index];
   const auto& timing = *destinations_[request.model].timing;
   const auto number = result_.requests.size();
-  const double limit = ttft_limit(result_.slo, timing.unloaded_prefill_seconds(request.input_tokens));
+  double unloaded = timing.unloaded_prefill_seconds(request.input_tokens);
+  for (const auto& image : request.images)
+    unloaded += image.tokens * destinations_[request.model].tower->image_token_seconds;
+  const double limit = ttft_limit(result_.slo, unloaded);
   result_.requests.push_back(
       {.arrival = clock_.seconds(), .ttft_limit = static_cast<float>(limit), .input_tokens = request.input_tokens});
   open_tokens_ += request.input_tokens;
@@ -76,9 +79,8 @@ void trace_player::submit(std::size_t number, std::size_t index, std::uint32_t c
   auto& sequence = choices[0].sequence;
   sequence.set_id(number + 1);
   sequence.set_model(destinations_[request.model].model);
-  const auto tokens = static_cast<int>(request.input_tokens);
-  sequence.mutable_prompt()->Reserve(tokens);
-  make_prompt(load_, index, copy, sequence.mutable_prompt()->AddNAlreadyReserved(tokens));
+  make_prompt(load_, index, copy, sequence);
+  choices[0].image_files.assign(request.images.size(), no_file_);
   sequence.mutable_sampling()->set_top_p(1);
   sequence.mutable_sampling()->set_repetition_penalty(1);
   sequence.mutable_stop()->set_max_tokens(request.output_tokens);

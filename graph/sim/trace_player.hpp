@@ -1,6 +1,7 @@
 #pragma once
 
 #include <map>
+#include <memory>
 #include <string>
 #include <vector>
 
@@ -13,6 +14,7 @@ namespace dynamo::sim {
 struct destination {
   std::string model;                      ///< By key.
   const worker_timing* timing = nullptr;  ///< Of the workers that set its unloaded prefill time.
+  const worker_timing* tower = nullptr;   ///< Of those that encode its images.
 };
 
 /// The clients: it sends a trace's requests to the gateways in turn, and keeps what became of each in `result`.
@@ -61,7 +63,8 @@ private:
   std::size_t misses_ = 0;
   std::uint64_t open_tokens_ = 0;
   time_point last_news_;
-  std::map<std::string, error_count> errors_;  // By the message without its numbers.
+  std::shared_ptr<const std::string> no_file_ = std::make_shared<std::string>();  // No simulated tower reads one.
+  std::map<std::string, error_count> errors_;                                     // By the message without its numbers.
 };
 
 }  // namespace dynamo::sim

@@ -64,7 +64,7 @@ double virtual_cluster::gpu_seconds() const {
 std::optional<std::string> virtual_cluster::break_worker(std::uint64_t draw, bool hangs) {
   std::vector<const pb::Replica*> running;
   for (const auto& replica : members_.proto().replicas())
-    if (is_worker(replica.role()) && !lives_.at(replica.id()).is_broken)
+    if (runs_model(replica.role()) && !lives_.at(replica.id()).is_broken)
       running.push_back(&replica);
   if (running.empty())
     return std::nullopt;
@@ -126,7 +126,7 @@ void virtual_cluster::reconcile() {
 
 void virtual_cluster::launch(const pb::Launch& order) {
   const auto& spec = order.node();
-  const auto* timing = is_worker(spec.role()) ? &timings_.at(spec.name()) : nullptr;
+  const auto* timing = runs_model(spec.role()) ? &timings_.at(spec.name()) : nullptr;
   lives_[order.id()] = {.gpus = timing != nullptr ? timing->gpus : 0,
                         .launched = clock_.now(),
                         .heartbeat_timeout = std::chrono::milliseconds{spec.heartbeat_timeout_ms()}};
@@ -161,6 +161,8 @@ absl::StatusOr<any_node> virtual_cluster::make(const pb::Launch& order, pb::Repl
       bucket = std::make_shared<sim_bucket>();
     return assemble_sim_worker(order, std::move(context), timings_.at(spec.name()), record, bucket);
   }
+  if (spec.role() == pb::ENCODE)
+    return assemble_sim_encoder(order, std::move(context), timings_.at(spec.name()), record);
   if (spec.role() == pb::GATEWAY) {
     // A launch leaves a gateway's settings out.
     const auto& keys = std::ranges::find(graph_.nodes(), spec.name(), &pb::NodeSpec::name)->gateway();

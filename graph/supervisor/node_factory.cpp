@@ -106,7 +106,7 @@ absl::StatusOr<any_node> make_worker(const pb::Launch& launch, context_ptr conte
   if (keys.engine() == pb::NATIVE)
     return make_native_worker(launch, options, std::move(context), record, std::move(announce));
   if (keys.engine() == pb::SIM) {
-    DYNAMO_ASSIGN_OR_RETURN(const auto timing, timing_of(keys, folder));
+    DYNAMO_ASSIGN_OR_RETURN(const auto timing, timing_of(keys, folder, launch.node().role()));
     return launch.node().role() == pb::ENCODE ? assemble_sim_encoder(launch, std::move(context), timing, record)
                                               : assemble_sim_worker(launch, std::move(context), timing, record);
   }

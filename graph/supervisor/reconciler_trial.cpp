@@ -39,7 +39,7 @@ absl::Status reconciler::begin_trial(host_plan plan) {
     const auto count = owner.in_graph && owner.planned == planned.replicas ? owner.wanted : planned.replicas;
     // A pool that is at zero is tried too if it may be woken, since by then the old graph is gone.
     const auto tried =
-        (plan.is_planned || is_planned_) && is_worker(planned.recipe.node().role()) ? 1U : std::min(count, 1U);
+        (plan.is_planned || is_planned_) && runs_model(planned.recipe.node().role()) ? 1U : std::min(count, 1U);
     owner.slots.insert(owner.slots.end(), owner.recipe ? tried : count,
                        {.recipe = std::make_shared<pb::Launch>(planned.recipe), .rank = standing::on_trial});
   }

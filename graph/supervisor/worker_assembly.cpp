@@ -78,7 +78,7 @@ absl::StatusOr<worker_node> assemble_sim_worker(const pb::Launch& launch, std::s
   DYNAMO_ASSIGN_OR_RETURN(hardware.device, make_sim_executor(timing, worker::options_for(keys), timer));
   DYNAMO_ASSIGN_OR_RETURN(hardware.tiers,
                           make_sim_tiers(keys, timing, hardware.device->info().kv, timer, std::move(bucket)));
-  auto tower = keys.encodes() ? make_sim_vision(keys.sim(), timing, timer) : nullptr;
+  auto tower = keys.encodes() ? make_sim_vision(timing, timer) : nullptr;
   DYNAMO_ASSIGN_OR_RETURN(hardware.images, image_hardware::make(std::move(tower), keys, /*holds_values=*/false, 0));
   return put_together(launch, std::move(context), std::move(hardware), record);
 }
@@ -94,7 +94,7 @@ absl::StatusOr<worker_node> assemble_encoder(const pb::Launch& launch, std::shar
 absl::StatusOr<worker_node> assemble_sim_encoder(const pb::Launch& launch, std::shared_ptr<node_context> context,
                                                  const worker_timing& timing, pb::Replica& record) {
   const sim_timer timer = std::bind_front(&node_context::post_after, context);
-  encoder_hardware hardware{.device = make_sim_vision(launch.node().worker().sim(), timing, timer),
+  encoder_hardware hardware{.device = make_sim_vision(timing, timer),
                             .make_transport = [&](std::span<std::byte>) { return make_sim_transport(timing, timer); },
                             .holds_values = false};
   return put_together(launch, std::move(context), std::move(hardware), record);

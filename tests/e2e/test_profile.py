@@ -44,7 +44,7 @@ def test_the_named_node_is_timed_within_its_own_limits(tmp_path):
     ("flags", "cause"),
     [
         ([], "profile.json exists already"),
-        (["--output", "p.json", "--node", "router"], "only a prefill or decode node has a profile"),
+        (["--output", "p.json", "--node", "router"], "only an encode, prefill or decode node has a profile"),
         (["--output", "p.json", "--node", "decod"], "did you mean 'decode'"),
         (["--output", "g.yaml"], "would overwrite the input"),
         (["--output", "p.json", "--set", "decode.kv_cache=32KiB"], "too small to time"),

@@ -370,6 +370,10 @@ absl::Status frontend::can_chat() const {
   return model_->chat.status();
 }
 
+std::shared_ptr<const media::image_processor> frontend::image_processor() const {
+  return model_->images;
+}
+
 std::uint32_t frontend::context_tokens() const {
   return model_->context_tokens;
 }

@@ -22,6 +22,9 @@ struct image_prompt;
 struct model_catalog;
 struct rendered_chat;
 struct text_model;
+namespace media {
+class image_processor;
+}
 
 /// Gets a request's events one at a time, perhaps before `submit` has returned. It runs on the gateway actor or on
 /// a thread that others need, so it must not block; it may use the request's handle. It can outlive the handle, so it
@@ -67,6 +70,8 @@ public:
   /// The model's name in the API.
   const std::string& name() const { return name_; }
   std::uint32_t context_tokens() const;
+  /// Null if the model takes only text.
+  std::shared_ptr<const media::image_processor> image_processor() const;
   /// Why not, if the model has no chat template.
   absl::Status can_chat() const;
 

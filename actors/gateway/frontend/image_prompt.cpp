@@ -17,6 +17,16 @@ pb::ImageSettings image_settings_of(const pb::GatewaySettings& gateway) {
   return settings;
 }
 
+pb::Image describe_image(std::string_view file, const media::image_plan& plan) {
+  pb::Image image;
+  image.set_key(media::image_key(file, plan.recipe));
+  image.set_recipe(plan.recipe);
+  image.set_tokens(static_cast<std::uint32_t>(plan.tokens));
+  image.set_grid_height(static_cast<std::uint32_t>(plan.grid_height));
+  image.set_grid_width(static_cast<std::uint32_t>(plan.grid_width));
+  return image;
+}
+
 absl::StatusOr<image_prompt> image_prompt::expand(const media::image_processor& processor,
                                                   const pb::ImageSettings& settings, std::string_view marked,
                                                   std::span<const image_source> sources,
@@ -32,12 +42,7 @@ absl::StatusOr<image_prompt> image_prompt::expand(const media::image_processor& 
     (result.text += marked.substr(0, at)) += plan->placeholder;
     marked.remove_prefix(at + processor.marker().size());
 
-    auto& image = result.images.emplace_back();
-    image.set_key(media::image_key(*loaded[i].file, plan->recipe));
-    image.set_recipe(std::move(plan->recipe));
-    image.set_tokens(static_cast<std::uint32_t>(plan->tokens));
-    image.set_grid_height(static_cast<std::uint32_t>(plan->grid_height));
-    image.set_grid_width(static_cast<std::uint32_t>(plan->grid_width));
+    const auto& image = result.images.emplace_back(describe_image(*loaded[i].file, *plan));
     result.files.push_back(loaded[i].file);
     result.image_tokens += image.tokens();
   }

@@ -16,6 +16,8 @@ namespace dynamo {
 /// With a graph file's defaults for what a program that builds its own spec has left unset.
 pb::ImageSettings image_settings_of(const pb::GatewaySettings& gateway);
 
+pb::Image describe_image(std::string_view file, const media::image_plan& plan);
+
 /// A rendered chat in which each image's placeholder has taken the place of its marker.
 struct image_prompt {
   /// `marked` has one marker for each of `sources`, and `loaded` one image.

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "actors/image_traffic.hpp"
 #include "actors/planner/planner.hpp"
 #include "actors/worker_status.hpp"
 #include "support/captured_log.hpp"
@@ -81,8 +82,8 @@ public:
       reconcile(start_seconds);
       publish();
       for (auto& [id, each] : gateways) {
-        for (const auto& [model, offered] : each.loads)
-          count(each.sums[model], model, offered);
+        for (const auto& [key, offered] : reported(each))
+          count(each.sums[key], key, offered);
         report(id);
       }
       core_.observe(now());
@@ -96,7 +97,7 @@ public:
     traffic.set_seconds(second_ + 1000.0 * static_cast<double>(id));
     traffic.mutable_slo()->set_ttft_ms(2000);
     traffic.mutable_slo()->set_itl_ms(50);
-    for (const auto& [model, offered] : from.loads) {
+    for (const auto& [model, offered] : reported(from)) {
       auto& added = *traffic.add_models() = from.sums[model];
       added.set_model(model);
       added.set_waiting(offered.waiting);
@@ -136,6 +137,18 @@ private:
   time_point now() const { return time_point{std::chrono::seconds{second_}}; }
   bool is_ready(const replica& each) const { return !each.drains && each.due <= second_; }
 
+  static std::map<std::string, load> reported(const gateway& from) {
+    auto loads = from.loads;
+    for (const auto& [model, offered] : from.loads) {
+      auto& images = loads[image_traffic_key(model)];
+      if (offered.media > 0) {
+        images = offered;
+        images.input = offered.media;
+      }
+    }
+    return loads;
+  }
+
   void reconcile(int delay) {
     for (const auto& pool : pools_) {
       std::uint32_t kept = 0;
@@ -174,14 +187,13 @@ private:
     pb::TrafficCounts one;
     one.set_requests(1);
     one.set_prompt_tokens(offered.input);
-    one.set_media_tokens(offered.media);
     one.set_output_tokens(offered.output);
     one.set_output_context(offered.output * (offered.input + offered.output / 2));
     one.set_ended(1);
     one.set_ended_tokens(offered.output);
     add_counts(*sums.mutable_counts(), one, offered.rate);
     for (int index = 0; const auto& pool : pools_) {
-      if (pool.model != model || pool.kind == pool_kind::encode)
+      if (pool.traffic() != model)
         continue;
       one.Clear();
       if (pool.takes_prompts) {
@@ -189,7 +201,7 @@ private:
         one.set_answered_tokens(offered.input);
         one.set_computed_tokens(offered.input);
         one.set_ttft_seconds(0.5);
-        one.set_slow_starts(pool.kind == pool_kind::prefill ? offered.slow_share : 0);
+        one.set_slow_starts(pool.kind != pool_kind::decode ? offered.slow_share : 0);
       }
       if (pool.kind == pool_kind::decode) {
         one.set_streams(1);
