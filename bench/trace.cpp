@@ -5,6 +5,7 @@
 #include <ranges>
 
 #include "graph/sim/trace_file.hpp"
+#include "transport/proto/sequence.pb.h"
 
 namespace dynamo::bench {
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "actors/encoder/encoder_node.hpp"
 #include "actors/router/router.hpp"
 #include "actors/sleeping_pool.hpp"
 #include "actors/stage/stage_node.hpp"
@@ -11,6 +12,7 @@
 #include "engine/sim/sim_engine.hpp"
 #include "support/environment.hpp"
 #include "transport/error.hpp"
+#include "virtual_images.hpp"
 
 namespace dynamo::test {
 
@@ -23,13 +25,15 @@ struct virtual_graph::replica {
   topology members;
   std::shared_ptr<context> world;
   any_node logic;
-  std::span<std::byte> device_memory;
-  std::span<std::byte> host_memory;
+  std::vector<std::span<std::byte>> memory;
   bool frozen = false;
   bool dead = false;
 
   std::byte* at(std::size_t offset) const {
-    return offset < device_memory.size() ? &device_memory[offset] : &host_memory[offset - device_memory.size()];
+    auto range = memory.begin();
+    for (; offset >= range->size(); ++range)
+      offset -= range->size();
+    return &(*range)[offset];
   }
 };
 
@@ -202,12 +206,33 @@ replica_id virtual_graph::add_worker(pb::Role role, const pb::WorkerSettings& se
     });
     hardware.transport = std::make_unique<transport>(*this, added.record.id());
   }
-  added.device_memory = hardware.device->kv_memory();
-  added.host_memory = hardware.tiers.host_memory();
+  added.memory = {hardware.device->kv_memory(), hardware.tiers.host_memory()};
+  if (takes_images) {
+    hardware.device = std::make_unique<seeing_executor>(std::move(hardware.device));
+    auto tower =
+        settings.encodes() ? std::make_unique<scripted_tower>(hardware.device->info(), timer, encoded) : nullptr;
+    hardware.images = must(image_hardware::make(std::move(tower), settings, /*holds_values=*/true,
+                                                added.memory[0].size() + added.memory[1].size()));
+    added.memory.push_back(hardware.images.landing.range());
+  }
   const auto logic = std::make_shared<worker>(added.world, settings, std::move(hardware));
   logic->describe(added.record);
   added.record.set_model(model);
   added.logic = logic;
+  return join(added);
+}
+
+replica_id virtual_graph::add_encoder(const pb::WorkerSettings& settings) {
+  auto& added = add(pb::ENCODE);
+  const auto model = must(make_echo_executor(worker::options_for(settings)));
+  const sim_timer timer = std::bind_front(&node_context::post_after, added.world.get());
+  const auto make_transport = [&](std::span<std::byte> memory) -> std::unique_ptr<bulk_transport> {
+    added.memory = {memory};
+    return std::make_unique<transport>(*this, added.record.id());
+  };
+  added.logic = must(make_encoder(added.world, settings,
+                                  {std::make_unique<scripted_tower>(model->info(), timer, encoded), make_transport},
+                                  added.record));
   return join(added);
 }
 
@@ -337,7 +362,10 @@ const outcome& virtual_graph::submit(pb::Sequence sequence, replica_id through) 
     CHECK(result.finish == pb::UNFINISHED);
     result.add(update);
   };
-  if (const auto status = gateway(through).submit({{std::move(sequence), observe}}); !status.ok())
+  std::vector<std::shared_ptr<const std::string>> files;
+  for (const auto& image : sequence.images())
+    files.push_back(std::make_shared<std::string>(image.key()));
+  if (const auto status = gateway(through).submit({{std::move(sequence), observe, files}}); !status.ok())
     observe(failed_update(id, status));
   return result;
 }

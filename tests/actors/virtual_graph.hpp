@@ -45,6 +45,8 @@ public:
   /// router.
   replica_id add_worker(pb::Role role, const pb::WorkerSettings& settings, const std::string& model = {},
                         const std::string& node = {});
+  /// With a `scripted_tower`. It needs no edges, since sequences do not pass through it.
+  replica_id add_encoder(const pb::WorkerSettings& settings);
   /// Stages come between the gateways and the routers, and pass everything on.
   replica_id add_stage();
   replica_id add_router();
@@ -80,7 +82,9 @@ public:
   void run_for(std::chrono::milliseconds duration);
 
   std::mt19937 random;
-  virtual_tiers tiers;  ///< Of the echo workers.
+  virtual_tiers tiers;        ///< Of the echo workers.
+  bool takes_images = false;  ///< The echo workers that are added take those of virtual_images.hpp.
+  std::vector<int> encoded;   ///< The images that a tower has begun.
   bool reads_stall = false;
   std::size_t bytes_read = 0;
   std::map<replica_id, absl::Status> failures;

@@ -1,9 +1,7 @@
 """Images through the official client: the real model sees them, and bad ones are refused by name."""
 
-import base64
 import contextlib
 import http.server
-import io
 import signal
 import socket
 import struct
@@ -16,6 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 from harness import AGGREGATED, PATIENCE_S, ROOT, VISION_MODEL, Server, eventually, settings, user
+from pictures import BLUE_SQUARE, RED_CIRCLE, image, saved, shape, text
 from PIL import Image, ImageDraw, ImageFont
 
 MAX_BYTES = 1 << 20
@@ -59,31 +58,6 @@ class Handler(http.server.BaseHTTPRequestHandler):
 
     def log_message(self, *_):
         pass
-
-
-def saved(picture, kind="PNG", **options):
-    file = io.BytesIO()
-    picture.save(file, kind, **options)
-    return file.getvalue()
-
-
-def shape(kind, colour):
-    picture = Image.new("RGB", (256, 256), "white")
-    getattr(ImageDraw.Draw(picture), kind)((48, 48, 208, 208), fill=colour)
-    return picture
-
-
-RED_CIRCLE = saved(shape("ellipse", "red"))
-BLUE_SQUARE = saved(shape("rectangle", "blue"), "JPEG")
-
-
-def image(source):
-    url = source if isinstance(source, str) else "data:image/png;base64," + base64.b64encode(source).decode()
-    return {"type": "image_url", "image_url": {"url": url}}
-
-
-def text(words):
-    return {"type": "text", "text": words}
 
 
 def ask(server, messages, max_tokens=12, **fields):
