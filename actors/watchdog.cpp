@@ -9,9 +9,9 @@ constexpr int ticks_in_timeout = 8;
 
 }  // namespace
 
-void watchdog::on_launch() {
+void watchdog::on_launch(int steps) {
   running_ = true;
-  ticks_in_step_ = 0;
+  ticks_left_ = steps * ticks_in_timeout;
   schedule_tick();
 }
 
@@ -20,7 +20,7 @@ void watchdog::tick() {
   if (!running_)
     return;
   // The first tick may come at any point of the step.
-  if (++ticks_in_step_ <= ticks_in_timeout)
+  if (ticks_left_-- > 0)
     schedule_tick();
   else
     context_.report_failure(make_error(absl::StatusCode::kDeadlineExceeded,

@@ -15,7 +15,8 @@ public:
   watchdog(node_context& context, std::chrono::milliseconds timeout, std::string_view key)
       : context_{context}, timeout_{timeout}, key_{key} {}
 
-  void on_launch();
+  /// Work that cannot be divided gets the timeout once for each usual step that it amounts to.
+  void on_launch(int steps = 1);
   void on_completion() { running_ = false; }
 
 private:
@@ -27,7 +28,7 @@ private:
   std::string_view key_;
   bool running_ = false;
   bool tick_due_ = false;
-  int ticks_in_step_ = 0;
+  int ticks_left_ = 0;
 };
 
 }  // namespace dynamo

@@ -21,6 +21,7 @@ public:
     clock::time_point deadline;
     std::shared_ptr<const std::atomic<bool>> abandoned;
     std::unique_ptr<download> transfer;  ///< Null until it has its turn.
+    bool has_queued = false;
   };
 
   loop() {
@@ -78,11 +79,15 @@ private:
       next = std::min(next, std::max(at->deadline, now));
       if (*at->abandoned)
         drop(at);
+      else if (at->deadline <= now && at->has_queued)
+        complete(at, absl::ResourceExhaustedError(
+                         "an image has timed out waiting behind other downloads; try again shortly"));
       else if (at->deadline <= now)
-        complete(at, invalid("cannot be fetched: it timed out after {} ms{}", at->options.timeout.count(),
-                             at->transfer == nullptr ? ", waiting behind other downloads" : ""));
+        complete(at, invalid("cannot be fetched: it timed out after {} ms", at->options.timeout.count()));
       else if (at->transfer == nullptr && transfers_ < max_connections)
         start(at);
+      else if (at->transfer == nullptr)
+        at->has_queued = true;
     }
     return std::chrono::ceil<std::chrono::milliseconds>(next - now);
   }

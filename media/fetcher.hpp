@@ -44,6 +44,7 @@ public:
   ~fetcher();
 
   /// Returns at once. `done` runs on the fetcher's thread, so it must not block.
+  /// A fetch that times out after it has had to wait for a connection gets kResourceExhausted.
   [[nodiscard]] ticket fetch(std::string url, fetch_options options, completion done);
 
 private:

@@ -46,7 +46,9 @@ bool encode_service::launch(int most_tokens) {
   if (tasks.empty())
     return false;
   running_ = true;
-  watchdog_.on_launch();
+  const auto& first = tasks.front()->image;
+  const bool is_untiled = first.grid_width() > 0;
+  watchdog_.on_launch(is_untiled ? (static_cast<int>(first.tokens()) - 1) / info().batch_tokens + 1 : 1);
   tower_->device->launch(std::move(tasks), most_tokens, [this, started](const absl::Status& status) {
     post_([this, started, status] {
       watchdog_.on_completion();

@@ -127,6 +127,8 @@ void sequence_tracker::on_update(replica_id from, pb::SequenceUpdate& update) {
     start_attempt(*entry);
     return;
   }
+  if (update.finish() == pb::FAILED && from != entry->current.decode)
+    cancel_attempt(*entry);  // A prefill worker has failed it, and its decode worker may wait still.
   entry->current.decode = from;
   if (!std::exchange(entry->current.heard, true))
     leave_last_chances(*entry);
@@ -232,19 +234,26 @@ void sequence_tracker::on_doubt(replica_id hop) {
 
 std::set<replica_id> sequence_tracker::needed(std::span<const pb::Replica* const> draining) const {
   std::set<replica_id> result;
-  std::set<std::string> stranded;  // Models that have sequences and no ready path.
+  std::set<std::string> stranded;   // Models that have sequences and no ready path.
+  std::set<std::string> unencoded;  // Those that have images to encode and no ready encoder.
   for (const auto& [id, entry] : sequences_) {
     const auto& now = entry.current;
     result.insert({now.decode, entry.kv_source});
     if (!now.heard) {
       result.insert(now.path.begin(), now.path.end());
       result.insert(now.prefill);
+      if (!entry.sequence.images().empty())
+        unencoded.insert(entry.sequence.model());
     }
     if (!view_->of(entry.sequence.model()).ready)
       stranded.insert(entry.sequence.model());
   }
+  for (const auto* encoder : context_.members().with_role(pb::ENCODE))
+    if (encoder->state() == pb::Replica::READY)
+      unencoded.erase(encoder->model());
   for (const auto* replica : draining)
-    if (runs_model(replica->role()) ? stranded.contains(replica->model()) : !stranded.empty())
+    if ((runs_model(replica->role()) ? stranded.contains(replica->model()) : !stranded.empty()) ||
+        (replica->role() == pb::ENCODE && unencoded.contains(replica->model())))
       result.insert(replica->id());
   return result;
 }

@@ -176,9 +176,13 @@ void apply_tower(const pb::WorkerSettings& settings, std::filesystem::path folde
   const auto config = load_model_config(folder);
   if (!config.ok())
     return;
-  timing.embedding_width = config->vision ? config->embedding_width() : timing.embedding_width;
-  const auto device = find_hardware(settings.engine() == pb::NATIVE ? "cpu" : settings.sim().gpu());
-  if (const auto& tower = config->vision; tower && device.ok())
+  const auto& tower = config->vision;
+  if (!tower)
+    return;
+  timing.embedding_width = config->embedding_width();
+  if (tower->is_tiled())
+    timing.tile_tokens = tower->position_side * tower->position_side / tower->patches_per_token();
+  if (const auto device = find_hardware(settings.engine() == pb::NATIVE ? "cpu" : settings.sim().gpu()); device.ok())
     timing.image_token_seconds = image_token_flops(*tower) / (tower_share_of_peak * device->bf16_flops);
 }
 

@@ -26,6 +26,7 @@ struct worker_timing {
 
   double image_token_seconds = 1e-4;  ///< In the vision tower. These two defaults are for a model that has none.
   int embedding_width = 2048;
+  int tile_tokens = 0;  ///< 0 if the tower takes an image whole.
 
   int context_length = 0;
   int vocab_size = 0;                ///< 0 if the worker has no model.

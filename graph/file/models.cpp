@@ -198,6 +198,10 @@ absl::Status assign_encoder(resolved_node& encoder, const resolved_edge& edge, c
   if (encoder.spec.worker().engine() == pb::NATIVE && is_known_to_lack_vision(model))
     return invalid("{}: the model {} takes no images, so the encode node {} has nothing to run", encoder.place,
                    quote(model.name()), quote(name));
+  auto& sim = *encoder.spec.mutable_worker()->mutable_sim();
+  if (const auto& timed = worker.worker().sim().model(); !sim.model().empty() && sim.model() != timed)
+    return invalid("{}: {} and {} need the same sim_model", edge.place, quote(name), quote(worker.name()));
+  sim.set_model(worker.worker().sim().model());
   encoder.spec.set_model(model.key());
   return absl::OkStatus();
 }

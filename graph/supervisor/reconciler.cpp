@@ -125,8 +125,9 @@ void reconciler::on_failed(replica_id id, const absl::Status& cause, time_point 
 reconciler::actions reconciler::step(time_point now) {
   fail_slow_loads(now);
   judge_trial();
-  for (auto& [name, each] : nodes_) {
+  for (auto& [name, each] : nodes_)
     serve_timers(each, now);
+  for (auto& [name, each] : nodes_) {
     roll(each, now);
     resize(each, now);
     note_sleep(each, now);
@@ -305,6 +306,18 @@ void reconciler::resize(node& owner, time_point now) {
   owner.slots.insert(owner.slots.end(), target - current.size(), {.recipe = owner.recipe, .cpu = cpu});
 }
 
+/// Whether it is an encoder that no successor stands in for, and workers of the old graph may still ask it.
+bool reconciler::has_old_readers(const node& owner, const slot& outgoing) const {
+  const auto& model = outgoing.recipe->node().model();
+  if (outgoing.role() != pb::ENCODE || (owner.recipe && owner.recipe->node().model() == model))
+    return false;
+  const auto reads = [&](const slot& spot) {
+    return is_worker(spot.role()) && spot.rank != standing::current && spot.stage == phase::ready &&
+           spot.recipe->node().model() == model;
+  };
+  return std::ranges::any_of(nodes_, [&](const auto& entry) { return std::ranges::any_of(entry.second.slots, reads); });
+}
+
 void reconciler::roll(node& owner, time_point now) {
   std::vector<slot*> outgoing;
   for (auto& spot : owner.slots) {
@@ -321,7 +334,7 @@ void reconciler::roll(node& owner, time_point now) {
     return !other.changed || other.wanted == 0 || std::ranges::any_of(other.slots, &slot::serves);
   });
   const std::size_t ready = std::ranges::count_if(owner.slots, &slot::serves);
-  for (const std::size_t kept = new_graph_serves ? 0 : 1;
+  for (const std::size_t kept = new_graph_serves && !has_old_readers(owner, *outgoing.front()) ? 0 : 1;
        outgoing.size() > kept && ready + outgoing.size() > owner.wanted; outgoing.pop_back())
     retire(*outgoing.back(), now);
 }

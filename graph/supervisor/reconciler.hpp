@@ -132,6 +132,7 @@ private:
   void fail_slow_loads(time_point now);
   void serve_timers(node& owner, time_point now);
   void resize(node& owner, time_point now);
+  bool has_old_readers(const node& owner, const slot& outgoing) const;
   void roll(node& owner, time_point now);
   void launch(slot& spot, time_point now);
   void add_edges(pb::Directory& directory) const;

@@ -13,7 +13,7 @@ namespace {
 constexpr std::size_t cache_line_bytes = 64;
 constexpr std::size_t usual_slab_bytes = std::size_t{256} << 20U;
 constexpr int min_block_size = 4;
-constexpr int max_block_size = 256;
+constexpr int max_block_size = 512;
 
 }  // namespace
 

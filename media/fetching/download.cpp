@@ -188,7 +188,11 @@ std::size_t download::on_body(char* bytes, std::size_t /*size*/, std::size_t cou
   self.hop_.too_large = self.hop_.body.size() + count > self.max_bytes_;
   if (self.hop_.too_large)
     return 0;
-  self.hop_.body.append(bytes, count);
+  try {
+    self.hop_.body.append(bytes, count);
+  } catch (const std::bad_alloc&) {  // It must not pass through curl.
+    return 0;
+  }
   return count;
 }
 

@@ -41,7 +41,7 @@ public:
   static constexpr std::chrono::milliseconds pace{50};
 
   scripted_tower(const executor_info& model, sim_timer timer, std::vector<int>& begun)
-      : info_{model.weights_fingerprint, 4 * picture_tokens, picture_width, "scripted", 2 * picture_tokens},
+      : info_{model.weights_fingerprint, 4 * picture_tokens, picture_width, "scripted", picture_tokens / 3},
         timer_{std::move(timer)},
         begun_{begun} {}
 

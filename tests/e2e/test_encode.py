@@ -1,15 +1,17 @@
 """The encode stage in real processes: the same bits in every graph, also when an encoder is killed."""
 
+import itertools
 import json
 import os
 import random
 import re
 import signal
 import subprocess
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from graphs import reload, scale, settled, write_graph
+from graphs import ids, reload, scale, settled, write_graph
 from harness import AGGREGATED, DYNAMO_RUN, PATIENCE_S, ROOT, VISION_MODEL, Server, eventually, settings, user
 from pictures import BLUE_SQUARE, RED_CIRCLE, image, saved, text
 from PIL import Image
@@ -99,9 +101,30 @@ def test_encoders_share_a_request_and_are_scaled_and_reloaded_while_serving(qwen
         graph_of(tmp_path, stages, encode={"embedding_cache": "1MiB"})
         assert "reloaded" in reload(server)
         assert generate_all(server, "during") == expected
-        graph_of(tmp_path, ["decode"])
-        assert "reloaded" in reload(server)
-        assert generate_all(server, "without") == expected
+
+
+def test_a_reload_that_removes_or_adds_the_encode_node_fails_no_request(qwen, expected, tmp_path):
+    keys = {"decode": {"replicas": 3, "max_batch": 1}}
+    over = threading.Event()
+
+    def keep_asking():
+        for salt in itertools.count():
+            assert generate_all(server, str(salt)) == expected
+            if over.is_set():
+                return
+
+    with Server(graph_of(tmp_path, ["encode", "decode"], **keys), *qwen) as server, ThreadPoolExecutor(1) as pool:
+        asking = pool.submit(keep_asking)
+        try:
+            for stages in (["decode"], ["encode", "decode"]):
+                old = ids(server)["decode"]
+                graph_of(tmp_path, stages, **keys)
+                assert "reloaded" in reload(server)
+                settled(server, "decode", 3, without=old)
+                eventually(lambda count=len(stages) - 1: len(server.replicas("encode")) == count, "the encoders settle")
+        finally:
+            over.set()
+        asking.result()
 
 
 def test_the_shipped_graph_answers_as_an_aggregated_one_although_its_encoder_is_killed(real_vision_model):

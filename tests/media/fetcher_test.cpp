@@ -27,12 +27,13 @@ struct fetching {
     auto future = promise->get_future();
     const auto ticket = client.fetch(url, options, [promise](auto result) { promise->set_value(std::move(result)); });
     auto result = future.get();
-    CHECK((result.ok() || absl::IsInvalidArgument(result.status())));
+    CHECK((result.ok() || result.status().code() == expected_code));
     return result;
   }
 
   bool fails(const std::string& url, std::string_view message) { return fails_with(get(url).status(), message); }
 
+  absl::StatusCode expected_code = absl::StatusCode::kInvalidArgument;
   mock_site site;
   fetch_options options{.max_bytes = 1 << 20, .timeout = 60s, .allowed_hosts = {site.authority()}};
   fetcher client;
@@ -190,6 +191,7 @@ TEST_CASE_FIXTURE(fetching, "connections are bounded, and dropping a ticket free
     ticket = client.fetch(site.url("/silent"), options, [completions](auto) { ++*completions; });
   REQUIRE(eventually([&] { return site.connections() >= fetcher::max_connections; }));
   options.timeout = 50ms;
+  expected_code = absl::StatusCode::kResourceExhausted;
   CHECK(fails(site.url("/image"), "waiting behind other downloads"));
   CHECK(site.connections() == fetcher::max_connections);
 

@@ -237,8 +237,10 @@ absl::Status frontend::begin(const text_request& what, const std::shared_ptr<run
   // Also if there are images, so that none is fetched for a text that is too long by itself.
   DYNAMO_ASSIGN_OR_RETURN(auto tokens, encode_prompt(*model_, rendered.text, /*is_chat=*/true));
   common.pattern.set_image_token(model_->image_token_id);
-  if (!rendered.images.empty())
+  if (!rendered.images.empty()) {
+    DYNAMO_RETURN_IF_ERROR(token_budget(*model_, what, tokens.size()).status());
     return load_images(what, std::move(common), std::move(rendered), running);
+  }
   DYNAMO_RETURN_IF_ERROR(add_choices(what, common, {std::move(tokens), std::move(rendered.text)}, *running));
   if (what.speculative_prefill)
     running->speculate({model_, *chat, common.pattern, std::max(block_size_, 1U)}, speculator_);
@@ -289,14 +291,18 @@ absl::Status frontend::load_images(text_request what, draft common, rendered_cha
     sources.push_back({image.field, std::exchange(image.url, {})});
   auto go_on = [self = shared_from_this(), running, request = std::move(what), shared = std::move(common),
                 marked = std::move(chat)](const absl::StatusOr<std::vector<loaded_image>>& loaded) mutable {
-    auto prompt = loaded.ok() ? image_prompt::expand(*self->model_->images, self->image_settings_, marked.text,
-                                                     marked.images, *loaded)
-                              : loaded.status();
-    const auto image_tokens = prompt.ok() ? prompt->image_tokens : 0;
-    const auto status =
-        prompt.ok() ? self->start_with_images(request, shared, *std::move(prompt), *running) : prompt.status();
-    if (!status.ok())
-      running->fail(with_share_of_images(status, image_tokens));
+    try {
+      auto prompt = loaded.ok() ? image_prompt::expand(*self->model_->images, self->image_settings_, marked.text,
+                                                       marked.images, *loaded)
+                                : loaded.status();
+      const auto image_tokens = prompt.ok() ? prompt->image_tokens : 0;
+      const auto status =
+          prompt.ok() ? self->start_with_images(request, shared, *std::move(prompt), *running) : prompt.status();
+      if (!status.ok())
+        running->fail(with_share_of_images(status, image_tokens));
+    } catch (const std::bad_alloc&) {
+      running->fail(absl::ResourceExhaustedError("there is no memory for the prompt; try again shortly"));
+    }
   };
   DYNAMO_ASSIGN_OR_RETURN(auto ticket, loader->load(std::move(sources), image_settings_, std::move(go_on)));
   running->await(std::move(ticket));

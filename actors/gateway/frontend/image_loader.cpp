@@ -28,6 +28,7 @@ absl::Status shutting_down() {
 class byte_budget {
 public:
   absl::StatusOr<shared_bytes> hold(std::string bytes, std::uint64_t limit) const {
+    bytes.shrink_to_fit();
     auto held = std::make_shared<const holding>(std::move(bytes), used_);
     if (*used_ > limit)
       return make_error(absl::StatusCode::kResourceExhausted,
@@ -221,6 +222,8 @@ private:
         return;
       const auto next = to_prove_.front();
       to_prove_.pop_front();
+      // Requests take turns, so that one with many large files does not hold up the rest.
+      std::ranges::stable_partition(to_prove_, [&](const task& each) { return each.job != next.job; });
       auto image = prove(next, lock);
       const auto owner = jobs_.find(next.job);
       if (owner == jobs_.end())

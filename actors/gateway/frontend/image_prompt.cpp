@@ -3,6 +3,11 @@
 #include <utility>
 
 namespace dynamo {
+namespace {
+
+constexpr int low_detail_tokens = 64;
+
+}  // namespace
 
 pb::ImageSettings image_settings_of(const pb::GatewaySettings& gateway) {
   const media::decode_options usual;
@@ -33,7 +38,9 @@ absl::StatusOr<image_prompt> image_prompt::expand(const media::image_processor& 
                                                   std::span<const loaded_image> loaded) {
   image_prompt result;
   for (std::size_t i = 0; i < sources.size(); ++i) {
-    const int max_tokens = sources[i].low_detail ? 1 : static_cast<int>(settings.max_tokens());
+    int max_tokens = static_cast<int>(settings.max_tokens());
+    if (sources[i].low_detail && (max_tokens == 0 || max_tokens > low_detail_tokens))
+      max_tokens = low_detail_tokens;
     auto plan = processor.plan(loaded[i].size, max_tokens, settings.background());
     if (!plan.ok())
       return blame_image(sources[i].field, plan.status());

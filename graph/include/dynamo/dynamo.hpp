@@ -77,7 +77,7 @@ struct image {
   std::string url;                      ///< http(s) or data.
   std::string bytes;                    ///< The content of a JPEG, PNG or WebP file.
   std::optional<std::size_t> position;  ///< The message before whose text it goes. By default, the last.
-  bool low_detail = false;              ///< It gets the fewest tokens that the model allows.
+  bool low_detail = false;              ///< It is shrunk to 64 tokens, as far as the model allows.
 };
 
 /// Set `messages` for a chat, or `prompt` to continue raw text. The fields mean what they do in the HTTP API.

@@ -169,8 +169,38 @@ TEST_CASE("an encoder that dies, freezes, drains or is cut off in mid-request co
   graph.check_all_whole();
 }
 
+TEST_CASE("the last encoder drains only once the requests that queue for a worker have had their images") {
+  image_graph graph{1, {.blocks = 20}};
+  for (int picture = 1; picture < 8; ++picture)
+    graph.ask({picture}, picture);
+  graph.drain(graph.busy_encoder());
+  graph.check_all_whole();
+  CHECK(graph.is_dead(graph.encoders[0]));
+}
+
+TEST_CASE("an image that cannot be divided gets the step_timeout for each step that it amounts to") {
+  for (const bool is_tiled : {true, false}) {
+    image_graph graph{1, {.encoders = 0}};
+    graph.settings.set_step_timeout_ms(scripted_tower::pace.count() / 2);
+    graph.settings.set_encodes(false);
+    graph.add_encoder(graph.settings);
+    graph.kill(graph.workers[0]);
+    graph.settings.set_step_timeout_ms(60000);
+    graph.add_worker(pb::DECODE, graph.settings);
+    graph.run_for(0ms);
+    auto sequence = make_sequence(1, std::vector(picture_tokens, picture_token), 1);
+    sequence.set_image_token(picture_token);
+    auto& image = *sequence.add_images() = picture_sequence(1, {}, {picture_token}).images(0);
+    image.set_grid_height(is_tiled ? 0 : 1);
+    image.set_grid_width(is_tiled ? 0 : picture_tokens);
+    graph.send(sequence);
+    graph.run_for(1s);
+    CHECK(graph.failures.size() == (is_tiled ? 1 : 0));
+  }
+}
+
 TEST_CASE("an image that kills every encoder fails after three") {
-  image_graph graph{1, {.encoders = 5}};
+  image_graph graph{1, {.encoders = 5, .prefill = 1}};
   const auto& deadly = graph.ask({7});
   for (int death = 0; death < 3; ++death) {
     const auto victim = graph.busy_encoder();
@@ -180,6 +210,7 @@ TEST_CASE("an image that kills every encoder fails after three") {
   }
   graph.run_for(1s);
   CHECK(fails_with(from_proto(deadly.error), "3 encoders have died"));
+  CHECK(graph.is_idle());
   CHECK(graph.answer({8}, 1).tokens == graph.prompts.back());
 }
 
@@ -202,7 +233,7 @@ TEST_CASE("the images of a cancelled request are encoded no further") {
   graph.busy_encoder();
   graph.gateway().cancel(1);
   graph.run_for(2s);
-  CHECK(graph.encoded.size() <= 2);
+  CHECK(graph.encoded.size() == 1);
   CHECK(graph.is_idle());
 }
 

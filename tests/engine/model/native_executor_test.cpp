@@ -119,7 +119,7 @@ TEST_CASE("tokens and logprobs have the same bits however a sequence is served")
   REQUIRE(alone.record.size() == 40 * 6);
 
   SUBCASE("batched, in chunks, on more threads and with other block sizes") {
-    for (const int block_size : {4, 8, 64, 256}) {
+    for (const int block_size : {4, 8, 64, 256, 512}) {
       auto again = start(model, 250);
       auto before = start(model, 200);
       auto after = start(model, 281);

@@ -1,5 +1,6 @@
 // The encode stage in a graph file, in the simulator and under the planner.
 #include "../file/sample.hpp"
+#include "engine/sim/sim_vision.hpp"
 #include "graph/sim/simulator.hpp"
 #include "graph/sim/summary.hpp"
 #include "graph/sim/synthetic.hpp"
@@ -47,6 +48,7 @@ TEST_CASE("an encode node's mistakes are named") {
   CHECK(fails_with(refusal("router -> encode", "encode -> router"), "router"));
   CHECK(fails_with(refusal("engine: sim, sim_encode_rate: 1000, sim_start: 5s", "engine: echo"), "takes no images"));
   CHECK(fails_with(refusal("sim_start: 5s", "kv_cache: 1GiB"), "kv_cache"));
+  CHECK(fails_with(refusal("sim_start: 5s", "sim_model: Qwen3-32B"), "need the same sim_model"));
 }
 
 TEST_CASE("a simulated image takes its encoder's time, unless it is cached") {
@@ -58,6 +60,19 @@ TEST_CASE("a simulated image takes its encoder's time, unless it is cached") {
   CHECK(median_ttft(must(sim::simulate(graph, picture_load(40, 0.5, 3)))) < 0.04);
   CHECK(median_ttft(must(sim::simulate(must(spec_of(epd_graph("embedding_cache: 0"))), picture_load(40, 0.5, 3)))) >
         0.1);
+}
+
+TEST_CASE("a simulated tower that has tiles lets streams go on between them") {
+  std::vector<time_point::duration> launches;
+  const auto tower = make_sim_vision({.image_token_seconds = 1e-3, .tile_tokens = 64},
+                                     [&](auto delay, const auto&) { launches.push_back(delay); });
+  const auto task = std::make_shared<encode_task>();
+  task->image.set_tokens(3 * 64);
+  for (const int most_tokens : {1, 1000})
+    tower->launch({task}, most_tokens, {});
+  CHECK(task->is_over());
+  CHECK(to_seconds(launches.at(0)) == doctest::Approx(0.064));
+  CHECK(to_seconds(launches.at(1)) == doctest::Approx(0.128));
 }
 
 TEST_CASE("a conversation's later turns find its earlier images in the KV cache") {

@@ -192,15 +192,19 @@ TEST_CASE_FIXTURE(vision_api, "every choice has the images and their files, whic
     const auto& images = graph.sequence(choice).images();
     REQUIRE(images.size() == 4);
     CHECK((images[0].tokens() == 8 && images[0].grid_width() == 4 && images[0].grid_height() == 2));
-    CHECK(images[3].tokens() == 1);
+    CHECK(images[3].tokens() == 8);
     CHECK(images[0].key() == images[1].key());
     CHECK(images[0].key() != images[2].key());
-    CHECK(images[0].key() != images[3].key());
     REQUIRE(graph.image_files(choice).size() == 4);
     CHECK(*graph.image_files(choice)[3] == file);
   }
+  const auto brief = image_part(data_url(png_of(512, 512)), "low");
+  const auto shrunk = accept({brief}).images(0);
+  CHECK(shrunk.tokens() == 64);
+  CHECK(shrunk.key() != accept({drawn(512, 512)}).images(0).key());
   change([](auto& images) { images.set_max_tokens(2); });
   CHECK(accept({plain}).images(0).tokens() == 2);
+  CHECK(accept({brief}).images(0).tokens() <= 2);
 }
 
 TEST_CASE_FIXTURE(vision_api, "an image token that a user types stays text") {
@@ -252,6 +256,7 @@ TEST_CASE_FIXTURE(vision_api, "nothing is fetched for a request that fails a che
   CHECK(says(refusal(message_with(std::vector<json>(17, part))), "`messages[0].content[16]` is past the limit of 16"));
   CHECK(says(refusal(message_with({part}) + R"(,"top_p":7)"), "top_p"));
   CHECK(says(refusal(message_with({part, text_part(std::string(3000, 'a'))})), "maximum context length"));
+  CHECK(says(refusal(message_with({part}) + R"(,"max_tokens":1000000)"), "maximum context length"));
   reload(one_model_graph());
   check_refusal(part, "this model takes only text");
   CHECK(host.requests == 0);
@@ -395,6 +400,8 @@ TEST_CASE("a loader refuses what would pass its limits, until there is room agai
   auto ticket = must(loader.load({{"a", host.url + "/held"}}, settings, [](const outcome&) {}));
   CHECK(fails_with(load(host.url + "/image").status(), "the limit of 1 requests"));
   ticket = nullptr;
+
+  CHECK(must(load(data_url(host.file) + std::string(2000, ' '))).at(0).file->capacity() < 2 * host.file.size());
 
   std::vector<outcome> kept;
   for (const auto& url : {data_url(host.file), host.url + "/image"}) {
