@@ -206,6 +206,8 @@ bool worker::accept(pb::Job& job) {
   const auto& device = device_->info();
   if (device.echoes)
     sequence.mutable_stop()->clear_stop_tokens();
+  if (device.echoes && device.embedding_width == 0)
+    sequence.clear_images();  // It returns their placeholders.
   const bool unlimited = std::int64_t{sequence.prompt_size()} + sequence.stop().max_tokens() >= device.context_length;
   if (unlimited && device.default_output > 0)
     sequence.mutable_stop()->set_max_tokens(

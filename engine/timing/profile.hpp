@@ -13,11 +13,11 @@ namespace dynamo {
 struct timing_profile {
   std::string description;  ///< Of what was measured, for people.
   step_costs costs;
-  double image_token_seconds = 0;  ///< In the vision tower, or 0 if the model has none.
   double request_seconds = 0;      ///< What serving adds to a first token outside the steps.
   double start_seconds = 0;        ///< From launch to ready, or 0 if that is not known.
   double transfer_rate = 0;        ///< Bytes of KV a second from another replica, or 0 likewise.
   double threads = 0;              ///< That a worker on a CPU had, or 0 likewise.
+  double image_token_seconds = 0;  ///< In the vision tower, or 0 if the model has none.
 };
 
 /// Errors name the field, but not the file.

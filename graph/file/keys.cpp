@@ -266,12 +266,16 @@ const key_row* find_row(std::string_view key) {
   return found == key_table().end() ? nullptr : &*found;
 }
 
+std::string with_article(std::string_view kind) {
+  return fmt::format("{} {}", kind.find_first_of("aeio") == 0 ? "an" : "a", kind);
+}
+
 absl::Status unknown_key(std::string_view key, std::string_view kind, const names& known) {
   DYNAMO_RETURN_IF_ERROR(refuse_reserved_key(key));
   if (const auto colon = key.find(':'); colon != std::string_view::npos && is_among(key.substr(0, colon), known))
     return invalid("{} needs a space after its colon", quote(key));
   if (find_row(key) == nullptr)
-    return invalid("unknown key {} for a {} node{}", quote(key), kind, suggest(key, known));
+    return invalid("unknown key {} for {} node{}", quote(key), with_article(kind), suggest(key, known));
   names owners;
   for (const auto& [name, role] : kind_table) {
     const auto takes_key = [&, role = role](const key_row& row) { return row.name == key && role && row.suits(*role); };
@@ -279,8 +283,9 @@ absl::Status unknown_key(std::string_view key, std::string_view kind, const name
       owners.push_back(name);
   }
   if (owners.empty())
-    return invalid("{} is a key of a kind that a program registers, not of a {} node", quote(key), kind);
-  return invalid("{} is a key of a {} node, not of a {} node", quote(key), one_of(owners), kind);
+    return invalid("{} is a key of a kind that a program registers, not of {} node", quote(key), with_article(kind));
+  return invalid("{} is a key of {} node, not of {} node", quote(key), with_article(one_of(owners)),
+                 with_article(kind));
 }
 
 absl::Status check_keys(const node_description& node, const pb::NodeSpec& spec,
@@ -371,7 +376,7 @@ absl::StatusOr<resolved_node> resolve_node(const node_description& node) {
       DYNAMO_RETURN_IF_ERROR(resolve_key(row, node, std::ranges::find(declared, row.name) != declared.end(), result));
   }
   if (result.is_encoder() && result.spec.worker().engine() == pb::ECHO)
-    return invalid("{}: the echo engine takes no images, so an encode node cannot run it; use native or sim",
+    return invalid("{}: the echo engine has no vision tower, so an encode node cannot run it; use native or sim",
                    result.place_of("engine"));
   if (result.is_worker()) {
     DYNAMO_RETURN_IF_ERROR(settle_timing_keys(result));

@@ -122,8 +122,9 @@ HWY_INLINE vec gelu_tanh(vec x) {
   constexpr float slope = 2 * std::numbers::sqrt2 * std::numbers::inv_sqrtpi * std::numbers::log2e;
   const vec exponent =
       hn::Mul(x, hn::MulAdd(hn::Mul(x, x), hn::Set(floats, -0.044715F * slope), hn::Set(floats, -slope)));
-  const vec power = power_of_two<6>(hn::Min(exponent, hn::Set(floats, 64)));
-  return hn::Div(x, hn::Add(hn::Set(floats, 1), power));
+  const vec most = hn::Set(floats, 64);
+  const vec power = power_of_two<6>(hn::Min(exponent, most));
+  return hn::IfThenZeroElse(hn::Gt(exponent, most), hn::Div(x, hn::Add(hn::Set(floats, 1), power)));
 }
 
 /// By formula 7.1.26 of Abramowitz and Stegun, which is within 1.5e-7 of erf.

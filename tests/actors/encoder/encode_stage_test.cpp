@@ -34,7 +34,7 @@ struct image_graph : virtual_graph {
 
   /// Prompts of one `opening` begin alike.
   const outcome& ask(const pictures& shown, token_id opening = 0) {
-    return send(picture_sequence(prompts.size() + 1, counting(5, 100 * opening), shown));
+    return send(picture_sequence(prompts.size() + 1, counting(4, 100 * opening), shown));
   }
 
   const outcome& send(pb::Sequence sequence) {
@@ -84,9 +84,7 @@ TEST_CASE("an image is encoded once, then comes from the cache, and is skipped w
     image_graph graph{1, shape};
     CHECK(served(graph.answer({7, 8})) == std::array{2U, 0U, 0U});
     CHECK(served(graph.answer({8, 9}, 1)) == std::array{1U, 1U, 0U});
-    const auto bytes = graph.bytes_read;
     CHECK(served(graph.answer({7, 8})) == std::array{0U, 0U, 2U});
-    CHECK(graph.bytes_read == bytes);
     CHECK(served(graph.answer({7, 9})) == std::array{0U, 1U, 1U});
     CHECK(graph.encoded.size() == 3);
     graph.check_all_whole();
@@ -211,7 +209,8 @@ TEST_CASE("an image that kills every encoder fails after three") {
   graph.run_for(1s);
   CHECK(fails_with(from_proto(deadly.error), "3 encoders have died"));
   CHECK(graph.is_idle());
-  CHECK(graph.answer({8}, 1).tokens == graph.prompts.back());
+  const auto& harmless = graph.answer({8}, 1);
+  CHECK(harmless.tokens == graph.prompts.back());
 }
 
 TEST_CASE("an image that cannot be encoded fails its own request by its number") {

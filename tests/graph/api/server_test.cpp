@@ -170,7 +170,7 @@ TEST_CASE("an image goes before the text of its message, and a bad one is the re
         tokens += id < 256 ? std::string(1, static_cast<char>(id)) : id == 260 ? "#" : "";
     return tokens;
   };
-  CHECK(echoed() == "user\n#a\nuser\n####b\nassistant");
+  CHECK(echoed() == "user\n####a\nuser\n####b\nassistant");
 
   for (const image& bad : {image{}, {.bytes = "text"}, {.url = "a", .bytes = "b"}, {.url = "a", .position = 2}}) {
     what.images = {bad};

@@ -89,9 +89,7 @@ TEST_CASE("a spike leaves no replicas behind") {
 
 TEST_CASE("scale-down: a worker is removed during one-minute generations, and they all finish") {
   const captured_log log;
-  const auto run = must(sim::simulate(spec_for({.decode = "replicas: 3"}),
-                                      poisson_phases({{.seconds = 0.01, .rate = 300, .output = 5000}})));
-  REQUIRE(run.requests.size() >= 3);
+  const auto run = must(sim::simulate(spec_for({.decode = "replicas: 3"}), {.requests = {3, {0, 100, 5000}}}));
   CHECK(run.seconds > 60);
   CHECK(pool_at(run, 58).ready == 1);
   CHECK(pool_at(run, 58).draining == 0);
@@ -104,9 +102,8 @@ TEST_CASE("scale-down: a worker is removed during one-minute generations, and th
 TEST_CASE("scale-down: a decode worker is taken while requests run and queue, and all finish whole") {
   const captured_log log;
   const auto graph =
-      spec_for({.planner = "gpu_budget: 3", .decode = "replicas: 2, max_batch: 2", .prefill = "replicas: 1"});
-  auto load = poisson_phases({{.seconds = 0.01, .rate = 400, .output = 4000}, {.seconds = 1}});
-  load.requests.resize(3, load.requests.front());
+      spec_for({.planner = "gpu_budget: 3", .decode = "replicas: 2, max_batch: 2", .prefill = "max_batch: 2"});
+  sim::trace load{.requests = {3, {0, 100, 4000}}};
   for (const auto& request : poisson_phases({{1}, {20, 3, 2000, 2}}).requests)
     load.requests.push_back(request);
   const auto run = must(sim::simulate(graph, load));

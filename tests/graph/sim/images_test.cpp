@@ -46,7 +46,8 @@ TEST_CASE("an encode node's mistakes are named") {
   };
   CHECK(fails_with(refusal("-> encode -> decode", "-> decode, router -> encode"), "needs an edge to a decode node"));
   CHECK(fails_with(refusal("router -> encode", "encode -> router"), "router"));
-  CHECK(fails_with(refusal("engine: sim, sim_encode_rate: 1000, sim_start: 5s", "engine: echo"), "takes no images"));
+  CHECK(
+      fails_with(refusal("engine: sim, sim_encode_rate: 1000, sim_start: 5s", "engine: echo"), "has no vision tower"));
   CHECK(fails_with(refusal("sim_start: 5s", "kv_cache: 1GiB"), "kv_cache"));
   CHECK(fails_with(refusal("sim_start: 5s", "sim_model: Qwen3-32B"), "need the same sim_model"));
 }

@@ -50,7 +50,7 @@ TEST_CASE("a planner's mistakes are named") {
       {with_planner("replicas: 2"), "a planner has 1 replica, or 0"},
       {with_planner("placement: process"), "its placement must be thread"},
       {with_planner("policy: cost"), "expected slo or dynamo"},
-      {with_planner("min_replicas: 0"), "a key of a prefill or decode node, not of a planner"},
+      {with_planner("min_replicas: 0"), "a key of an encode, prefill or decode node, not of a planner"},
       {bounded("min_replicas: 3, max_replicas: 2"), "a min_replicas of 3, which is more than its max_replicas of 2"},
       {bounded("replicas: 3, max_replicas: 2"), "starts with 3 replicas, which is more than its max_replicas of 2"},
       {bounded("replicas: 1, min_replicas: 2"), "fewer than its min_replicas of 2"},

@@ -339,7 +339,7 @@ TEST_CASE("a KV pool has whole blocks with contiguous layers, and no page of it 
   REQUIRE(::mincore(pool->memory().data(), pool->memory().size(), resident.data()) == 0);
   CHECK(std::ranges::count(resident, 0) == std::ssize(resident));
 
-  for (const int size : {-16, 0, 2, 24, 512})
+  for (const int size : {-16, 0, 2, 24, 1024})
     CHECK(fails_with(device->make_kv_pool({dtype::f16, 3, {4, 2, 64}, size, 1 << 20}).status(), "power of two"));
   spec.max_bytes = 1024;
   CHECK(fails_with(device->make_kv_pool(spec).status(), "too small for one block of 16 tokens, which takes 24KiB"));
