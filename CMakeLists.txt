@@ -2,7 +2,7 @@ cmake_minimum_required(VERSION 3.25)
 project(dynamo VERSION 0.1.0 LANGUAGES C CXX)
 
 option(DYNAMO_TESTS "Build the tests, examples and benchmarks" ${PROJECT_IS_TOP_LEVEL})
-option(DYNAMO_COLD_BUILD "Precompile the common headers, for a build that ccache cannot help" OFF)
+option(DYNAMO_COLD_BUILD "Compile several sources at a time, for a build that ccache cannot help" OFF)
 set(DYNAMO_SANITIZE "" CACHE STRING "Value for -fsanitize, such as address,undefined")
 
 include(cmake/toolchain.cmake)

@@ -1,15 +1,24 @@
-# For a build from nothing that is not worked in afterwards. The code comes out the same, but ccache can neither supply
-# nor keep what uses a precompiled header.
-set(common_headers
-  <algorithm> <chrono> <deque> <filesystem> <functional> <map> <memory> <mutex> <optional> <random> <set> <span>
-  <thread> <variant> <absl/container/flat_hash_map.h> <absl/container/flat_hash_set.h> <absl/status/statusor.h>
-  <fmt/format.h> <nlohmann/json.hpp> <spdlog/spdlog.h> <transport/proto/control.pb.h> <transport/proto/messages.pb.h>)
+# For a build from nothing. Most of the compiler's time goes into the same headers and templates, so each target's
+# sources are compiled several at a time, in the groups that scripts/source_groups.py finds.
+find_package(Python3 REQUIRED COMPONENTS Interpreter)
 
-# Only these have enough sources to repay a header of their own.
-foreach(target dynamo_actors dynamo_graph dynamo_engine actors_tests graph_tests engine_tests)
-  if(TARGET ${target})
-    target_precompile_headers(${target} PRIVATE ${common_headers})
-    # GCC would otherwise sweep all of that header for garbage several times in each source.
-    target_compile_options(${target} PRIVATE $<$<CXX_COMPILER_ID:GNU>:--param=ggc-min-heapsize=524288>)
-  endif()
+foreach(folder ${dynamo_layers} tests)
+  get_property(targets DIRECTORY ${folder} PROPERTY BUILDSYSTEM_TARGETS)
+  foreach(target ${targets})
+    get_target_property(sources ${target} SOURCES)
+    list(FILTER sources INCLUDE REGEX "^/.*\\.cpp$")
+    if(NOT sources)
+      continue()
+    endif()
+    execute_process(COMMAND ${Python3_EXECUTABLE} -B ${PROJECT_SOURCE_DIR}/scripts/source_groups.py ${sources}
+      OUTPUT_VARIABLE groups OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+    foreach(source group IN ZIP_LISTS sources groups)
+      if(NOT group STREQUAL "alone")
+        set_source_files_properties(${source} TARGET_DIRECTORY ${target} PROPERTIES UNITY_GROUP ${group})
+      endif()
+    endforeach()
+    set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+    # An included source is not the main file, in which alone GCC lets a class have a member of an anonymous type.
+    target_compile_options(${target} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
+  endforeach()
 endforeach()

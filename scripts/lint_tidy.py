@@ -3,7 +3,7 @@
 A unit is checked again when its source, any header that it includes, its flags, .clang-tidy or the tool changes. Paths
 are taken relative to the checkout, so all checkouts share the results in ~/.cache/dynamo/clang-tidy.
 
-Sources are checked many at a time, as lint_groups.py joins them. One that draws a complaint there is checked again by
+Sources are checked many at a time, as source_groups.py joins them. One that draws a complaint there is checked again by
 itself, and only that verdict counts.
 """
 
@@ -23,7 +23,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from lint_groups import JoinedSource, Unit, line_count, make_groups
+from source_groups import JoinedSource, Unit, line_count, make_groups
 
 TIDY = "clang-tidy-19"
 SCAN_DEPS = "clang-scan-deps-19"
@@ -32,10 +32,11 @@ CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "dyna
 UNUSED_RESULT_LIFETIME_S = 30 * 24 * 3600
 STARTED_AT = time.time()
 SETTINGS = ROOT / ".clang-tidy"
-DRIVER = {ROOT / "scripts/lint_tidy.py", ROOT / "scripts/lint_groups.py"}
+DRIVER = {ROOT / "scripts/lint_tidy.py", ROOT / "scripts/source_groups.py"}
 COMPLAINT = re.compile(r"^(.+?):(\d+):\d+: (?:fatal )?error: ", re.MULTILINE)
-# What cmake/cold_build.cmake adds. clang cannot read GCC's precompiled headers.
-COLD_BUILD_FLAGS = re.compile(r" (-Winvalid-pch|-include \"?[^\"]*?cmake_pch\.hxx\"?|--param=ggc-\S+)")
+# What cmake/cold_build.cmake adds.
+COLD_BUILD_FLAG = " -Wno-subobject-linkage"
+JOINED_SOURCE = re.compile(r'^#include "(.+)"$', re.MULTILINE)
 COMPILE_ERROR = "[clang-diagnostic-error]"
 
 
@@ -54,13 +55,19 @@ def flags_of(command: str) -> tuple[str, ...]:
     return tuple(shlex.split(command)[1:-4])
 
 
+def sources_in(file: str) -> list[str]:
+    return JOINED_SOURCE.findall(Path(file).read_text()) if Path(file).parent.name == "Unity" else [file]
+
+
 def read_units(build: Path, files: set[Path], jobs: int) -> list[Unit]:
     """The project's translation units that may bear on `files`."""
     has_headers = any(file.suffix != ".cpp" for file in files)
     entries = [
-        entry | {"command": COLD_BUILD_FLAGS.sub("", entry["command"])}
+        entry
+        | {"file": source, "command": entry["command"].replace(COLD_BUILD_FLAG, "").replace(entry["file"], source)}
         for entry in json.loads((build / "compile_commands.json").read_text())
-        if real_path(entry["file"]) in files or (has_headers and entry["file"].endswith(".cpp"))
+        for source in sources_in(entry["file"])
+        if real_path(source) in files or (has_headers and source.endswith(".cpp"))
     ]
     with tempfile.NamedTemporaryFile("w", suffix=".json") as database:
         json.dump(entries, database)

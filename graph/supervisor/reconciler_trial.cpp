@@ -9,7 +9,7 @@
 namespace dynamo {
 namespace {
 
-const std::string& name_of(const node_plan& planned) {
+const std::string& node_name(const node_plan& planned) {
   return planned.recipe.node().name();
 }
 
@@ -20,16 +20,16 @@ absl::Status reconciler::begin_trial(host_plan plan) {
     return absl::UnavailableError("the server is shutting down");
   DYNAMO_ASSERT(!trial_);
   for (const auto& planned : plan.nodes) {
-    const auto found = nodes_.find(name_of(planned));
+    const auto found = nodes_.find(node_name(planned));
     // Edges go by name, so old and new replicas would each get the other's.
     if (found != nodes_.end() && found->second.recipe &&
         found->second.recipe->node().role() != planned.recipe.node().role())
       return invalid("the node '{}' cannot change its kind while it runs; give the new one another name",
-                     name_of(planned));
+                     node_name(planned));
   }
   const bool first = nodes_.empty();
   for (const auto& planned : plan.nodes) {
-    auto& owner = nodes_[name_of(planned)];
+    auto& owner = nodes_[node_name(planned)];
     if (owner.recipe && same_recipe(*owner.recipe, planned.recipe))
       continue;
     if (first) {
@@ -57,7 +57,7 @@ void reconciler::share_trial_cores(bool first) {
     if (!computes(planned.recipe.node()))
       continue;
     planned_workers += planned.replicas;
-    for (auto& spot : nodes_[name_of(planned)].slots) {
+    for (auto& spot : nodes_[node_name(planned)].slots) {
       if (spot.rank == standing::on_trial) {
         workers.push_back(&spot);
         wanted_threads.push_back(static_cast<int>(planned.recipe.node().worker().threads()));
@@ -100,7 +100,7 @@ void reconciler::fail_trial(absl::Status cause) {
 void reconciler::commit() {
   DYNAMO_ASSERT(trial_ && outcome_ && outcome_->ok());
   for (auto& [name, each] : nodes_) {
-    const auto planned = std::ranges::find(trial_->nodes, name, name_of);
+    const auto planned = std::ranges::find(trial_->nodes, name, node_name);
     const bool stays = planned != trial_->nodes.end();
     each.changed = stays && !(each.recipe && same_recipe(*each.recipe, planned->recipe));
     if (stays) {
@@ -149,7 +149,7 @@ void reconciler::add_edges(pb::Directory& directory) const {
     return std::ranges::none_of(edges_, [&](const pb::Edge& edge) { return edge.from() == name || edge.to() == name; });
   };
   for (const auto& edge : trial_->edges) {
-    const auto from = std::ranges::find(trial_->nodes, edge.from(), name_of);
+    const auto from = std::ranges::find(trial_->nodes, edge.from(), node_name);
     if (is_new(edge.from()) || is_new(edge.to()) ||
         (from != trial_->nodes.end() && from->recipe.node().role() == pb::PREFILL))
       add(edge);

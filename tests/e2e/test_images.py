@@ -97,7 +97,9 @@ def closed_port():
 def server(real_vision_model, allowed, closed_port):
     keys = ["max_image_tokens=64", "max_images=3", f"max_image_bytes={MAX_BYTES}B", "image_fetch_timeout=2m"]
     keys.append(f"image_hosts={allowed.address},{closed_port}")
-    with Server(AGGREGATED, "--model", VISION_MODEL, *settings(*(f"gateway.{key}" for key in keys))) as running:
+    flags = settings(*(f"gateway.{key}" for key in keys))
+    # In f32 the model words its answers alike on every CPU.
+    with Server(AGGREGATED, "--model", VISION_MODEL, *flags, env={"DYNAMO_TOWER_DTYPE": "f32"}) as running:
         yield running
 
 
@@ -109,10 +111,11 @@ def echo(real_vision_model):
 
 
 def test_the_model_describes_drawings_and_keeps_them_apart_across_turns(server):
-    history = user([image(RED_CIRCLE), text("What shape is this, and what color is it?")])
-    first = ask(server, history, 20)
+    for picture, kind in ((RED_CIRCLE, "circle"), (BLUE_SQUARE, "square")):
+        assert kind in said(ask(server, user([image(picture), text("What shape is this?")])))
+    history = user([image(RED_CIRCLE), text("What color is the shape?")])
+    first = ask(server, history)
     assert "red" in said(first)
-    assert "circle" in said(first)
     history.append({"role": "assistant", "content": first.choices[0].message.content})
     history += user([image(BLUE_SQUARE), text("What color is the shape in this second image?")])
     second = ask(server, history, extra_body={"nvext": {"extra_fields": ["timing"]}})

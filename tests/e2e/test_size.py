@@ -61,7 +61,7 @@ def is_within_capacity(result):
     [
         "--model Llama-3.1-70B --gpu h200 --gpus 4 --isl 2000 --osl 60 --ttft 1s --itl 40",
         "--model Qwen3-32B --gpu h100 --gpus 7 --isl 8000 --osl 100 --ttft 1500 --itl 15ms",
-        "--model DeepSeek-R1 --gpu h200 --gpus 1024 --isl 3000 --osl 80 --ttft 1s --itl 20ms",
+        "--model DeepSeek-R1 --gpu h200 --gpus 128 --isl 3000 --osl 80 --ttft 1s --itl 20ms",
     ],
 )
 def test_the_winner_sustains_its_figures(run, question):

@@ -72,7 +72,7 @@ struct image_graph : virtual_graph {
 };
 
 /// Encoded, cached and skipped.
-std::array<unsigned, 3> served(const outcome& result) {
+std::array<unsigned, 3> how_served(const outcome& result) {
   const auto& images = result.prefill.encoding();
   return {images.encoded_images(), images.cached_images(), images.skipped_images()};
 }
@@ -82,10 +82,10 @@ TEST_CASE("an image is encoded once, then comes from the cache, and is skipped w
     CAPTURE(shape.encoders);
     CAPTURE(shape.prefill);
     image_graph graph{1, shape};
-    CHECK(served(graph.answer({7, 8})) == std::array{2U, 0U, 0U});
-    CHECK(served(graph.answer({8, 9}, 1)) == std::array{1U, 1U, 0U});
-    CHECK(served(graph.answer({7, 8})) == std::array{0U, 0U, 2U});
-    CHECK(served(graph.answer({7, 9})) == std::array{0U, 1U, 1U});
+    CHECK(how_served(graph.answer({7, 8})) == std::array{2U, 0U, 0U});
+    CHECK(how_served(graph.answer({8, 9}, 1)) == std::array{1U, 1U, 0U});
+    CHECK(how_served(graph.answer({7, 8})) == std::array{0U, 0U, 2U});
+    CHECK(how_served(graph.answer({7, 9})) == std::array{0U, 1U, 1U});
     CHECK(graph.encoded.size() == 3);
     graph.check_all_whole();
   }
@@ -100,7 +100,7 @@ TEST_CASE("requests that want one image at once share its encoding, even with no
   graph.send(salted);
   graph.check_all_whole();
   CHECK(graph.encoded == pictures{7, 7});
-  CHECK(served(graph.answer({7}, 9)) == std::array{1U, 0U, 0U});
+  CHECK(how_served(graph.answer({7}, 9)) == std::array{1U, 0U, 0U});
 }
 
 TEST_CASE("a request's images are spread over the encoders, and text passes them by") {
@@ -133,7 +133,7 @@ TEST_CASE("the router finds the worker that holds an image, and equal placeholde
   for (const int picture : {2, 0, 3, 3, 1}) {
     const auto& again = twin(picture);
     CHECK(again.prefill.decode_worker() == holders[picture]);
-    CHECK(served(again) == std::array{0U, 0U, 1U});
+    CHECK(how_served(again) == std::array{0U, 0U, 1U});
   }
 }
 
