@@ -11,6 +11,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from common import ROOT, BenchmarkError, run, say
 from server import MODEL, PROMPT_TOKENS, Server
@@ -87,7 +88,8 @@ def send(server: Server, prompt: list[int], output_tokens: int, due: float) -> O
         "ignore_eos": True,
         "stream_options": {"include_usage": True},
     }
-    times, usage = [], {}
+    times = []
+    usage: dict[str, Any] = {}
     for event in server.stream("/v1/completions", body):
         if event["choices"]:
             times.append(time.perf_counter())

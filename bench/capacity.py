@@ -67,7 +67,7 @@ class Scenario:
         return best
 
     def tuned(self, rival: Rival, cache: Settings) -> Capacity:
-        weights = [(f"router.overlap_weight={weight}",) for weight in rival.weights] or [()]
+        weights: list[Settings] = [(f"router.overlap_weight={weight}",) for weight in rival.weights] or [()]
         choices = [(f"decode.prefill_chunk={chunk}", *weight) for chunk in self.chunks for weight in weights]
         return self.best_of((f"router.policy={rival.policy}", *cache), choices)
 

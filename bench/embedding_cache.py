@@ -64,7 +64,8 @@ def ask(server: Server, number: int, url: str, output_tokens: int) -> tuple[floa
         "ignore_eos": True,
         "nvext": {"extra_fields": ["timing"]},
     }
-    sent, first, encoding = time.perf_counter(), 0.0, {}
+    encoding: dict[str, int] = {}
+    sent, first = time.perf_counter(), 0.0
     for event in server.stream("/v1/chat/completions", body):
         if not first and any(choice["delta"].get("content") or choice["finish_reason"] for choice in event["choices"]):
             first = time.perf_counter()

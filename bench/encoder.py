@@ -37,7 +37,7 @@ class Side:
         assert self.process.stdout
         line: str = self.process.stdout.readline().strip()
         if not line:
-            raise BenchmarkError(f"{self.process.args} ended with status {self.process.wait()}")
+            raise BenchmarkError(f"{self.process.args!r} ended with status {self.process.wait()}")
         return line
 
     def measure(self, cpu_time: bool) -> None:

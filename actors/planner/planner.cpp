@@ -264,8 +264,8 @@ std::string planner::reason_for(const pool& each, std::uint32_t replicas, const 
     return "a request waits for it";
   if (is_asleep(each, now))
     return fmt::format("it has had no request for {}ms (the planner's idle_delay)", settings_.idle_delay_ms());
-  const auto need = each.need ? fmt::format("it needs {:.2f} replicas: {}", each.need->replicas, each.need->numbers)
-                              : "its need is unknown";
+  auto need = each.need ? fmt::format("it needs {:.2f} replicas: {}", each.need->replicas, each.need->numbers)
+                        : "its need is unknown";
   if (replicas < std::min(each.planned, claim.kept))
     return "the gpu_budget is short, and " + need;
   return need;

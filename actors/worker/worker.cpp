@@ -257,7 +257,8 @@ void worker::look_for_heir() {
   heir_tokens_ = 0;
   const auto& self = *context_->members().find(context_->id());
   has_decoded_ = has_decoded_ || self.role() == pb::DECODE;
-  if (!life_.draining() && !(has_decoded_ && self.role() == pb::PREFILL))
+  const bool has_left_decoding = has_decoded_ && self.role() == pb::PREFILL;
+  if (!life_.draining() && !has_left_decoding)
     return;
   for (const auto* peer : context_->members().with_role(pb::DECODE))
     if (peer->state() == pb::Replica::READY && peer->model() == self.model() &&

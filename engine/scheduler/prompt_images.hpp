@@ -33,7 +33,7 @@ public:
   /// Keeps the time that is spent waiting for embeddings.
   void set_waiting(bool waiting, time_point now);
 
-  void supply(int image, image_embeddings embeddings, time_point now);
+  void supply(int index, image_embeddings embeddings, time_point now);
 
   /// Frees the embeddings of the images that have no token at `position` or after it.
   void drop_before(int position);

@@ -34,7 +34,7 @@ absl::StatusOr<std::size_t> choose_node(const description& written, const resolv
   if (name.empty())
     return std::ranges::find(graph.nodes, pb::DECODE, [](const auto& node) { return node.spec.role(); }) -
            graph.nodes.begin();
-  const auto index = written.index_of(name);
+  auto index = written.index_of(name);
   DYNAMO_RETURN_IF_ERROR(graph_file::located("--node", index.status()));
   if (!graph.nodes[*index].runs_model())
     return invalid("--node: {} is a {} node, and only an encode, prefill or decode node has a profile", quote(name),

@@ -93,7 +93,7 @@ absl::StatusOr<timed_step> stopwatch::time_steps(std::span<const prompt> prompts
 
 absl::StatusOr<std::shared_ptr<const stopwatch::lap>> stopwatch::run(std::span<const prompt> prompts,
                                                                      bool times_steps) {
-  const auto seen = std::make_shared<lap>();
+  auto seen = std::make_shared<lap>();
   seen->times_steps = times_steps;
   seen->tokens.resize(prompts.size());
   seen->waiting = prompts.size();

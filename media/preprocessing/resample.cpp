@@ -38,8 +38,8 @@ line_filter design_filter(int from, int to, resample_filter filter) {
   std::vector<double> exact;
   for (int line = 0; line < to; ++line) {
     const double centre = (line + 0.5) * scale;
-    const int first = std::max(static_cast<int>(centre - reach + 0.5), 0);
-    const int end = std::min(static_cast<int>(centre + reach + 0.5), from);
+    const int first = std::max(static_cast<int>(std::floor(centre - reach + 0.5)), 0);
+    const int end = std::min(static_cast<int>(std::floor(centre + reach + 0.5)), from);
     exact.clear();
     double total = 0;
     for (int source = first; source < end; ++source)

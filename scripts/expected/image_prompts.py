@@ -36,7 +36,12 @@ CHATS: list[list[tuple[str, Any]]] = [
 
 def tiny_files() -> dict[str, Any]:
     flags = {"special": True, "normalized": False, "lstrip": False, "rstrip": False, "single_word": False}
-    text = {"vocab_size": 264, "max_position_embeddings": 2048, "num_hidden_layers": 2, "hidden_size": 16}
+    text: dict[str, Any] = {
+        "vocab_size": 264,
+        "max_position_embeddings": 2048,
+        "num_hidden_layers": 2,
+        "hidden_size": 16,
+    }
     text |= {"intermediate_size": 16, "num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 16}
     text |= {"eos_token_id": 257, "rope_theta": 10000}
     text |= {"rope_scaling": {"rope_type": "default", "mrope_interleaved": True, "mrope_section": [4, 2, 2]}}

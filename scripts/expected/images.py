@@ -23,7 +23,7 @@ Json = dict[str, Any]
 OUTPUT = Path(__file__).resolve().parents[2] / "tests/data/images"
 REAL_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 BACKGROUND = (0x10, 0x80, 0xF0)
-HALVES = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
+HALVES: Json = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
 SMALL_SIZES = [(1, 1), (32, 32), (40, 20), (47, 131), (300, 299), (99, 100), (199, 1), (2, 390), (80, 48), (250, 61)]
 
 

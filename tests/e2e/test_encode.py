@@ -121,7 +121,8 @@ def test_a_reload_that_removes_or_adds_the_encode_node_fails_no_request(qwen, ex
                 graph_of(tmp_path, stages, **keys)
                 assert "reloaded" in reload(server)
                 settled(server, "decode", 3, without=old)
-                eventually(lambda count=len(stages) - 1: len(server.replicas("encode")) == count, "the encoders settle")
+                encoders = stages.count("encode")
+                eventually(lambda count=encoders: len(server.replicas("encode")) == count, "the encoders settle")
         finally:
             over.set()
         asking.result()

@@ -132,8 +132,8 @@ TEST_CASE("the work that a small file can cause is bounded") {
       const auto table = [](char kind) { return "\xFF\xC4\0\x14"s + kind + '\1' + std::string(16, '\0'); };
       auto file = "\xFF\xD8\xFF\xDB\0\x43\0"s + std::string(64, '\1') + "\xFF\xC2\0\x0B\x08\0\x08\0\x08\1\1\x11\0"s +
                   table(0) + table(0x10);
-      for (char k = 0; k < coefficients; ++k)
-        file += scan(k, 0x01) + scan(k, 0x10);
+      for (int k = 0; k < coefficients; ++k)
+        file += scan(static_cast<char>(k), 0x01) + scan(static_cast<char>(k), 0x10);
       return file + "\xFF\xD9";
     };
     CHECK(pixels_of(progressive(50)) == std::vector<std::uint8_t>(3 * 64, 128));

@@ -1,5 +1,7 @@
 #include "text/image_token.hpp"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <array>
 #include <random>
@@ -20,7 +22,7 @@ TEST_CASE("a typed image token is text, and decodes to what was typed") {
     std::string typed;
     for (auto count = random() % 8; count > 0; --count)
       typed += pieces[random() % pieces.size()];
-    const auto text = spelling + token.escape(typed) + spelling;
+    const auto text = fmt::format("{0}{1}{0}", spelling, token.escape(typed));
     const auto ids = must(token.encode(*vocabulary, text));
     CHECK(std::ranges::count(ids, *id) == 2);
     CHECK(vocabulary->decode(ids, true) == typed);

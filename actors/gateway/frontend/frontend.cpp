@@ -214,7 +214,7 @@ frontend::frontend(const model_catalog& catalog, const catalog_entry& entry, req
 
 absl::StatusOr<request_handle> frontend::submit(const text_request& what, event_sink sink) const {
   const auto running = std::make_shared<running_request>(graph_, std::move(sink), meters_, what.origin);
-  const auto status = begin(what, running);
+  auto status = begin(what, running);
   if (status.ok())
     return request_handle{running};
   running->refuse(status);
@@ -287,6 +287,7 @@ absl::Status frontend::load_images(text_request what, draft common, rendered_cha
     return absl::UnavailableError("the server is shutting down");
   what.input = chat_prompt{};  // Lets go of the request's body, which no limit of the loader's counts.
   std::vector<image_source> sources;
+  sources.reserve(chat.images.size());
   for (auto& image : chat.images)
     sources.push_back({image.field, std::exchange(image.url, {})});
   auto go_on = [self = shared_from_this(), running, request = std::move(what), shared = std::move(common),

@@ -312,11 +312,12 @@ TEST_CASE("a stage may rewrite the text around images, but not their tokens") {
   const image_token token{pad};
   const auto typed = token.escape(pad);
   const auto original = typed + pad + pad + " and " + pad;
-  for (const auto& [rewritten, passes] : {std::pair{"Look: " + original + "!", true},
-                                          {pad + pad + " " + pad, true},
-                                          {original + " " + pad, false},
-                                          {typed + pad + " " + pad + pad, false},
-                                          {"nothing", false}}) {
+  const std::vector<std::pair<std::string, bool>> rewrites{{"Look: " + original + "!", true},
+                                                           {pad + pad + " " + pad, true},
+                                                           {original + " " + pad, false},
+                                                           {typed + pad + " " + pad + pad, false},
+                                                           {"nothing", false}};
+  for (const auto& [rewritten, passes] : rewrites) {
     pb::ToRouter job;
     job.add_path(3);
     auto& sequence = *job.mutable_job()->mutable_sequence() =

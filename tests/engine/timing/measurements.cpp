@@ -64,7 +64,8 @@ absl::StatusOr<measured_run> run_in(csv_row& row, const std::string& prefix) {
       .is_aggregated = prefix.empty(),
       .token_seconds = number_in(row, "silicon_tpot_ms") / 1000};
   DYNAMO_RETURN_IF_ERROR(roofline::make(run.replica).status());
-  if (!(run.token_seconds > 0 && run.load.prompt_tokens > 0 && run.load.output_tokens > 0))
+  const bool is_whole = run.token_seconds > 0 && run.load.prompt_tokens > 0 && run.load.output_tokens > 0;
+  if (!is_whole)
     return invalid("a run of {} lacks its lengths or its time", run.pair);
   return run;
 }

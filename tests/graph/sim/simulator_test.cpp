@@ -85,6 +85,7 @@ TEST_CASE_FIXTURE(quiet_log, "prompts hit the cache as far as they share pieces,
                   .piece_tokens = 64};
   const auto run = must(sim::simulate(graph_of({}), load));
   std::vector<std::uint32_t> cached;
+  cached.reserve(run.requests.size());
   for (const auto& outcome : run.requests)
     cached.push_back(outcome.cached_tokens);
   CHECK(cached == std::vector<std::uint32_t>{0, 128, 192, 0});
