@@ -35,8 +35,7 @@ absl::Status run(std::span<char*> arguments) {
   const media::patch_grid grid{config->position_side, config->position_side};
   DYNAMO_RETURN_IF_ERROR(check_grid(*config, grid));
   DYNAMO_ASSIGN_OR_RETURN(const auto precision, choose_tower_precision(weights));
-  DYNAMO_ASSIGN_OR_RETURN(const auto device,
-                          make_cpu_backend({.threads = threads, .patches_in_bf16 = precision.in_bf16}));
+  DYNAMO_ASSIGN_OR_RETURN(const auto device, make_cpu_backend({.threads = threads, .bf16_unit = precision.bf16_unit}));
   DYNAMO_ASSIGN_OR_RETURN(auto tower, vision_tower::make(weights, *device, grid.height * grid.width));
   std::vector<float> values(std::size_t{1} * grid.height * grid.width * config->patch_values());
   std::mt19937 random{1};

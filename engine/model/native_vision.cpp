@@ -168,7 +168,7 @@ absl::StatusOr<std::unique_ptr<vision_executor>> make_native_vision(const packed
     return nullptr;
   DYNAMO_ASSIGN_OR_RETURN(auto precision, choose_tower_precision(weights));
   cpu_backend_options options{
-      .threads = cpu.threads, .cores = cpu.cores, .may_spin = cpu.may_spin, .patches_in_bf16 = precision.in_bf16};
+      .threads = cpu.threads, .cores = cpu.cores, .may_spin = cpu.may_spin, .bf16_unit = precision.bf16_unit};
 
   const int group = model.vision->patches_per_token();
   const int unit = std::max(grid_tokens(*model.vision, {}), 1);

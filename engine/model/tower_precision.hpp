@@ -8,7 +8,7 @@ namespace dynamo {
 
 /// How this host would run a model's vision tower.
 struct tower_precision {
-  bool in_bf16 = false;
+  std::string bf16_unit;  ///< Empty for float32.
 
   /// The weights' own, marked if the tower is in bf16. KV depends on embeddings, so workers give this one too.
   std::string fingerprint;

@@ -20,17 +20,14 @@ constexpr int max_shared_scratch_floats = 1 << 22;
 
 class cpu_backend final : public backend {
 public:
-  cpu_backend(const cpu_backend_options& options, const simd_kernels& kernels)
-      : kernels_{kernels},
-        rounds_{options.patches_in_bf16},
-        cores_{options.cores},
-        pool_{options.threads, options.cores, options.may_spin} {
+  cpu_backend(const cpu_backend_options& options, const simd_kernels& kernels, const bf16_kernels& bf16)
+      : kernels_{kernels}, bf16_{bf16}, cores_{options.cores}, pool_{options.threads, options.cores, options.may_spin} {
     // The stream's thread is the pool's first.
     stream_.enqueue([this] { stay_on_cores(cores_); });
   }
 
   std::string description() const override {
-    return fmt::format("cpu ({}{}, {} thread{})", kernels_.name, rounds_ ? " in bf16" : "", pool_.threads(),
+    return fmt::format("cpu ({}{}{}, {} thread{})", kernels_.name, rounds() ? " and " : "", bf16_.name, pool_.threads(),
                        pool_.threads() == 1 ? "" : "s");
   }
 
@@ -56,11 +53,13 @@ public:
     query_blocks_.reserve(limits.patches);
     DYNAMO_ASSIGN_OR_RETURN(turns_, make_scratch(limits.patches, limits.head_size));
     DYNAMO_ASSIGN_OR_RETURN(attention_scratch_, make_scratch(pool_.threads(), sizes.per_thread()));
-    if (!rounds_)
+    if (!rounds())
       return absl::OkStatus();
-    const int pairs = divide_up(limits.widest_input, 2);
-    DYNAMO_ASSIGN_OR_RETURN(rounding_.rows, make_scratch(std::min(limits.patches, most_rounded_rows), pairs));
-    DYNAMO_ASSIGN_OR_RETURN(rounding_.strips, make_scratch(pool_.threads(), pairs * rounded_strip_width));
+    const int pairs = round_up(divide_up(limits.widest_input, 2), amx_pairs);
+    DYNAMO_ASSIGN_OR_RETURN(rounding_.rows,
+                            make_scratch(round_up(std::min(limits.patches, most_rounded_rows), amx_rows), pairs));
+    DYNAMO_ASSIGN_OR_RETURN(rounding_.strips,
+                            make_scratch(pool_.threads(), std::max(pairs * rounded_strip_width, amx_strip_floats)));
     return absl::OkStatus();
   }
 
@@ -145,7 +144,7 @@ public:
     stream_.enqueue([this, rows, &in, &weights, bias, &out] {
       const auto& matrix = view_of(weights);
       if (rounding_.rows.data != nullptr && matrix.type == dtype::bf16)
-        kernels_.linear_in_bf16(pool_, counts_[rows], view_of(in), matrix, view_of(bias), view_of(out), rounding_);
+        bf16_.linear(pool_, counts_[rows], view_of(in), matrix, view_of(bias), view_of(out), rounding_);
       else
         kernels_.linear(pool_, counts_[rows], view_of(in), matrix, view_of(bias), view_of(out));
     });
@@ -223,7 +222,7 @@ public:
 
   void attend_in_grids(const activations& qkv, activations& out) override {
     stream_.enqueue([this, &qkv, &out] {
-      const auto kernel = rounds_ ? kernels_.attend_in_grids_in_bf16 : kernels_.attend_in_grids;
+      const auto kernel = rounds() ? bf16_.attend_in_grids : kernels_.attend_in_grids;
       kernel(pool_, {query_blocks_, patch_limits_.heads, patch_limits_.head_size, view_of(qkv), view_of(out),
                      attention_scratch_});
     });
@@ -254,6 +253,8 @@ public:
   void synchronize() override { stream_.synchronize(); }
 
 private:
+  bool rounds() const { return bf16_.linear != nullptr; }
+
   packed_matrix arrange(const matrix_spec& spec, const std::byte* data = nullptr) const {
     return {data, spec.type, spec.rows, spec.columns, spec.gated, kernels_.lanes, spec.finish};
   }
@@ -338,7 +339,7 @@ private:
   }
 
   simd_kernels kernels_;
-  bool rounds_;
+  bf16_kernels bf16_;
   std::vector<int> cores_;
   host::arena arena_;
   std::vector<std::unique_ptr<rows_buffer>> scratch_;
@@ -374,21 +375,29 @@ std::vector<std::string> cpu_instruction_sets() {
   return names;
 }
 
-bool cpu_multiplies_bf16() {
-  return cpu::supported_kernels().front().linear_in_bf16 != nullptr;
+std::vector<std::string> cpu_bf16_units() {
+  std::vector<std::string> names;
+  for (const auto& kernels : cpu::supported_bf16_kernels())
+    names.emplace_back(kernels.name);
+  return names;
 }
 
 absl::StatusOr<std::unique_ptr<backend>> make_cpu_backend(const cpu_backend_options& options) {
   if (options.threads < 1 || options.threads > cpu::max_threads)
     return invalid("threads must be from 1 to {}, not {}", cpu::max_threads, options.threads);
-  for (const auto& kernels : cpu::supported_kernels()) {
-    if (!options.instruction_set.empty() && options.instruction_set != kernels.name)
-      continue;
-    if (options.patches_in_bf16 && kernels.linear_in_bf16 == nullptr)
-      return invalid("this CPU's {} has no bf16 products", kernels.name);
-    return std::make_unique<cpu::cpu_backend>(options, kernels);
-  }
-  return invalid("this CPU has no {}", options.instruction_set);
+  const auto sets = cpu::supported_kernels();
+  const auto set = options.instruction_set.empty()
+                       ? sets.begin()
+                       : std::ranges::find(sets, options.instruction_set, &cpu::simd_kernels::name);
+  if (set == sets.end())
+    return invalid("this CPU has no {}", options.instruction_set);
+  if (options.bf16_unit.empty())
+    return std::make_unique<cpu::cpu_backend>(options, *set, cpu::bf16_kernels{});
+  const auto units = cpu::supported_bf16_kernels();
+  const auto unit = std::ranges::find(units, options.bf16_unit, &cpu::bf16_kernels::name);
+  if (unit == units.end() || set != sets.begin())
+    return invalid("this CPU's {} has no bf16 products by {}", set->name, options.bf16_unit);
+  return std::make_unique<cpu::cpu_backend>(options, *set, *unit);
 }
 
 }  // namespace dynamo

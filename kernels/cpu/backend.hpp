@@ -14,15 +14,16 @@ struct cpu_backend_options {
   bool may_spin = true;
   std::string instruction_set;  ///< One of `cpu_instruction_sets()`; empty takes the best.
 
-  /// Steps of patches round the factors of attention, and of products with bf16 weights, to bf16. Sums stay float32.
-  bool patches_in_bf16 = false;
+  /// One of `cpu_bf16_units()`, or empty. With one, steps of patches round the factors of attention, and of products
+  /// with bf16 weights, to bf16. Sums stay float32.
+  std::string bf16_unit;
 };
 
 /// Those that the CPU back end can use on this CPU, best first.
 std::vector<std::string> cpu_instruction_sets();
 
-/// Whether the best of them allows `patches_in_bf16`, which then doubles its speed.
-bool cpu_multiplies_bf16();
+/// What this CPU can multiply bf16 with, best first. They go with the best instruction set only.
+std::vector<std::string> cpu_bf16_units();
 
 /// Computes in float32 with SIMD kernels on a pool of threads. Weights stay in the width that they were stored in.
 absl::StatusOr<std::unique_ptr<backend>> make_cpu_backend(const cpu_backend_options& options);

@@ -6,6 +6,7 @@
 #define DYNAMO_BF16_INL
 #endif
 
+#include "kernels/cpu/grid_attention-inl.hpp"
 #include "kernels/cpu/matmul-inl.hpp"
 
 HWY_BEFORE_NAMESPACE();
@@ -24,8 +25,7 @@ HWY_INLINE vec round_to_bf16(vec first, vec second) {
 }
 
 /// The twin of `float_factors`.
-struct bf16_factors {
-  using element = bf16_pair;
+struct bf16_factors : vector_products<bf16_pair> {
   static constexpr int per_float = 2;
   static constexpr int exponential_degree = 4;
 
@@ -43,8 +43,10 @@ struct bf16_factors {
 };
 
 /// A packed panel pairs two outputs of one input, and the instruction wants two inputs of one output. Turning it here
-/// costs about 1%, and lets CPUs with and without the instruction share snapshots.
-inline void pair_inputs(const std::uint32_t* panel, int inputs, float* to) {
+/// costs about 1%, and lets CPUs with and without the instruction share snapshots. Returns the end of what it wrote.
+inline float* pair_inputs(const packed_matrix& weights, int index, float* to) {
+  const auto* panel = reinterpret_cast<const std::uint32_t*>(weights.data) + index * weights.panel_elements() / 2;
+  const int inputs = weights.inputs;
   constexpr int prefetch_words = 1024;
   const hn::RebindToUnsigned<float_tag> words;
   const auto high = hn::Set(words, 0xFFFF0000U);
@@ -56,6 +58,7 @@ inline void pair_inputs(const std::uint32_t* panel, int inputs, float* to) {
     hn::StoreU(hn::BitCast(floats, hn::Or(hn::AndNot(high, even), hn::ShiftLeft<16>(odd))), floats, to);
     hn::StoreU(hn::BitCast(floats, hn::Or(hn::ShiftRight<16>(even), hn::And(high, odd))), floats, to + lanes);
   }
+  return to;
 }
 
 inline void round_rows(thread_pool& pool, int rows, float_rows in, float_rows out) {
@@ -89,9 +92,8 @@ inline void linear_in_bf16(thread_pool& pool, int rows, float_rows in, const pac
       const int first_panel = task % strips * most_strip_panels;
       const int panel_count = std::min(most_strip_panels, weights.panels() - first_panel);
       const float_rows paired{scratch.strips[thread], pairs * panel_width};
-      const auto* const packed = reinterpret_cast<const std::uint32_t*>(weights.data);
       for (int p = 0; p < panel_count; ++p)
-        pair_inputs(packed + (first_panel + p) * weights.panel_elements() / 2, weights.inputs, paired[p]);
+        pair_inputs(weights, first_panel + p, paired[p]);
 
       const panels<bf16_pair> strip{reinterpret_cast<const bf16_pair*>(paired.data), panel_width, paired.stride};
       const int row = task / strips * block_rows;

@@ -15,9 +15,23 @@
 HWY_BEFORE_NAMESPACE();
 namespace dynamo::cpu::HWY_NAMESPACE {
 
-/// How attention keeps the factors of its two products. `bf16_factors` is the other way.
-struct float_factors {
-  using element = float;
+/// Attention's two products, in vector registers.
+template <class Element>
+struct vector_products {
+  struct registers {};  ///< What a thread holds while it multiplies.
+  static constexpr int rows_at_once = register_rows;
+  static constexpr int inputs_at_once = 1;  ///< Zeros fill the factors up to a multiple of this.
+
+  /// Each row of `right` is a panel.
+  static HWY_INLINE void product(int rows, const float_rows& left, const float_rows& right, int panel_count, int inputs,
+                                 const float_rows& out) {
+    const panels<Element> typed{reinterpret_cast<const Element*>(right.data), panel_width, right.stride};
+    multiply(rows, left, typed, panel_count, inputs, out);
+  }
+};
+
+/// How attention keeps their factors. `bf16_factors` and `amx_factors` are the other ways.
+struct float_factors : vector_products<float> {
   static constexpr int per_float = 1;
   static constexpr int exponential_degree = 6;
 
@@ -47,31 +61,34 @@ public:
         size_{task.head_size},
         column_{head * size_},
         sizes_{size_},
-        inputs_{divide_up(size_, per_float)},
+        inputs_{inputs_for(size_)},
         keys_{task.thread_scratch[thread], inputs_ * panel_width},
         values_{keys_.data + segment_keys * sizes_.padded_head, segment_keys / per_float * panel_width},
         scores_{values_.data + segment_keys * sizes_.padded_head, grid_sizes::score_stride},
-        sums_{scores_[register_rows], sizes_.padded_head},
-        queries_{sums_[register_rows], sizes_.padded_head / per_float},
+        sums_{scores_[rows_at_once], sizes_.padded_head},
+        queries_{sums_[rows_at_once], sizes_.padded_head / per_float},
         states_{queries_[block.rows], sizes_.state} {}
 
   void compute() {
+    [[maybe_unused]] const typename Factors::registers registers;
     load_queries();
     for (int first = 0; first < block_.grid_rows; first += segment_keys) {
       const int keys = std::min(segment_keys, block_.grid_rows - first);
       load_keys(block_.first_grid_row + first, keys);
       load_values(block_.first_grid_row + first, keys);
-      for (int query = 0; query < block_.rows; query += register_rows)
-        take_segment(query, std::min(register_rows, block_.rows - query), keys);
+      for (int query = 0; query < block_.rows; query += rows_at_once)
+        take_segment(query, std::min(rows_at_once, block_.rows - query), keys);
     }
     write_outputs();
   }
 
 private:
-  using element = typename Factors::element;
+  static constexpr int rows_at_once = Factors::rows_at_once;
   static constexpr int per_float = Factors::per_float;
   static constexpr int segment_keys = grid_sizes::segment_keys;
   static constexpr int prefetch_rows = 8;
+
+  static int inputs_for(int count) { return round_up(divide_up(count, per_float), Factors::inputs_at_once); }
 
   float* total_weight(int query) const { return states_[query] + sizes_.padded_head; }
   float* highest_score(int query) const { return total_weight(query) + padding / 2; }
@@ -113,25 +130,22 @@ private:
   }
 
   void load_values(int first_row, int keys) {
-    for (int key = 0; key < keys; key += 2) {
-      const float* first = head_of(first_row + key, 2);
+    for (int key = 0; key < inputs_for(keys) * per_float; key += 2) {
+      const float* first = head_of(first_row + std::min(key, keys - 1), 2);
       const float* second = head_of(first_row + std::min(key + 1, keys - 1), 2);
+      const int first_size = key < keys ? size_ : 0;
       const int second_size = key + 1 < keys ? size_ : 0;
       for (int i = 0; i < round_up(size_, panel_width); i += lanes)
-        Factors::store_across(load_first(first + i, size_ - i), load_first(second + i, second_size - i),
+        Factors::store_across(load_first(first + i, first_size - i), load_first(second + i, second_size - i),
                               values_[i / panel_width] + key / per_float * panel_width + i % panel_width);
     }
   }
 
-  static panels<element> as_panels(const float_rows& rows) {
-    return {reinterpret_cast<const element*>(rows.data), panel_width, rows.stride};
-  }
-
   void take_segment(int first_query, int count, int keys) {
     const int scored = round_up(keys, panel_width);
-    multiply(count, {queries_[first_query], queries_.stride}, as_panels(keys_), scored / panel_width, inputs_, scores_);
-    vec highest[register_rows];
-    vec decay[register_rows];
+    Factors::product(count, {queries_[first_query], queries_.stride}, keys_, scored / panel_width, inputs_, scores_);
+    vec highest[rows_at_once];
+    vec decay[rows_at_once];
     for (int i = 0; i < count; ++i) {
       std::fill(scores_[i] + keys, scores_[i] + scored, std::numeric_limits<float>::lowest());
       const vec before = hn::LoadU(floats, highest_score(first_query + i));
@@ -143,7 +157,7 @@ private:
       float* const total = total_weight(first_query + i);
       hn::StoreU(hn::MulAdd(hn::LoadU(floats, total), decay[i], weigh(scores_[i], scored, highest[i])), floats, total);
     }
-    multiply(count, scores_, as_panels(values_), divide_up(size_, panel_width), divide_up(keys, per_float), sums_);
+    Factors::product(count, scores_, values_, divide_up(size_, panel_width), inputs_for(keys), sums_);
     const int size = size_;
     for (int i = 0; i < count; ++i) {
       const float* const sums = sums_[i];

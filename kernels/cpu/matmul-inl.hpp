@@ -167,6 +167,16 @@ HWY_INLINE void finish_panel(const float* sums, const packed_matrix& weights, in
   }
 }
 
+/// `sums` are those of the panels from `first_panel` on.
+HWY_INLINE void finish_tile(int rows, const float_rows& sums, const packed_matrix& weights, int first_panel,
+                            int panel_count, const float* bias, const float_rows& out) {
+  for (int row = 0; row < rows; ++row)
+    for (int p = 0; p < panel_count; ++p)
+      finish_panel(sums[row] + p * panel_width, weights, first_panel + p, bias, out[row]);
+  if (weights.finish != nonlinearity::none)
+    apply(weights.finish, rows, {out.data + first_panel * panel_width, out.stride, panel_count * panel_width});
+}
+
 inline constexpr int most_strip_panels = 2;
 
 /// Computes `rows` of the outputs of the panels from `first_panel` on, whose weights are `strip`.
@@ -178,11 +188,7 @@ HWY_INLINE void compute_strip(int rows, float_rows in, const panels<T>& strip, i
   for (int row = 0; row < rows; row += register_rows) {
     const int count = std::min(register_rows, rows - row);
     multiply(count, {in[row], in.stride}, strip, panel_count, in.columns, sums);
-    for (int i = 0; i < count; ++i)
-      for (int p = 0; p < panel_count; ++p)
-        finish_panel(sums[i] + p * panel_width, weights, first_panel + p, bias, out[row + i]);
-    if (weights.finish != nonlinearity::none)
-      apply(weights.finish, count, {out[row] + first_panel * panel_width, out.stride, panel_count * panel_width});
+    finish_tile(count, sums, weights, first_panel, panel_count, bias, {out[row], out.stride});
   }
 }
 

@@ -8,7 +8,10 @@
 #include "kernels/cpu/simd_kernels.hpp"
 
 #include <hwy/foreach_target.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
+#include "kernels/cpu/amx-inl.hpp"
 #include "kernels/cpu/attention-inl.hpp"
 #include "kernels/cpu/bf16-inl.hpp"
 #include "kernels/cpu/grid_attention-inl.hpp"
@@ -25,12 +28,7 @@ constexpr simd_kernels kernels{.lanes = lanes,
                                .attend = attend,
                                .sample = sample,
                                .rotate_heads = rotate_heads,
-                               .attend_in_grids = attend_in_grids<float_factors>,
-#if HWY_TARGET == HWY_AVX3
-                               .linear_in_bf16 = linear_in_bf16,
-                               .attend_in_grids_in_bf16 = attend_in_grids<bf16_factors>
-#endif
-};
+                               .attend_in_grids = attend_in_grids<float_factors>};
 
 }  // namespace dynamo::cpu::HWY_NAMESPACE
 
@@ -44,17 +42,26 @@ std::vector<simd_kernels> supported_kernels() {
       supported.emplace_back(*compiled).name = name;
   };
   offer(HWY_AVX3, "AVX-512", HWY_CHOOSE_AVX3(kernels));
-#if HWY_ARCH_X86
-  if (!supported.empty() && !__builtin_cpu_supports("avx512bf16")) {
-    supported.front().linear_in_bf16 = nullptr;
-    supported.front().attend_in_grids_in_bf16 = nullptr;
-  }
-#endif
   offer(HWY_AVX2, "AVX2", HWY_CHOOSE_AVX2(kernels));
   offer(HWY_SSE4, "SSE4", HWY_CHOOSE_SSE4(kernels));
   offer(HWY_NEON, "NEON", HWY_CHOOSE_NEON(kernels));
   if (supported.empty() || HWY_STATIC_TARGET == HWY_BASELINE_SCALAR)
     supported.emplace_back(HWY_STATIC_DISPATCH(kernels)).name = "baseline";
+  return supported;
+}
+
+std::vector<bf16_kernels> supported_bf16_kernels() {
+  std::vector<bf16_kernels> supported;
+#if (HWY_TARGETS & HWY_AVX3) && HWY_ARCH_X86_64
+  if ((hwy::SupportedTargets() & HWY_AVX3) == 0 || !__builtin_cpu_supports("avx512bf16"))
+    return supported;
+  // Linux lets a process use tiles once it has asked, and refuses if the CPU has none. Every CPU with them has bf16's.
+  constexpr int request_permission = 0x1023;
+  constexpr int tile_data = 18;
+  if (syscall(SYS_arch_prctl, request_permission, tile_data) == 0)
+    supported.push_back({"AMX", N_AVX3::linear_on_amx, N_AVX3::attend_in_grids<N_AVX3::amx_factors>});
+  supported.push_back({"AVX512_BF16", N_AVX3::linear_in_bf16, N_AVX3::attend_in_grids<N_AVX3::bf16_factors>});
+#endif
   return supported;
 }
 

@@ -152,10 +152,17 @@ constexpr int rows_per_block(int rows, int columns, int threads) {
 /// The outputs of one task of a product in bf16.
 inline constexpr int rounded_strip_width = 2 * padding;
 
+/// A product on AMX takes rows, and pairs of inputs, in multiples of these.
+inline constexpr int amx_rows = 32;
+inline constexpr int amx_pairs = 16;
+
+/// The weights of one of its tasks fill about a third of the second-level cache.
+inline constexpr int amx_strip_floats = 192 << 10;
+
 /// Each float here holds two bf16.
 struct rounding_scratch {
   float_rows rows;    ///< Up to `most_rounded_rows` of the widest input.
-  float_rows strips;  ///< For each thread, `rounded_strip_width` times that width.
+  float_rows strips;  ///< For each thread, `rounded_strip_width` times that width, and `amx_strip_floats` at least.
 };
 
 /// Consecutive patches of one grid, at most `most_rounded_rows`.
@@ -176,7 +183,7 @@ struct grid_sizes {
 
   int per_thread() const {
     return 2 * segment_keys * padded_head + most_rounded_rows * (padded_head + state) +
-           register_rows * (score_stride + padded_head);
+           amx_rows * (score_stride + padded_head);
   }
 
   int padded_head;
@@ -199,6 +206,14 @@ struct sampler_scratch {
   token_id* candidates = nullptr;
 };
 
+/// A tower's products with factors in bf16.
+struct bf16_kernels {
+  std::string_view name;
+  void (*linear)(thread_pool& pool, int rows, float_rows in, const packed_matrix& weights, const float* bias,
+                 float_rows out, const rounding_scratch& scratch) = nullptr;
+  void (*attend_in_grids)(thread_pool& pool, const grid_task& task) = nullptr;
+};
+
 /// The kernels as compiled for one instruction set.
 struct simd_kernels {
   std::string_view name;
@@ -214,14 +229,12 @@ struct simd_kernels {
                           const sampler_scratch& scratch) = nullptr;
   void (*rotate_heads)(float* first, int heads, int size, const float* turns) = nullptr;
   void (*attend_in_grids)(thread_pool& pool, const grid_task& task) = nullptr;
-
-  // Null unless the CPU multiplies bf16.
-  void (*linear_in_bf16)(thread_pool& pool, int rows, float_rows in, const packed_matrix& weights, const float* bias,
-                         float_rows out, const rounding_scratch& scratch) = nullptr;
-  void (*attend_in_grids_in_bf16)(thread_pool& pool, const grid_task& task) = nullptr;
 };
 
 /// Those that this CPU can run, best first. Never empty.
 std::vector<simd_kernels> supported_kernels();
+
+/// Likewise, but there may be none. They go with the best of `supported_kernels`.
+std::vector<bf16_kernels> supported_bf16_kernels();
 
 }  // namespace dynamo::cpu

@@ -8,6 +8,7 @@
 #include <random>
 
 #include "engine/model/native_executor.hpp"
+#include "engine/model/tower_precision.hpp"
 #include "engine/model/vision_tower.hpp"
 #include "engine/model/weight_loader.hpp"
 #include "kernels/cpu/backend.hpp"
@@ -61,7 +62,7 @@ public:
   std::vector<float> expected(const encode_task& task) const {
     const auto& config = *weights.config().vision;
     const auto patches = must(media::make_patches(*task.file, task.image.recipe()));
-    const auto device = must(make_cpu_backend({.patches_in_bf16 = cpu_multiplies_bf16()}));
+    const auto device = must(make_cpu_backend({.bf16_unit = must(choose_tower_precision(weights)).bf16_unit}));
     auto tower = must(vision_tower::make(weights, *device, 2048));
     std::vector<float> all;
     for (std::span values{patches.values}; const auto grid : patches.grids) {
@@ -168,7 +169,7 @@ TEST_CASE("an encoder and a worker give one fingerprint, which tells the tower's
     CHECK(rig.make()->info().weights_fingerprint == worker->info().weights_fingerprint);
     return worker->info().weights_fingerprint;
   };
-  CHECK((fingerprint() != rig.weights.fingerprint()) == cpu_multiplies_bf16());
+  CHECK((fingerprint() != rig.weights.fingerprint()) == !cpu_bf16_units().empty());
   ::setenv("DYNAMO_TOWER_DTYPE", "f32", 1);
   CHECK(fingerprint() == rig.weights.fingerprint());
   ::setenv("DYNAMO_TOWER_DTYPE", "fast", 1);

@@ -178,8 +178,8 @@ std::vector<cpu_backend_options> arithmetics() {
   std::vector<cpu_backend_options> all;
   for (const auto& name : cpu_instruction_sets())
     all.push_back({.may_spin = false, .instruction_set = name});
-  if (cpu_multiplies_bf16())
-    all.push_back({.may_spin = false, .patches_in_bf16 = true});
+  for (const auto& unit : cpu_bf16_units())
+    all.push_back({.may_spin = false, .bf16_unit = unit});
   return all;
 }
 
@@ -204,7 +204,7 @@ TEST_CASE("tiny vision models of each family match transformers on every back en
     };
     check(make_reference_backend, tiny_in_f32);
     for (const auto& options : arithmetics())
-      check([&] { return must(make_cpu_backend(options)); }, options.patches_in_bf16 ? tiny_in_bf16 : tiny_in_f32);
+      check([&] { return must(make_cpu_backend(options)); }, options.bf16_unit.empty() ? tiny_in_f32 : tiny_in_bf16);
   }
 }
 
@@ -220,12 +220,12 @@ TEST_CASE("SmolVLM matches transformers, and in bf16 is closer than PyTorch's bf
 #endif
   const auto expected = must(read_json_object(source_path("tests/data/logits/real_vision_model.json")));
   const auto weights = must(pack_in_memory(source->folder, *must(make_cpu_backend({})), {2}));
-  for (const bool in_bf16 : {false, true}) {
-    if (in_bf16 && !cpu_multiplies_bf16())
-      continue;
-    const auto device = must(make_cpu_backend({.threads = 2, .may_spin = false, .patches_in_bf16 = in_bf16}));
+  auto units = cpu_bf16_units();
+  units.emplace_back();
+  for (const auto& unit : units) {
+    const auto device = must(make_cpu_backend({.threads = 2, .may_spin = false, .bf16_unit = unit}));
     INFO(device->description());
-    const auto allowed = in_bf16 ? real_in_bf16 : real_in_f32;
+    const auto allowed = unit.empty() ? real_in_f32 : real_in_bf16;
     const image_prompt prompt{expected, expected["image_token"], embed(weights, *device, {{32, 32}})};
     const auto strays = compare_embeddings(prompt.embeddings, expected["embeddings"]);
     CHECK(strays.largest() < allowed.embedding);

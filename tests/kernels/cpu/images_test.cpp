@@ -86,8 +86,8 @@ floats attention_scenario(backend& device, dice& random) {
                 random.values(std::reduce(grids.begin(), grids.end()) * 3 * heads * size, 2));
 }
 
-std::unique_ptr<backend> bf16_backend(int threads) {
-  return must(make_cpu_backend({.threads = threads, .may_spin = false, .patches_in_bf16 = true}));
+std::unique_ptr<backend> bf16_backend(const std::string& unit, int threads) {
+  return must(make_cpu_backend({.threads = threads, .may_spin = false, .bf16_unit = unit}));
 }
 
 /// Calls `check(make)` with a maker of back ends, from their threads, for each arithmetic that this CPU has.
@@ -95,8 +95,8 @@ template <class Check>
 void for_each_arithmetic(const Check& check) {
   for (const auto& name : cpu_instruction_sets())
     check([&](int threads) { return must(make_cpu_backend({threads, {}, false, name})); });
-  if (cpu_multiplies_bf16())
-    check(bf16_backend);
+  for (const auto& unit : cpu_bf16_units())
+    check([&](int threads) { return bf16_backend(unit, threads); });
 }
 
 }  // namespace
@@ -131,21 +131,49 @@ TEST_CASE("attention within grids matches the reference") {
 }
 
 TEST_CASE("products and attention in bf16 match the reference") {
-  if (!cpu_multiplies_bf16()) {
-    CHECK(fails_with(make_cpu_backend({.patches_in_bf16 = true}).status(), "no bf16 products"));
+  CHECK(fails_with(make_cpu_backend({.bf16_unit = "abacus"}).status(), "no bf16 products by abacus"));
+  if (cpu_bf16_units().empty())
     MESSAGE("this CPU has no bf16 products");
-    return;
+  for (const auto& unit : cpu_bf16_units()) {
+    INFO(unit);
+    const auto error = [&](int seed, const auto& scenario) {
+      dice ours{seed};
+      dice theirs{seed};
+      return largest_error(scenario(*bf16_backend(unit, 1 + seed % 3), ours),
+                           scenario(*make_reference_backend(), theirs));
+    };
+    for (int seed = 0; seed < 24; ++seed)
+      CHECK(error(seed, [](backend& device, dice& random) { return product_scenario(device, random, dtype::bf16); }) <
+            1e-5F);
+    for (int seed = 0; seed < 8; ++seed)
+      CHECK(error(seed, attention_scenario) < 2e-2F);
   }
-  const auto error = [](int seed, const auto& scenario) {
-    dice ours{seed};
-    dice theirs{seed};
-    return largest_error(scenario(*bf16_backend(1 + seed % 3), ours), scenario(*make_reference_backend(), theirs));
+}
+
+TEST_CASE("a patch's product has the same bits whatever the threads, the patches beside it and the products before") {
+  constexpr int rows = 40;
+  constexpr int before = 1001;
+  const matrix_spec spec{.type = dtype::bf16, .rows = 300, .columns = 75, .finish = nonlinearity::gelu_tanh};
+  const auto values = dice{1}.values(rows * spec.columns, 2);
+  const auto product = [](backend& device, const matrix_spec& shape, const floats& in) {
+    const patch_rig step{device, {static_cast<int>(in.size()) / shape.columns}};
+    dice random{2};
+    const auto wide = random_matrix(device, random, {dtype::bf16, shape.rows, 259});
+    const auto weights = random_matrix(device, random, shape);
+    const auto unknown = put(device, floats(step.rows * 259, NAN), 259);
+    const auto from = put(device, in, shape.columns);
+    const auto out = must(device.make_activations(step.rows, shape.rows));
+    device.linear(row_set::all, *unknown, *wide, nullptr, *out);
+    device.linear(row_set::all, *from, *weights, nullptr, *out);
+    return get(device, *out, step.rows * shape.rows);
   };
-  for (int seed = 0; seed < 24; ++seed)
-    CHECK(error(seed, [](backend& device, dice& random) { return product_scenario(device, random, dtype::bf16); }) <
-          1e-5F);
-  for (int seed = 0; seed < 8; ++seed)
-    CHECK(error(seed, attention_scenario) < 2e-2F);
+  floats crowded(before * spec.columns, NAN);
+  append(crowded, values);
+  for_each_arithmetic([&](const auto& make) {
+    const auto alone = product(*make(1), spec, values);
+    const auto together = product(*make(3), spec, crowded);
+    CHECK(std::equal(alone.begin(), alone.end(), together.begin() + before * spec.rows));
+  });
 }
 
 TEST_CASE("a grid's attention has the same bits whatever the threads and the grids beside it, even of NaN") {
