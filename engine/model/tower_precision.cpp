@@ -14,11 +14,8 @@ absl::StatusOr<tower_precision> choose_tower_precision(const packed_model& weigh
   const std::string_view wanted = variable == nullptr || *variable == '\0' ? "auto" : variable;
   if (wanted != "auto" && wanted != "f32")
     return invalid("DYNAMO_TOWER_DTYPE must be auto or f32, not {}", wanted);
-  if (wanted == "auto" && weights.type_of("vision.0.qkv") == dtype::bf16) {
-    if (const auto units = cpu_bf16_units(); !units.empty())
-      return tower_precision{units.front(), weights.fingerprint() + "-bf16"};
-  }
-  return tower_precision{"", weights.fingerprint()};
+  const auto unit = wanted == "auto" && weights.type_of("vision.0.qkv") == dtype::bf16 ? fastest_cpu_bf16_unit() : "";
+  return tower_precision{unit, weights.fingerprint() + (unit.empty() ? "" : "-bf16")};
 }
 
 }  // namespace dynamo

@@ -14,7 +14,7 @@ struct tower_precision {
   std::string fingerprint;
 };
 
-/// bf16 if the tower's weights are and the CPU multiplies them, unless DYNAMO_TOWER_DTYPE is f32.
+/// bf16 if the tower's weights are and the CPU multiplies them faster, unless DYNAMO_TOWER_DTYPE is f32.
 absl::StatusOr<tower_precision> choose_tower_precision(const packed_model& weights);
 
 }  // namespace dynamo

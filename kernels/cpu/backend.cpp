@@ -382,6 +382,11 @@ std::vector<std::string> cpu_bf16_units() {
   return names;
 }
 
+std::string fastest_cpu_bf16_unit() {
+  const auto units = cpu::supported_bf16_kernels();
+  return std::string{!units.empty() && units.front().beats_float32 ? units.front().name : ""};
+}
+
 absl::StatusOr<std::unique_ptr<backend>> make_cpu_backend(const cpu_backend_options& options) {
   if (options.threads < 1 || options.threads > cpu::max_threads)
     return invalid("threads must be from 1 to {}, not {}", cpu::max_threads, options.threads);

@@ -25,6 +25,9 @@ std::vector<std::string> cpu_instruction_sets();
 /// What this CPU can multiply bf16 with, best first. They go with the best instruction set only.
 std::vector<std::string> cpu_bf16_units();
 
+/// The best of them, or empty if float32 is faster.
+std::string fastest_cpu_bf16_unit();
+
 /// Computes in float32 with SIMD kernels on a pool of threads. Weights stay in the width that they were stored in.
 absl::StatusOr<std::unique_ptr<backend>> make_cpu_backend(const cpu_backend_options& options);
 

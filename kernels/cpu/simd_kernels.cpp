@@ -60,7 +60,9 @@ std::vector<bf16_kernels> supported_bf16_kernels() {
   constexpr int tile_data = 18;
   if (syscall(SYS_arch_prctl, request_permission, tile_data) == 0)
     supported.push_back({"AMX", N_AVX3::linear_on_amx, N_AVX3::attend_in_grids<N_AVX3::amx_factors>});
-  supported.push_back({"AVX512_BF16", N_AVX3::linear_in_bf16, N_AVX3::attend_in_grids<N_AVX3::bf16_factors>});
+  // Intel's cores take longer over a pair of bf16 than over two floats.
+  supported.push_back({"AVX512_BF16", N_AVX3::linear_in_bf16, N_AVX3::attend_in_grids<N_AVX3::bf16_factors>,
+                       !__builtin_cpu_is("intel")});
 #endif
   return supported;
 }

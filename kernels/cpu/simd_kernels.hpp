@@ -212,6 +212,7 @@ struct bf16_kernels {
   void (*linear)(thread_pool& pool, int rows, float_rows in, const packed_matrix& weights, const float* bias,
                  float_rows out, const rounding_scratch& scratch) = nullptr;
   void (*attend_in_grids)(thread_pool& pool, const grid_task& task) = nullptr;
+  bool beats_float32 = true;
 };
 
 /// The kernels as compiled for one instruction set.

@@ -169,7 +169,7 @@ TEST_CASE("an encoder and a worker give one fingerprint, which tells the tower's
     CHECK(rig.make()->info().weights_fingerprint == worker->info().weights_fingerprint);
     return worker->info().weights_fingerprint;
   };
-  CHECK((fingerprint() != rig.weights.fingerprint()) == !cpu_bf16_units().empty());
+  CHECK((fingerprint() != rig.weights.fingerprint()) == !fastest_cpu_bf16_unit().empty());
   ::setenv("DYNAMO_TOWER_DTYPE", "f32", 1);
   CHECK(fingerprint() == rig.weights.fingerprint());
   ::setenv("DYNAMO_TOWER_DTYPE", "fast", 1);
