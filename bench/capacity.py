@@ -109,13 +109,13 @@ def main() -> int:
             for rival, suffix in itertools.product(RIVALS, caches)
         }
         others = {name: pool.submit(scenario.best_of, *part) for name, part in parts.items()}
-    ours = default.result()
-    print(f"{'Simulated':52}Capacity    Hits    Ours   Best at")
-    show("the defaults", ours, ours)
-    for (rival, suffix), found in rivals.items():
-        show(rival.name + suffix, found.result(), ours)
-    for name, found in others.items():
-        show(name, found.result(), ours)
+        ours = default.result()
+        print(f"{'Simulated':52}Capacity    Hits    Ours   Best at")
+        show("the defaults", ours, ours)
+        for (rival, suffix), found in rivals.items():
+            show(rival.name + suffix, found.result(), ours)
+        for name, found in others.items():
+            show(name, found.result(), ours)
     missed = [rival for rival in RIVALS if ours.speedup < rival.least_ratio * rivals[rival, ""].result().speedup]
     for rival in missed:
         print(f"The target of {rival.least_ratio} times {rival.name} is missed.")
