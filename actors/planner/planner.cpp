@@ -13,9 +13,14 @@ namespace {
 
 using std::chrono::milliseconds;
 
-/// The survivors of a shrinking must have this share of one replica to spare.
-constexpr double shrink_margin = 0.1;
 constexpr std::chrono::seconds refusal_life{60};
+
+/// What the survivors of a shrinking must be able to take. A larger pool's need swings by more replicas.
+double with_margin(double need) {
+  constexpr double least_margin = 0.1;
+  constexpr double margin_share = 0.08;
+  return need + std::max(least_margin, margin_share * need);
+}
 
 std::uint32_t whole(double replicas) {
   constexpr double most = 1e5;
@@ -153,7 +158,7 @@ void planner::update_need(pool& each, time_point now) const {
   }
   if (hears_all_ && !each.known_since)
     each.known_since = now;
-  each.needs.emplace_back(now, each.need->replicas);
+  each.needs.emplace_back(now, each.need->replicas - each.need->surge);
   while (now - each.needs.front().first > milliseconds{settings_.scale_down_delay_ms()})
     each.needs.pop_front();
 }
@@ -192,10 +197,11 @@ pool_claim planner::claim_of(const pool& each, time_point now) const {
   } else if (is_dynamo_) {
     claim.spares = claim.kept = claim.wanted;
   } else {
-    claim.spares = bounded(claim.need + shrink_margin);
-    if (now - *each.known_since >= milliseconds{settings_.scale_down_delay_ms()})
-      claim.kept =
-          bounded(std::ranges::max(each.needs, {}, [](auto& entry) { return entry.second; }).second + shrink_margin);
+    claim.spares = bounded(with_margin(claim.need));
+    if (now - *each.known_since >= milliseconds{settings_.scale_down_delay_ms()}) {
+      const double highest = std::ranges::max(each.needs, {}, [](auto& entry) { return entry.second; }).second;
+      claim.kept = std::max(claim.spares, bounded(with_margin(highest)));
+    }
   }
   return claim;
 }

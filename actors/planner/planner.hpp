@@ -37,7 +37,7 @@ private:
     pool_watch watch;
     std::unique_ptr<sizing_policy> policy;
     std::optional<pool_need> need;
-    std::deque<std::pair<time_point, double>> needs;  // Within `scale_down_delay`.
+    std::deque<std::pair<time_point, double>> needs;  // Within `scale_down_delay`, without their surges.
     std::optional<time_point> known_since;            // Its need has been known, and nobody has enlarged it.
     std::optional<time_point> idle_since;
     bool has_requests = false;

@@ -81,13 +81,13 @@ public:
     coming.requests += late * waiting_.requests / catch_up;
     coming.tokens += late * waiting_.tokens / catch_up;
 
-    const double replicas = std::max(correction_ * replicas_for(demand_of(coming, pool.spec(), replica), replica),
-                                     replicas_holding(pool.on_hand(), replica));
+    const double replicas = std::max(replicas_at(coming, pool, replica), replicas_holding(pool.on_hand(), replica));
     return pool_need{replicas,
                      fmt::format("{:.3g} requests/s of {:.0f} tokens in and {:.0f} out, {:.3g}/s expected within "
                                  "{:.0f}s, {:.0f} waiting, correction {:.2f}",
                                  requests_.level(), ratio(tokens_.level(), requests_.level()), output_tokens(),
-                                 requests_.peak_within(ahead), ahead, waiting_.requests, correction_)};
+                                 requests_.peak_within(ahead), ahead, waiting_.requests, correction_),
+                     std::max(replicas - replicas_at(present(), pool, replica), 0.0)};
   }
 
 private:
@@ -134,6 +134,12 @@ private:
             .stream_seconds = output_tokens() * (std::isfinite(replica.itl_limit) ? replica.itl_limit : itl)};
   }
 
+  arrivals present() const { return {requests_.level(), tokens_.level()}; }
+
+  double replicas_at(arrivals rate, const pool_watch& pool, const replica_model& replica) const {
+    return correction_ * replicas_for(demand_of(rate, pool.spec(), replica), replica);
+  }
+
   /// Those that more replicas would have spared.
   double misses_in(const pool_rates& seen, const replica_model& replica) const {
     const auto late = std::ranges::count_if(seen.slow_starts, [&](const pb::SlowStart& start) {
@@ -149,8 +155,7 @@ private:
   /// Misses say nothing of the model while the pool is known to be too small, nor does their absence while it is
   /// too large.
   void correct(const pool_rates& seen, const pool_watch& pool, const replica_model& replica) {
-    const auto demand = demand_of({requests_.level(), tokens_.level()}, pool.spec(), replica);
-    const double fullness = correction_ * replicas_for(demand, replica) / pool.ready();
+    const double fullness = replicas_at(present(), pool, replica) / pool.ready();
     recovering_ = fullness > overloaded ? recovery_seconds : std::max(recovering_ - 1, 0);
     const double judged = std::max(seen.counts.prompts(), seen.counts.timed_streams());
     const double excess = misses_in(seen, replica) - tolerated_misses * judged;

@@ -146,6 +146,25 @@ TEST_CASE("requests that wait for too long add to the demand") {
   CHECK(graph.wanted["decode"] == 4);
 }
 
+TEST_CASE("replicas that were added for a backlog go with it, without waiting for scale_down_delay") {
+  scripted_fleet graph{aggregated(), {{"decode", 3}}};
+  graph.traffic().rate = 2.5 * one_replica;
+  graph.run(100);
+  graph.traffic().waiting = 500;
+  graph.run(60);
+  CHECK(graph.wanted["decode"] > 5);
+  graph.traffic().waiting = 0;
+  graph.run(3);
+  CHECK(graph.wanted["decode"] == 3);
+}
+
+TEST_CASE("a large pool that shrinks keeps a margin in proportion") {
+  scripted_fleet graph{aggregated(), {{"decode", 40}}};
+  graph.traffic().rate = 20 * one_replica;
+  graph.run(100);
+  CHECK(graph.wanted["decode"] == 22);
+}
+
 TEST_CASE("encode, prefill and decode pools are sized each by its own work") {
   auto pools = disaggregated();
   pools.push_back({.node = "encode", .kind = pool_kind::encode, .chunk_tokens = 1000});
