@@ -12,7 +12,7 @@ namespace dynamo {
 struct pool_need {
   double replicas = 0;
   std::string numbers;  ///< What it rests on, for people.
-  double surge = 0;  ///< The part of `replicas` that is for a backlog or a rise to come, and not for the present load.
+  double surge = 0;     ///< The part of `replicas` beyond what the present rate of arrivals takes.
 };
 
 /// Says how large one pool should be, whatever the budget and its bounds.
