@@ -18,6 +18,7 @@ namespace {
 /// A peer that has just died fails a few dials before the directory drops it.
 constexpr int failures_to_warn = 6;
 constexpr std::chrono::minutes refusal_memory{1};
+constexpr std::chrono::seconds successor_patience{5};
 constexpr std::size_t max_names = 8;
 
 bool is_known(const pb::Replica& replica) {
@@ -90,7 +91,7 @@ void link_table::set_directory(pb::Directory directory, time_point now) {
     if (process.id() == id_)
       continue;
     auto& other = peers_[process.id()];
-    other.listed = true;
+    other.listed = other.was_ever_listed = true;
     other.address = {process.host(), static_cast<std::uint16_t>(process.port())};
     other.name = name_of(node_names(process), other.address.text());
     other.ours_to_dial = process.port() != 0 && process.port() <= std::numeric_limits<std::uint16_t>::max() &&
@@ -212,6 +213,10 @@ void link_table::drop_link(peer& other, const std::string& cause, time_point now
     spdlog::log(other.missed ? spdlog::level::warn : spdlog::level::debug,
                 "the link to {} is broken, and its replicas are out of reach ({}{}): {}", other.name,
                 fmt::join(ids, ", "), other.roster.size() > ids.size() ? " and more" : "", cause);
+    // A link can be quicker than etcd, which may then stay away.
+    for (const auto& [id, replica] : other.roster)
+      if (other.missed && !other.was_ever_listed && replica.state() != pb::Replica::DRAINING)
+        unlisted_successors_.emplace(now + successor_patience, successor_of(replica));
   } else if (other.failures == failures_to_warn && other.listed && other.ours_to_dial) {
     other.missed = true;
     spdlog::warn("cannot link to {}, and will keep trying: {}", other.name, cause);
@@ -250,6 +255,7 @@ link_table::actions link_table::take_actions(time_point now) {
     const auto& other = entry.second;
     return !other.listed && (other.state == phase::idle || (other.state == phase::gone && other.due <= now));
   });
+  unlisted_successors_.erase(unlisted_successors_.begin(), unlisted_successors_.upper_bound(now));
   todo.cuts = std::exchange(cuts_, {});
   return todo;
 }
@@ -262,6 +268,8 @@ time_point link_table::next_deadline(time_point now) const {
   for (const auto& [id, until] : awaited_)
     if (until > now)
       next = std::min(next, until);
+  if (const auto first = unlisted_successors_.upper_bound(now); first != unlisted_successors_.end())
+    next = std::min(next, first->first);
   return next;
 }
 
@@ -314,6 +322,9 @@ link_table::merged link_table::merge(time_point now) const {
         (*members.add_expected() = replica).clear_weights_key();  // It cannot be asked for them.
     }
   }
+  for (const auto& [until, successor] : unlisted_successors_)
+    if (until > now)
+      *members.add_expected() = successor;
   for (auto& replica : *members.mutable_expected())
     replica.set_state(pb::Replica::STARTING);
   sort_replicas(*members.mutable_replicas());

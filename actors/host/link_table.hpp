@@ -94,6 +94,7 @@ private:
   struct peer {
     phase state = phase::idle;
     bool listed = false;
+    bool was_ever_listed = false;
     bool ours_to_dial = false;
     endpoint address;
     std::string name;  // For the log.
@@ -128,6 +129,9 @@ private:
 
   /// Those that a roster has shown DRAINING. Kept while they are listed, since an idle one is gone in a moment.
   absl::flat_hash_set<replica_id> seen_draining_;
+
+  /// Successors of remote replicas that were lost before any listing had them, by when they cease to be expected.
+  std::multimap<time_point, pb::Replica> unlisted_successors_;
 };
 
 /// The first few of the nodes that have replicas in a process.

@@ -220,6 +220,32 @@ TEST_CASE_FIXTURE(table_rig, "listed replicas are expected until they are member
   }
 }
 
+TEST_CASE_FIXTURE(table_rig, "a remote replica that is lost before it was ever listed is expected for a while") {
+  auto peer = process(1, 200, {11, 12});
+  for (auto& replica : *peer.mutable_replicas())
+    replica.set_host("192.0.2.2");
+  peer.mutable_replicas(1)->set_state(pb::Replica::DRAINING);
+  accept(peer, 7);
+  SUBCASE("its link breaks") {
+    table.broken(7, "cut", now);
+    table.take_actions(now);
+    REQUIRE(expected() == ids{0});
+    CHECK(merged().expected(0).node() == "decode");
+    REQUIRE(table.next_deadline(now) == now + 5s);
+    now += 5s;
+    CHECK(table.next_deadline(now) == time_point::max());
+  }
+  SUBCASE("but not if it says goodbye") {
+    table.parted(7, now);
+  }
+  SUBCASE("nor if the directory has dropped it") {
+    table.set_directory(directory({peer}), now);
+    table.set_directory({}, now);
+    table.broken(7, "cut", now);
+  }
+  CHECK(expected().empty());
+}
+
 TEST_CASE_FIXTURE(table_rig, "a successor is expected until the directory knows that a replica drains") {
   auto peer = process(1, 1, {11});
   peer.mutable_replicas(0)->set_model("key");
