@@ -14,6 +14,8 @@ foreach(layer ${dynamo_layers})
   add_subdirectory(${layer})
 endforeach()
 
+include(cmake/cuda.cmake)
+
 if(PROJECT_IS_TOP_LEVEL)
   include(cmake/install.cmake)
 endif()

@@ -21,7 +21,8 @@ inline bool runs_model(pb::Role role) {
 
 /// How many tokens a worker's KV pool holds.
 inline std::int64_t pool_tokens(const pb::Replica& worker) {
-  return std::int64_t{worker.load().total_blocks()} * worker.kv_format().block_size();
+  return std::int64_t{worker.load().total_blocks()} * worker.kv_format().block_size() /
+         std::max(worker.kv_spread().data(), 1U);
 }
 
 /// Answers questions about the live replicas. It never changes, so copies share their content, and pointers last as

@@ -2,11 +2,11 @@
 # sources are compiled several at a time, in the groups that scripts/source_groups.py finds.
 find_package(Python3 REQUIRED COMPONENTS Interpreter)
 
-foreach(folder ${dynamo_layers} tests)
+foreach(folder . ${dynamo_layers} tests)
   get_property(targets DIRECTORY ${folder} PROPERTY BUILDSYSTEM_TARGETS)
   foreach(target ${targets})
     get_target_property(sources ${target} SOURCES)
-    list(FILTER sources INCLUDE REGEX "^/.*\\.cpp$")
+    list(FILTER sources INCLUDE REGEX "^/.*\\.(cpp|cu)$")
     if(NOT sources)
       continue()
     endif()

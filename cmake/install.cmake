@@ -2,6 +2,9 @@ include(CMakePackageConfigHelpers)
 include(GNUInstallDirs)
 
 install(TARGETS dynamo-run)
+if(TARGET dynamo_cuda)
+  install(TARGETS dynamo_cuda LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR}/dynamo)
+endif()
 install(DIRECTORY configs DESTINATION ${CMAKE_INSTALL_DATADIR}/dynamo)
 install(DIRECTORY graph/include/ TYPE INCLUDE)
 

@@ -5,6 +5,7 @@
 function(dynamo_layer name)
   cmake_parse_arguments(arg "" "EXCLUDE" "USES;PUBLIC;PRIVATE" ${ARGN})
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
+  list(FILTER sources EXCLUDE REGEX /${name}/cuda/)  # Those go into the CUDA module.
   if(arg_EXCLUDE)
     list(FILTER sources EXCLUDE REGEX ${arg_EXCLUDE})
   endif()

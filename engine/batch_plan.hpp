@@ -27,7 +27,7 @@ struct embedding_run {
 
 /// One step of an engine, as flat arrays of plain values.
 struct batch_plan {
-  std::vector<token_id> tokens;
+  std::vector<token_id> tokens;         ///< One that is negative is `~i`, for what sample i of the step before draws.
   std::vector<std::int32_t> positions;  ///< One for each token.
   std::vector<batch_sequence> sequences;
   std::vector<block_id> block_tables;
@@ -52,10 +52,17 @@ struct batch_plan {
     return sum;
   }
 
+  /// Calls `visit` with each array of a plan, which may be const.
+  template <class Plan, class Visit>
+  static void for_each_array(Plan& plan, Visit visit) {
+    [&](auto&... arrays) { (visit(arrays), ...); }(plan.tokens, plan.positions, plan.sequences, plan.block_tables,
+                                                   plan.samples, plan.edits, plan.masks, plan.heights, plan.widths,
+                                                   plan.embedding_runs, plan.embeddings);
+  }
+
   /// Keeps the memory.
   void clear() {
-    [](auto&... arrays) { (arrays.clear(), ...); }(tokens, positions, sequences, block_tables, samples, edits, masks,
-                                                   heights, widths, embedding_runs, embeddings);
+    for_each_array(*this, [](auto& array) { array.clear(); });
   }
 };
 

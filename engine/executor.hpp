@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -21,6 +22,12 @@ struct cpu_share {
   bool may_spin = true;    ///< False if the cores are shared with other workers: idle threads sleep at once.
 };
 
+struct gpu_share {
+  int index = 0;
+  int sharers = 1;            ///< The ranks that the graph puts on it.
+  bool fills_memory = false;  ///< Its share of the memory takes the place of `kv_cache_bytes`.
+};
+
 struct executor_options {
   std::uint64_t kv_cache_bytes = 0;  ///< The pool gets as many whole blocks as fit. Fewer than one is an error.
   std::string kv_dtype = "f16";
@@ -28,6 +35,7 @@ struct executor_options {
   int max_step_tokens = 512;
   int max_step_sequences = 64;  ///< Also bounds the samples of a step.
   cpu_share cpu;
+  std::optional<gpu_share> gpu;  ///< Without one, a native model runs on the CPU.
 };
 
 /// How many blocks of that size the pool gets.
@@ -42,6 +50,8 @@ struct executor_info {
   std::string device;       ///< For the log, such as "cpu (AVX2, 2 threads)".
   int embedding_width = 0;  ///< The floats that stand for one token of an image. 0 if the model takes no images.
   kv_layout kv;
+  std::optional<int> gpu;   ///< Where the pool lies, if not in host memory.
+  int steps_in_flight = 1;  ///< With 2, a step may be launched before the one that it follows has ended.
   std::vector<timed_step>
       calibration;  ///< Steps that it has timed before serving, so that its costs are known at once.
 };
@@ -55,16 +65,16 @@ public:
   /// One result for each sample of the plan. An error means that the device is lost.
   using completion = std::function<void(absl::StatusOr<std::vector<sample_result>>)>;
 
-  /// Waits for the step in flight.
+  /// Waits for the steps in flight.
   virtual ~executor() = default;
 
   virtual const executor_info& info() const = 0;
 
-  /// The pool's address range on its device, for registering with a transport. A block that no step in flight uses may
-  /// be read or overwritten at any time, and its unused slots may hold any bits.
+  /// The address range of this rank's part of the pool, for registering with a transport. A block that no step in
+  /// flight uses may be read or overwritten at any time, and its unused slots may hold any bits.
   virtual std::span<std::byte> kv_memory() = 0;
 
-  /// Returns at once, and calls `done`, on any thread, when the step's fence has passed. One step runs at a time,
+  /// Returns at once, and calls `done`, on any thread, when the step's fence has passed. Steps end in order,
   /// and `plan` stays untouched until then.
   virtual void launch(const batch_plan& plan, completion done) = 0;
 };

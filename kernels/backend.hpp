@@ -6,11 +6,13 @@
 #include <memory>
 #include <span>
 #include <string>
+#include <utility>
 
+#include "base/communicator.hpp"
 #include "base/status.hpp"
-#include "kernels/dtype.hpp"
+#include "kernels/expert_choice.hpp"
 #include "kernels/kv_layout.hpp"
-#include "kernels/nonlinearity.hpp"
+#include "kernels/matrix_packer.hpp"
 #include "kernels/step.hpp"
 
 namespace dynamo {
@@ -42,14 +44,8 @@ public:
   virtual std::span<std::byte> memory() = 0;
 };
 
-/// Shaped as checkpoints store it: a row for each output.
-struct matrix_spec {
-  dtype type = dtype::f32;
-  int rows = 0;
-  int columns = 0;
-  bool gated = false;  ///< The first half of the rows are gates for the second half; see `backend::linear`.
-  nonlinearity finish = nonlinearity::none;  ///< Not for a gated matrix.
-};
+/// Of activations. A back end may work in less than float32, which is what `full` asks for.
+enum class precision : std::uint8_t { working, full };
 
 /// RMSNorm, or with a shift LayerNorm, which takes the mean out first.
 struct normalization {
@@ -65,6 +61,14 @@ struct rotary_embedding {
   normalization query_norm;  ///< Applied to each head before the rotation, if it has a scale.
   normalization key_norm;
   const device_vector* axes = nullptr;  ///< Which of a row's positions turns each pair; see `position_on`. Null is 0.
+  bool interleaved = false;  ///< For latent attention: pair i comes as elements 2i and 2i + 1, and leaves as above.
+};
+
+/// The experts of one layer that a rank holds, or its slice of each: two stacks.
+struct expert_weights {
+  const device_matrix* gate_up = nullptr;
+  const device_matrix* down = nullptr;
+  int first = 0;  ///< The index of the stacks' first among all experts.
 };
 
 /// One device, and one stream of operations on it. Models are written against this and nothing else.
@@ -73,33 +77,18 @@ struct rotary_embedding {
 /// known to be over only when a later fence has passed. Host memory given to one stays untouched until then. One thread
 /// at a time calls a back end. What an operation computes for a row depends on that row and its sequence's KV, or its
 /// grid, alone.
-class backend {
+class backend : public matrix_packer {
 public:
   /// An error means that the device is lost.
   using fence_callback = std::function<void(absl::Status)>;
 
-  backend() = default;
-  backend(const backend&) = delete;
-  backend& operator=(const backend&) = delete;
-  virtual ~backend() = default;
-
   /// For the log, such as "cpu (AVX2, 2 threads)".
   virtual std::string description() const = 0;
 
-  // Packing. It is done in host memory, so that the result can be saved, shared and sent. Any thread may call these.
-
-  /// Names the arrangement of a packed matrix. Back ends that give the same name take each other's.
-  virtual std::string matrix_layout() const = 0;
-  virtual std::size_t packed_bytes(const matrix_spec& spec) const = 0;
-
-  /// Puts whole rows, in the matrix's dtype and from `first_row` on, into `packed`, which starts as zeros. Threads may
-  /// pack different rows at the same time.
-  virtual void pack(const matrix_spec& spec, int first_row, std::span<const std::byte> rows,
-                    std::span<std::byte> packed) const = 0;
-
   // Set-up.
 
-  /// Make the workspace for steps within these limits. One of the two is called, once, before the first step.
+  /// Make the workspace for steps within these limits. One of the two is called, once, after the matrices
+  /// are made and before the first step.
   virtual absl::Status reserve(const step_limits& limits) = 0;
   virtual absl::Status reserve_patches(const patch_limits& limits) = 0;
 
@@ -108,7 +97,8 @@ public:
                                                                      std::span<const std::byte> packed) = 0;
 
   virtual absl::StatusOr<std::unique_ptr<device_vector>> make_vector(std::span<const float> values) = 0;
-  virtual absl::StatusOr<std::unique_ptr<activations>> make_activations(int max_rows, int columns) = 0;
+  virtual absl::StatusOr<std::unique_ptr<activations>> make_activations(int max_rows, int columns,
+                                                                        precision kind = precision::working) = 0;
   virtual absl::StatusOr<std::unique_ptr<kv_pool>> make_kv_pool(const kv_spec& spec) = 0;
 
   // Operations.
@@ -133,9 +123,27 @@ public:
   virtual void linear(row_set rows, const activations& in, const device_matrix& weights, const device_vector* bias,
                       activations& out) = 0;
 
+  /// The columns of `in` and of `out` are each cut into as many heads as the stack has matrices. A head's leading
+  /// outputs come from its leading inputs, and the rest of `out` may be changed in any way.
+  virtual void linear_by_head(row_set rows, const activations& in, const device_matrix& stack, activations& out) = 0;
+
+  /// x += addend.
+  virtual void add(row_set rows, const activations& addend, activations& x) = 0;
+
+  /// Chooses each row's experts for the next `mix_experts`. `logits` are in full precision, and `bias` may be null.
+  virtual void route(row_set rows, const activations& logits, const expert_choice& rule, const device_vector* bias) = 0;
+
+  /// out = the weighted sum of down(gate_up(in)), over those of the row's experts that are here. They may be the same.
+  virtual void mix_experts(row_set rows, const activations& in, const expert_weights& experts, activations& out) = 0;
+
   /// A row of `qkv` is its query heads, key heads and value heads. Rotates queries and keys in place, and stores keys
   /// and values in the pool, made finite: they saturate, and NaN becomes 0.
   virtual void rotate_and_store(activations& qkv, const rotary_embedding& rotary, kv_pool& pool, int layer) = 0;
+
+  /// The same for latent attention. A row of `latent`, which is spoilt, is what the key norm applies to and then a part
+  /// to rotate. Each head of `queries` ends with such a part too, which goes to the end of that head of `absorbed`.
+  virtual void rotate_and_store_latent(const activations& queries, activations& latent, const rotary_embedding& rotary,
+                                       activations& absorbed, kv_pool& pool, int layer) = 0;
 
   /// Causal attention over the last `window` positions, or all for 0. `qkv` has all the step's rows; `out` gets `rows`.
   virtual void attend(row_set rows, const activations& qkv, const kv_pool& pool, int layer, int window,
@@ -146,6 +154,18 @@ public:
 
   /// Draws a token from each sampled row by kernels/sampling_rules.hpp, and copies the results to the host.
   virtual void sample(const activations& logits, std::span<sample_result> results) = 0;
+
+  /// x = the sum of every member's x.
+  virtual void sum_across(communicator& ranks, row_set rows, activations& x) = 0;
+
+  /// Each member brings its `share_of` the columns of the sampled rows, in full precision, and gets them all.
+  virtual void join_columns(communicator& ranks, const activations& in, activations& out) = 0;
+
+  /// The members are one rank of each data-parallel group. Each brings its `rows`, and gets all, in the groups' order.
+  virtual void pool_rows(communicator& ranks, row_set rows, const activations& in, activations& pooled) = 0;
+
+  /// Each member gets its own `rows` of the sum of everyone's `pooled`, which is spoilt.
+  virtual void return_rows(communicator& ranks, row_set rows, activations& pooled, activations& out) = 0;
 
   /// Takes the place of `begin_step` in a vision tower. The next four operations are for such steps alone.
   virtual void begin_patches(const patch_inputs& step) = 0;
@@ -168,11 +188,19 @@ public:
   virtual void read(const activations& from, std::span<float> to) = 0;
 
   /// Has another thread call `passed` once the operations queued so far are over. They need not start before this call.
-  /// `passed` may queue the next step.
+  /// `passed` may queue the next step. Two fences may be outstanding, and a third waits for the first.
   virtual void fence(fence_callback passed) = 0;
 
   /// Blocks until the callback of every fence has returned.
   virtual void synchronize() = 0;
 };
+
+/// Runs what has been queued, and waits for it.
+inline absl::Status finish_operations(backend& device) {
+  absl::Status status;
+  device.fence([&status](absl::Status passed) { status = std::move(passed); });
+  device.synchronize();
+  return status;
+}
 
 }  // namespace dynamo

@@ -1,8 +1,10 @@
 #pragma once
 
 #include <array>
+#include <cmath>
 #include <cstddef>
 #include <cstdint>
+#include <numeric>
 #include <span>
 
 #include "base/types.hpp"
@@ -21,7 +23,7 @@ struct token_run {
 
 /// All that differs from one step to the next, in host memory.
 struct step_inputs {
-  std::span<const token_id> tokens;
+  std::span<const token_id> tokens;  ///< One that is negative is `~i`, for what sample i of the step before drew.
   std::span<const std::int32_t> positions;  ///< For the rotary embedding.
   std::span<const token_run> runs;          ///< They cover the rows, in order.
   std::span<const block_id> block_tables;
@@ -33,7 +35,15 @@ struct step_inputs {
   std::span<const std::int32_t> widths;
   std::span<const std::int32_t> image_rows;
   std::span<const float> embeddings;  ///< For each of `image_rows`, a row of values for each level.
+
+  /// With data-parallel attention, how many rows and samples each group of ranks has in this step.
+  std::span<const std::int32_t> group_rows;
+  std::span<const std::int32_t> group_samples;
 };
+
+inline int total_of(std::span<const std::int32_t> counts) {
+  return std::accumulate(counts.begin(), counts.end(), 0);
+}
 
 /// A weighted sum of rows of a table.
 struct row_blend {
@@ -51,20 +61,31 @@ struct patch_inputs {
 };
 
 /// Activations hold a row for each token or patch of the step, for each of its samples, or for each token that its
-/// patches make.
-enum class row_set : std::uint8_t { all, sampled, merged };
+/// patches make. The last two are like the first two, over all data-parallel groups.
+enum class row_set : std::uint8_t { all, sampled, merged, pooled, pooled_sampled };
+
+constexpr row_set pooled(row_set rows) {
+  return rows == row_set::all ? row_set::pooled : row_set::pooled_sampled;
+}
+
+/// Of `all` or `sampled`.
+inline std::span<const std::int32_t> rows_by_group(const step_inputs& step, row_set rows) {
+  return rows == row_set::all ? step.group_rows : step.group_samples;
+}
 
 class row_counts {
 public:
   row_counts() = default;
-  explicit row_counts(const step_inputs& step) : counts_{step.tokens.size(), step.samples.size(), 0} {}
+  explicit row_counts(const step_inputs& step)
+      : counts_{step.tokens.size(), step.samples.size(), 0, std::size_t(total_of(step.group_rows)),
+                std::size_t(total_of(step.group_samples))} {}
   explicit row_counts(const patch_inputs& step)
       : counts_{step.blends.size(), 0, step.blends.size() / step.patches_per_token} {}
 
   int operator[](row_set rows) const { return static_cast<int>(counts_[static_cast<std::size_t>(rows)]); }
 
 private:
-  std::array<std::size_t, 3> counts_{};
+  std::array<std::size_t, 5> counts_{};
 };
 
 /// A row's position on the axis of time (0), height (1) or width (2).
@@ -78,6 +99,12 @@ struct attention_shape {
   int heads = 0;
   int kv_heads = 0;  ///< Each serves `heads / kv_heads` consecutive query heads.
   int head_size = 0;
+  int latent_size = 0;  ///< If not 0, there is one KV head, whose values are this many leading elements of its keys.
+  float scale = 0;      ///< Multiplies the scores. 0 stands for the usual one.
+
+  int value_size() const { return latent_size > 0 ? latent_size : head_size; }
+  int stored_size() const { return latent_size > 0 ? head_size : 2 * head_size; }  ///< Of one KV head and position.
+  float score_scale() const { return scale > 0 ? scale : 1 / std::sqrt(static_cast<float>(head_size)); }
 };
 
 struct step_limits {
@@ -87,6 +114,10 @@ struct step_limits {
   int context_length = 0;
   int vocab_size = 0;
   attention_shape attention;
+  int hidden_size = 0;
+  int active_experts = 0;  ///< For each token.
+  int expert_size = 0;     ///< The inner width of this rank's part of an expert.
+  int ranks = 1;
 };
 
 struct patch_limits {

@@ -37,6 +37,8 @@ COMPLAINT = re.compile(r"^(.+?):(\d+):\d+: (?:fatal )?error: ", re.MULTILINE)
 # What cmake/cold_build.cmake adds.
 COLD_BUILD_FLAG = " -Wno-subobject-linkage"
 JOINED_SOURCE = re.compile(r'^#include "(.+)"$', re.MULTILINE)
+# The kernels are checked as the tests compile them, for the CPU.
+SOURCE_SUFFIXES = (".cpp", ".cu")
 COMPILE_ERROR = "[clang-diagnostic-error]"
 
 
@@ -61,14 +63,16 @@ def sources_in(file: str) -> list[str]:
 
 def read_units(build: Path, files: set[Path], jobs: int) -> list[Unit]:
     """The project's translation units that may bear on `files`."""
-    has_headers = any(file.suffix != ".cpp" for file in files)
+    has_headers = any(file.suffix not in SOURCE_SUFFIXES for file in files)
     entries = [
         entry
         | {"file": source, "command": entry["command"].replace(COLD_BUILD_FLAG, "").replace(entry["file"], source)}
         for entry in json.loads((build / "compile_commands.json").read_text())
         for source in sources_in(entry["file"])
-        if real_path(source) in files or (has_headers and source.endswith(".cpp"))
+        if real_path(source) in files or (has_headers and source.endswith(SOURCE_SUFFIXES))
     ]
+    # A source that two targets share is checked once.
+    entries = list({real_path(entry["file"]): entry for entry in entries}.values())
     with tempfile.NamedTemporaryFile("w", suffix=".json") as database:
         json.dump(entries, database)
         database.flush()

@@ -26,6 +26,8 @@ run_ctest() {
 }
 
 cd "$root"
+# The tests compare bits, so they keep to the CPU. scripts/gpu-check.sh is for a GPU.
+export CUDA_VISIBLE_DEVICES=
 install_packages build test
 fetch_etcd
 fetch_seaweedfs

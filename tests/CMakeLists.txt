@@ -41,3 +41,30 @@ target_link_libraries(engine_tests PRIVATE PNG::PNG)
 
 # The published GPU timings, which a shipped graph is held against.
 target_sources(graph_tests PRIVATE engine/timing/measurements.cpp)
+
+# The CUDA module's own source on a stand-in for a GPU, always under AddressSanitizer, whose library must come first in
+# any program that loads it. Without the toolkit's headers these tests are skipped.
+file(GLOB sources CONFIGURE_DEPENDS cuda/*.cpp)
+dynamo_test_program(cuda engine ${sources} engine/model/served_model.cpp engine/model/tiny_model.cpp)
+if(TARGET dynamo_cuda AND CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64" AND NOT DYNAMO_SANITIZE STREQUAL "thread")
+  file(GLOB sources CONFIGURE_DEPENDS cuda/stand_in/*.cpp)
+  set_source_files_properties(${cuda_kernel_sources} PROPERTIES LANGUAGE CXX COMPILE_OPTIONS -O2)
+  add_library(dynamo_cuda_stand_in MODULE ${sources} ${cuda_host_sources} ${cuda_kernel_sources})
+  target_include_directories(dynamo_cuda_stand_in PRIVATE cuda/stand_in/include)
+  dynamo_cuda_target(dynamo_cuda_stand_in)
+  target_compile_definitions(dynamo_cuda_stand_in PRIVATE DYNAMO_NCCL_LIBRARY="$<TARGET_FILE:dynamo_cuda_stand_in>")
+  set(checks -fsanitize=address,alignment,bounds -fno-sanitize-recover=all)
+  # The sanitizer knows nothing of the fibers' stacks.
+  target_compile_options(dynamo_cuda_stand_in PRIVATE ${checks} --param=asan-stack=0 -fno-sanitize-address-use-after-scope -O1 -g1
+    -fno-strict-aliasing -Wno-unknown-pragmas -Wno-maybe-uninitialized)
+  target_link_options(dynamo_cuda_stand_in PRIVATE ${checks})
+  target_link_options(cuda_tests PRIVATE -fsanitize=address)
+  target_compile_definitions(cuda_tests PRIVATE DYNAMO_STAND_IN_MODULE="$<TARGET_FILE:dynamo_cuda_stand_in>")
+  # Preloading the library instead makes a program hang at its exit, in p11-kit.
+  foreach(program dynamo-run gpu_bench)
+    add_executable(${program}-asan $<TARGET_OBJECTS:${program}>)
+    target_link_libraries(${program}-asan PRIVATE dynamo::dynamo)
+    target_link_options(${program}-asan PRIVATE -fsanitize=address)
+  endforeach()
+  add_dependencies(cuda_tests dynamo_cuda_stand_in)
+endif()

@@ -13,109 +13,21 @@
 #include <utility>
 
 #include "base/unique_fd.hpp"
-#include "transport/direct.hpp"
-#include "transport/ucx.hpp"
+#include "transport/bulk_source.hpp"
 #include "transport/ucx_settings.hpp"
 
 namespace dynamo {
 namespace {
 
-/// A channel, and whether it is waiting for an event.
-struct watched_channel {
-  std::shared_ptr<ucx_channel> ucx;
-  bool asleep = false;
-
-  ucx_channel& use() {
-    asleep = false;
-    return *ucx;
-  }
-};
-
-/// A peer that we read from. The first read chooses the path, and until then nothing is open.
-class source {
-public:
-  source(replica_id id, pb::MemoryHandle handle, const memory_ranges& ours, const ucx_context& ucx, bool cross_memory)
-      : id_{id}, handle_{std::move(handle)}, ours_{ours}, ucx_{ucx}, cross_memory_{cross_memory} {
-    if (!ways_.ParseFromString(handle_.ucx_worker()))
-      ways_.Clear();
-    std::vector<std::span<std::byte>> ranges;
-    for (const auto& range : ways_.ranges())
-      ranges.emplace_back(foreign_pointer(range.address()), range.bytes());
-    theirs_ = memory_ranges{std::move(ranges)};
-  }
-
-  /// Calls `done`, now or later, unless it returns an error.
-  absl::Status read(const std::vector<bulk_copy>& copies, const bulk_transport::completion& done) {
-    if (theirs_.list().empty())
-      return invalid("the peer's memory handle is malformed");
-    const auto fits = [&](const bulk_copy& copy) {
-      return theirs_.find(copy.from, copy.bytes) && ours_.find(copy.to, copy.bytes);
-    };
-    if (!std::ranges::all_of(copies, fits))
-      return absl::OutOfRangeError("a copy lies outside the registered memory, or across two ranges");
-    if (!direct_ && obstacle_.ok())
-      obstacle_ = open_direct();
-    if (direct_) {
-      direct_->read(copies, done);
-      return absl::OkStatus();
-    }
-    if (!channel_.ucx) {
-      DYNAMO_ASSIGN_OR_RETURN(channel_.ucx, ucx_.open_channel());
-    }
-    DYNAMO_RETURN_IF_ERROR(channel_.use().read(handle_, ways_, copies, done));
-    if (!std::exchange(has_logged_lane_, true))
-      spdlog::info("reading from worker {} over UCX ({}), since {}", id_, channel_.ucx->lane(), message_of(obstacle_));
-    return absl::OkStatus();
-  }
-
-  void abort_reads() {
-    if (direct_)
-      direct_->abort();
-    if (channel_.ucx)
-      channel_.use().disconnect();  // The channel stays, to take the answers that the peer has queued.
-  }
-
-  /// Gives direct reads a turn. True if they want another.
-  bool advance_direct() {
-    if (!direct_ || !direct_->busy())
-      return false;
-    if (const auto status = direct_->advance(); absl::IsPermissionDenied(status)) {
-      obstacle_ = status;
-      direct_.reset();
-    }
-    return direct_ && direct_->busy();
-  }
-
-  watched_channel& channel() { return channel_; }
-
-private:
-  absl::Status open_direct() {
-    auto direct = std::make_unique<direct_reader>(handle_, ways_, theirs_, ours_);
-    if (!direct->in_this_process() && !cross_memory_)
-      return absl::FailedPreconditionError("UCX_TLS leaves out cma");
-    DYNAMO_RETURN_IF_ERROR(direct->probe());
-    spdlog::info("reading from worker {} with {}", id_, direct->in_this_process() ? "memcpy" : "process_vm_readv");
-    direct_ = std::move(direct);
-    return absl::OkStatus();
-  }
-
-  replica_id id_;
-  pb::MemoryHandle handle_;
-  pb::SourceAddress ways_;
-  memory_ranges theirs_;
-  const memory_ranges& ours_;
-  const ucx_context& ucx_;
-  bool cross_memory_;
-  std::unique_ptr<direct_reader> direct_;
-  absl::Status obstacle_;  // To direct reads.
-  watched_channel channel_;
-  bool has_logged_lane_ = false;
-};
-
 class threaded_transport final : public bulk_transport {
 public:
-  threaded_transport(memory_ranges memory, std::unique_ptr<ucx_context> ucx, unique_fd bell)
-      : memory_{std::move(memory)}, ucx_{std::move(ucx)}, bell_{std::move(bell)}, thread_{[this] { run(); }} {}
+  threaded_transport(std::unique_ptr<device_link> device, memory_ranges memory, std::unique_ptr<ucx_context> ucx,
+                     unique_fd bell)
+      : device_{std::move(device)},
+        memory_{std::move(memory)},
+        ucx_{std::move(ucx)},
+        bell_{std::move(bell)},
+        thread_{[this] { run(); }} {}
 
   ~threaded_transport() override {
     enqueue([this] { running_ = false; });
@@ -130,6 +42,8 @@ public:
       entry.set_address(reinterpret_cast<std::uintptr_t>(range.data()));
       entry.set_bytes(range.size());
     }
+    if (device_)
+      ways.mutable_ranges(0)->set_on_device(device_->describe());
     auto grant = std::make_shared<direct_grant>();
     grant->describe(handle, ways);
     // A host that has run out of shared memory segments can still be read directly.
@@ -151,8 +65,9 @@ public:
   }
 
   void add_peer(replica_id peer, const pb::MemoryHandle& memory) override {
-    enqueue(
-        [this, peer, memory] { peers_[peer] = std::make_unique<source>(peer, memory, memory_, *ucx_, cross_memory_); });
+    enqueue([this, peer, memory] {
+      peers_[peer] = std::make_unique<bulk_source>(peer, memory, memory_, *ucx_, cross_memory_);
+    });
   }
 
   void remove_peer(replica_id peer) override {
@@ -161,11 +76,10 @@ public:
 
   void read(replica_id peer, std::vector<bulk_copy> copies, completion done) override {
     enqueue([this, peer, copies = std::move(copies), done = std::move(done)] {
-      const auto found = peers_.find(peer);
-      auto status =
-          found == peers_.end() ? absl::UnavailableError("the peer has left") : found->second->read(copies, done);
-      if (!status.ok())
-        done(std::move(status));
+      if (const auto found = peers_.find(peer); found != peers_.end())
+        found->second->read(copies, done);
+      else
+        done(absl::UnavailableError("the peer has left"));
     });
   }
 
@@ -194,6 +108,8 @@ private:
   }
 
   void run() {
+    if (device_)
+      device_->bind().IgnoreError();  // Its first copy would fail in the same way.
     while (running_) {
       bool copying = false;
       for (const auto& [id, peer] : peers_)
@@ -236,6 +152,7 @@ private:
     return events.back().revents != 0;
   }
 
+  std::unique_ptr<device_link> device_;
   memory_ranges memory_;
   bool cross_memory_ = allows_cross_memory(std::getenv("UCX_TLS"));
   std::unique_ptr<ucx_context> ucx_;
@@ -244,22 +161,43 @@ private:
   std::vector<std::function<void()>> tasks_;
   // These three belong to the thread.
   absl::flat_hash_map<replica_id, known_reader> readers_;
-  absl::flat_hash_map<replica_id, std::unique_ptr<source>> peers_;
+  absl::flat_hash_map<replica_id, std::unique_ptr<bulk_source>> peers_;
   bool running_ = true;
   std::thread thread_;
 };
 
 }  // namespace
 
+std::function<void(absl::Status)> join_completions(std::size_t parts, std::function<void(absl::Status)> done) {
+  struct tally {
+    std::mutex mutex;
+    std::size_t left = 0;
+    absl::Status status;
+  };
+  auto all = std::make_shared<tally>();
+  all->left = parts;
+  return [all, done = std::move(done)](const absl::Status& status) {
+    std::unique_lock lock{all->mutex};
+    all->status.Update(status);
+    if (--all->left > 0)
+      return;
+    lock.unlock();
+    done(all->status);
+  };
+}
+
 absl::StatusOr<std::unique_ptr<bulk_transport>> make_bulk_transport(std::vector<std::span<std::byte>> ranges,
-                                                                    const std::string& host) {
+                                                                    const std::string& host,
+                                                                    std::unique_ptr<device_link> device) {
   DYNAMO_ASSERT(!ranges.empty());
-  memory_ranges memory{std::move(ranges)};
+  if (device)
+    DYNAMO_RETURN_IF_ERROR(device->bind());
+  memory_ranges memory{std::move(ranges), device.get()};
   DYNAMO_ASSIGN_OR_RETURN(auto ucx, ucx_context::create(memory, host));
   unique_fd bell{::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)};
   if (!bell)
     return system_error("cannot make an event descriptor", errno);
-  return std::make_unique<threaded_transport>(std::move(memory), std::move(ucx), std::move(bell));
+  return std::make_unique<threaded_transport>(std::move(device), std::move(memory), std::move(ucx), std::move(bell));
 }
 
 }  // namespace dynamo

@@ -9,6 +9,7 @@
 
 #include "base/status.hpp"
 #include "base/types.hpp"
+#include "transport/device_link.hpp"
 #include "transport/proto/memory.pb.h"
 
 namespace dynamo {
@@ -24,6 +25,16 @@ struct bulk_copy {
 inline bool lies_within(std::size_t offset, std::size_t bytes, std::size_t size) {
   return offset <= size && bytes <= size - offset;
 }
+
+inline constexpr unsigned rank_shift = 53;
+
+/// Names one rank of a replica to a transport. That of the first is the replica's own id.
+constexpr replica_id rank_id(replica_id replica, int rank) {
+  return replica + (static_cast<replica_id>(rank) << rank_shift);
+}
+
+/// A completion that must be called `parts` times, on any threads, and then calls `done` with the first error.
+std::function<void(absl::Status)> join_completions(std::size_t parts, std::function<void(absl::Status)> done);
 
 /// Moves bytes between registered ranges of memory, off the caller's thread. The reader starts every copy, so nobody
 /// else decides when its memory is written.
@@ -55,9 +66,11 @@ public:
 /// Registering makes no page resident, except that an RDMA device pins the first range.
 ///
 /// A peer on this host is read directly if the kernel allows it, any other over UCX. `host` is our address in a
-/// cluster; unless it is empty or loopback, peers on other hosts can read too.
+/// cluster; unless it is empty or loopback, peers on other hosts can read too. With `device`, the first range lies on
+/// that GPU, which copies from any other that it can map.
 absl::StatusOr<std::unique_ptr<bulk_transport>> make_bulk_transport(std::vector<std::span<std::byte>> ranges,
-                                                                    const std::string& host = "");
+                                                                    const std::string& host = "",
+                                                                    std::unique_ptr<device_link> device = nullptr);
 
 inline absl::StatusOr<std::unique_ptr<bulk_transport>> make_bulk_transport(std::span<std::byte> memory,
                                                                            const std::string& host = "") {

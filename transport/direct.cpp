@@ -15,6 +15,7 @@
 #include <climits>
 #include <cstring>
 #include <fstream>
+#include <map>
 #include <mutex>
 #include <string>
 #include <utility>
@@ -28,7 +29,8 @@ struct direct_seal {
 
 namespace {
 
-constexpr std::size_t bytes_in_a_turn = 4 << 20;
+constexpr std::size_t bytes_in_a_turn = staged_copies::usual_bytes;
+constexpr std::size_t mapped_bytes_in_a_turn = 32 << 20;
 constexpr std::size_t copies_in_a_turn = IOV_MAX - 1;  // A system call takes one more, for the seal.
 
 /// The seals of this process, by region.
@@ -106,17 +108,24 @@ void direct_grant::describe(pb::MemoryHandle& handle, pb::SourceAddress& ways) c
 }
 
 direct_reader::direct_reader(const pb::MemoryHandle& source, const pb::SourceAddress& ways, memory_ranges theirs,
-                             memory_ranges ours)
+                             memory_ranges ours, std::shared_ptr<std::byte> mapped)
     : region_{source.region()},
       process_{ways.process()},
       local_seal_{local_seals::instance().find(region_)},
       theirs_{std::move(theirs)},
-      ours_{std::move(ours)} {}
+      ours_{std::move(ours)},
+      mapped_{std::move(mapped)} {
+  can_see_seal_ = mapped_ && !in_this_process() && probe().ok();
+}
+
+bool direct_reader::shares_pids() const {
+  return !process_.pid_scope().empty() && process_.pid_scope() == pid_scope();
+}
 
 absl::Status direct_reader::probe() const {
   if (in_this_process())
     return absl::OkStatus();
-  if (process_.pid_scope().empty() || process_.pid_scope() != pid_scope())
+  if (!shares_pids())
     return absl::FailedPreconditionError("the peer is on another host, or in another pid namespace");
   return copy_across({});
 }
@@ -128,7 +137,8 @@ void direct_reader::read(std::vector<bulk_copy> copies, bulk_transport::completi
 absl::Status direct_reader::advance() {
   auto& read = reads_.front();
   std::vector<bulk_copy> turn;
-  for (auto room = bytes_in_a_turn; room > 0 && turn.size() < copies_in_a_turn && read.next < read.copies.size();) {
+  for (auto room = mapped_ ? mapped_bytes_in_a_turn : bytes_in_a_turn;
+       room > 0 && (mapped_ || turn.size() < copies_in_a_turn) && read.next < read.copies.size();) {
     auto& rest = read.copies[read.next];
     const auto bytes = std::min(rest.bytes, room);
     turn.push_back({.from = rest.from, .to = rest.to, .bytes = bytes});
@@ -137,10 +147,7 @@ absl::Status direct_reader::advance() {
     if (rest.bytes == 0)
       ++read.next;
   }
-  // The seal alone comes first, so that a stranger with the source's id has no more than that word read.
-  auto status = in_this_process() ? copy_here(turn) : copy_across({});
-  if (status.ok() && !in_this_process())
-    status = copy_across(turn);
+  auto status = copy_turn(turn);
   if (!status.ok() || read.next == read.copies.size())
     finish_first(status);
   return status;
@@ -151,23 +158,55 @@ void direct_reader::abort() {
     finish_first(absl::CancelledError("the read from the peer was given up"));
 }
 
-absl::Status direct_reader::copy_here(std::span<const bulk_copy> copies) const {
-  const std::lock_guard lock{local_seal_->copying};
-  if (local_seal_->word != word_of(region_))
-    return withdrawn();
-  for (const auto& [from, to, bytes] : copies)
-    if (bytes > 0)
-      std::memcpy(ours_.at(to, bytes).data(), theirs_.at(from, bytes).data(), bytes);
+absl::Status direct_reader::copy_turn(std::span<const bulk_copy> copies) {
+  if (in_this_process()) {
+    const std::lock_guard lock{local_seal_->copying};
+    return local_seal_->word == word_of(region_) ? copy_addressable(copies) : withdrawn();
+  }
+  if (mapped_) {
+    // A mapping outlives its source, so the worst that comes of a source's end is stale bytes. Where the seal is out
+    // of sight, they are caught when the source fails to confirm the transfer.
+    DYNAMO_RETURN_IF_ERROR(copy_addressable(copies));
+    return can_see_seal_ ? copy_across({}) : absl::OkStatus();
+  }
+  // The seal alone comes first, so that a stranger with the source's id has no more than that word read.
+  DYNAMO_RETURN_IF_ERROR(copy_across({}));
+  std::vector<device_copy> pieces;
+  for (const auto& [from, to, bytes] : copies) {
+    std::byte* target = ours_.at(to, bytes).data();
+    pieces.push_back(
+        {theirs_.at(from, bytes).data(), ours_.is_on_device(to) ? staged_.add_upload(target, bytes) : target, bytes});
+  }
+  auto status = copy_across(pieces);
+  status.Update(staged_.upload(ours_.device()));
+  return status;
+}
+
+absl::Status direct_reader::copy_addressable(std::span<const bulk_copy> copies) const {
+  using direction = device_link::direction;
+  std::map<direction, std::vector<device_copy>> by_device;
+  for (const auto& [from, to, bytes] : copies) {
+    const device_copy copy{mapped_ ? mapped_.get() + from : theirs_.at(from, bytes).data(), ours_.at(to, bytes).data(),
+                           bytes};
+    if (ours_.is_on_device(to))
+      by_device[mapped_ ? direction::on_devices : direction::to_device].push_back(copy);
+    else if (mapped_)
+      by_device[direction::to_host].push_back(copy);
+    else if (bytes > 0)
+      std::memcpy(copy.to, copy.from, bytes);
+  }
+  for (const auto& [way, some] : by_device)
+    DYNAMO_RETURN_IF_ERROR(ours_.device()->copy(way, some));
   return absl::OkStatus();
 }
 
-absl::Status direct_reader::copy_across(std::span<const bulk_copy> copies) const {
+absl::Status direct_reader::copy_across(std::span<const device_copy> copies) const {
   std::vector<iovec> sources;
   std::vector<iovec> targets;
   std::uint64_t word = 0;
   for (const auto& [from, to, bytes] : copies) {
-    sources.push_back({theirs_.at(from, bytes).data(), bytes});
-    targets.push_back({ours_.at(to, bytes).data(), bytes});
+    sources.push_back({const_cast<std::byte*>(from), bytes});
+    targets.push_back({to, bytes});
   }
   sources.push_back({foreign_pointer(process_.seal_address()), sizeof word});
   targets.push_back({&word, sizeof word});

@@ -1,4 +1,5 @@
-/// Reads that need nothing of the source but its memory: memcpy in one process, process_vm_readv between two.
+/// Reads that need nothing of the source but its memory: memcpy in one process, process_vm_readv between two, and
+/// copies by our GPU from one that it has mapped.
 #pragma once
 
 #include <cstddef>
@@ -12,6 +13,7 @@
 #include "transport/bulk.hpp"
 #include "transport/proto/ucx.pb.h"
 #include "transport/ranges.hpp"
+#include "transport/staged_copies.hpp"
 
 namespace dynamo {
 
@@ -36,8 +38,9 @@ private:
 /// At the reader: its direct reads from one source, in order. For one thread.
 class direct_reader {
 public:
-  direct_reader(const pb::MemoryHandle& source, const pb::SourceAddress& ways, memory_ranges theirs,
-                memory_ranges ours);
+  /// With `mapped`, which is the source's first range, it reads that range alone.
+  direct_reader(const pb::MemoryHandle& source, const pb::SourceAddress& ways, memory_ranges theirs, memory_ranges ours,
+                std::shared_ptr<std::byte> mapped = nullptr);
   direct_reader(const direct_reader&) = delete;
   direct_reader& operator=(const direct_reader&) = delete;
   ~direct_reader() { abort(); }
@@ -66,8 +69,10 @@ private:
     bulk_transport::completion done;
   };
 
-  absl::Status copy_here(std::span<const bulk_copy> copies) const;
-  absl::Status copy_across(std::span<const bulk_copy> copies) const;
+  bool shares_pids() const;
+  absl::Status copy_turn(std::span<const bulk_copy> copies);
+  absl::Status copy_addressable(std::span<const bulk_copy> copies) const;
+  absl::Status copy_across(std::span<const device_copy> copies) const;
   void finish_first(const absl::Status& status);
 
   std::uint64_t region_;
@@ -75,6 +80,9 @@ private:
   std::shared_ptr<direct_seal> local_seal_;
   memory_ranges theirs_;
   memory_ranges ours_;
+  std::shared_ptr<std::byte> mapped_;
+  bool can_see_seal_ = false;
+  staged_copies staged_;
   std::deque<pending_read> reads_;
 };
 

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "transport/bulk.hpp"
+#include "transport/device_link.hpp"
 
 namespace dynamo {
 
@@ -20,7 +21,12 @@ inline std::byte* foreign_pointer(std::uint64_t address) {
 class memory_ranges {
 public:
   memory_ranges() = default;
-  explicit memory_ranges(std::vector<std::span<std::byte>> ranges) : ranges_{std::move(ranges)} {}
+  explicit memory_ranges(std::vector<std::span<std::byte>> ranges, device_link* device = nullptr)
+      : ranges_{std::move(ranges)}, device_{device} {}
+
+  /// Null unless the first range lies on a GPU.
+  device_link* device() const { return device_; }
+  bool is_on_device(std::size_t offset) const { return device_ != nullptr && offset < ranges_.front().size(); }
 
   std::span<const std::span<std::byte>> list() const { return ranges_; }
 
@@ -45,6 +51,7 @@ public:
 
 private:
   std::vector<std::span<std::byte>> ranges_;
+  device_link* device_ = nullptr;
 };
 
 }  // namespace dynamo

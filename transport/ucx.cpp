@@ -11,6 +11,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <mutex>
+#include <sstream>
 #include <string>
 #include <utility>
 
@@ -44,11 +45,28 @@ absl::StatusOr<owned<ucp_config_t>> read_config(const network_devices& devices) 
   return config;
 }
 
+bool takes_cuda_memory(ucp_context_h context) {
+  ucp_context_attr_t abilities{.field_mask = UCP_ATTR_FIELD_MEMORY_TYPES};
+  return ucp_context_query(context, &abilities) == UCS_OK && (abilities.memory_types >> UCS_MEMORY_TYPE_CUDA & 1U) != 0;
+}
+
+/// Naming a transport that UCX lacks draws a warning, so this asks a context that has all that it can find.
+bool has_cuda_support() {
+  static const bool answer = [] {
+    const ucp_params_t features{.field_mask = UCP_PARAM_FIELD_FEATURES, .features = UCP_FEATURE_RMA};
+    ucp_context_h context = nullptr;
+    return ucp_init(&features, nullptr, &context) == UCS_OK &&
+           takes_cuda_memory(owned<ucp_context>{context, ucp_cleanup}.get());
+  }();
+  return answer;
+}
+
 class real_context final : public ucx_context {
 public:
   absl::Status open(const memory_ranges& memory, const std::string& host) {
     memory_.ranges = memory;
-    DYNAMO_ASSIGN_OR_RETURN(const auto devices, find_network_devices(host));
+    DYNAMO_ASSIGN_OR_RETURN(auto devices, find_network_devices(host));
+    devices.reads_gpus = memory.device() != nullptr && has_cuda_support();
     memory_.networked = !devices.interface.empty();
     DYNAMO_ASSIGN_OR_RETURN(const auto config, read_config(devices));
     const ucp_params_t features{.field_mask = UCP_PARAM_FIELD_FEATURES | UCP_PARAM_FIELD_MT_WORKERS_SHARED,
@@ -58,6 +76,7 @@ public:
     DYNAMO_RETURN_IF_ERROR(check_ucx(ucp_init(&features, config.get(), &context), "start"));
     context_ = {context, ucp_cleanup};
     memory_.context = context;
+    memory_.reaches_device = takes_cuda_memory(context);
     // A key pins its range, and the later ones may be large and mostly unused. A device refuses read-only memory.
     if (const auto status = give_key(memory.list().front()); !status.ok())
       spdlog::info("peers will read this memory by messages: {}", message_of(status));
@@ -66,14 +85,19 @@ public:
 
   absl::StatusOr<std::unique_ptr<ucx_channel>> open_channel() const override { return open_ucx_channel(memory_); }
 
+  const ucx_memory& shared() const override { return memory_; }
+
 private:
   absl::Status give_key(std::span<std::byte> range) {
-    if (range.empty())
+    const bool is_on_device = memory_.ranges.device() != nullptr;
+    if (range.empty() || (is_on_device && !memory_.reaches_device))
       return absl::OkStatus();
     auto* context = context_.get();
-    const ucp_mem_map_params_t params{.field_mask = UCP_MEM_MAP_PARAM_FIELD_ADDRESS | UCP_MEM_MAP_PARAM_FIELD_LENGTH,
+    const ucp_mem_map_params_t params{.field_mask = UCP_MEM_MAP_PARAM_FIELD_ADDRESS | UCP_MEM_MAP_PARAM_FIELD_LENGTH |
+                                                    UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE,
                                       .address = range.data(),
-                                      .length = range.size()};
+                                      .length = range.size(),
+                                      .memory_type = is_on_device ? UCS_MEMORY_TYPE_CUDA : UCS_MEMORY_TYPE_HOST};
     ucp_mem_h mapping = nullptr;
     DYNAMO_RETURN_IF_ERROR(check_ucx(ucp_mem_map(context, &params, &mapping), "register the memory"));
     mapping_ = {mapping, [context](ucp_mem_h mapped) { ucp_mem_unmap(context, mapped); }};
@@ -100,6 +124,17 @@ absl::StatusOr<std::unique_ptr<ucx_context>> ucx_context::create(const memory_ra
   auto context = std::make_unique<real_context>();
   DYNAMO_RETURN_IF_ERROR(context->open(memory, host));
   return context;
+}
+
+absl::StatusOr<ucx_facts> survey_ucx(const std::string& host) {
+  DYNAMO_ASSIGN_OR_RETURN(const auto context, ucx_context::create(memory_ranges{{std::span<std::byte>{}}}, host));
+  ucx_facts facts{.version = ucp_get_version_string(), .reaches_device = has_cuda_support()};
+  std::istringstream lines{printed_by([&](std::FILE* to) { ucp_context_print_info(context->shared().context, to); })};
+  // As "#      resource 1  :  md 1  dev 1  flags -- tcp/eth0".
+  for (std::string line; std::getline(lines, line);)
+    if (line.find("resource") != std::string::npos && line.find('/') != std::string::npos)
+      facts.transports.push_back(line.substr(line.rfind(' ') + 1));
+  return facts;
 }
 
 void reclaim_sighup_from_ucx() {

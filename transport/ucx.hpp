@@ -3,6 +3,7 @@
 #include <memory>
 #include <span>
 #include <string>
+#include <vector>
 
 #include "base/status.hpp"
 #include "transport/bulk.hpp"
@@ -32,6 +33,9 @@ public:
   /// At the reader, after a read: the transport and device, as "tcp/eth0".
   virtual std::string lane() const = 0;
 
+  /// Likewise: whether a GPU's memory is read by RDMA, with no help from the source.
+  virtual bool gets_into_device() const = 0;
+
   /// Fails the reads in flight.
   virtual void disconnect() = 0;
 
@@ -40,6 +44,8 @@ public:
 
   virtual int events() const = 0;
 };
+
+struct ucx_memory;
 
 /// UCX over some ranges of memory. It must outlive its channels.
 class ucx_context {
@@ -50,7 +56,17 @@ public:
 
   /// Any thread may call this.
   virtual absl::StatusOr<std::unique_ptr<ucx_channel>> open_channel() const = 0;
+
+  virtual const ucx_memory& shared() const = 0;
 };
+
+struct ucx_facts {
+  std::string version;
+  std::vector<std::string> transports;  ///< Those that it would use, as "tcp/eth0".
+  bool reaches_device = false;
+};
+
+absl::StatusOr<ucx_facts> survey_ucx(const std::string& host);
 
 /// Merely loading UCX makes it catch SIGHUP, which then no longer ends the process. This undoes that.
 void reclaim_sighup_from_ucx();

@@ -4,23 +4,22 @@
 
 #include "transport/ucx_channel.hpp"
 
-#include <sys/stat.h>
-
 #include <algorithm>
-#include <cstdio>
-#include <cstdlib>
 #include <cstring>
 #include <list>
 #include <map>
-#include <sstream>
 #include <string>
 #include <utility>
 #include <vector>
+
+#include "transport/staged_copies.hpp"
 
 namespace dynamo {
 namespace {
 
 constexpr int polls_in_a_turn = 16;
+// One batch is fetched from the device while the one before is on its way.
+constexpr int staged_answers = 2;
 // A piece that fits one segment of its transport spares UCX a copy.
 constexpr std::size_t tcp_piece = 252 << 10;
 constexpr std::size_t other_piece = 8 << 10;
@@ -81,43 +80,21 @@ struct pending_read {
   label header;
   std::vector<bulk_copy> pieces;
   std::size_t unanswered = 0;
+  staged_copies landed;  ///< Pieces that have yet to go to the device.
   bulk_transport::completion done;
   operations work;
 };
 
+/// Pieces that are sent together. Those from a device wait here until they are gone.
 struct pending_answer {
+  ucp_ep_h to = nullptr;
   std::vector<label> headers;
+  std::vector<std::span<const std::byte>> pieces;
+  bool is_on_device = false;
+  bool has_begun = false;
+  staged_copies staged;
   operations work;
 };
-
-std::uint64_t network_namespace() {
-  struct stat file{};
-  return ::stat("/proc/self/ns/net", &file) == 0 ? file.st_ino : 0;
-}
-
-/// The transport and device of an endpoint's messages, as "tcp/eth0". UCX 1.13 tells that only in print.
-std::string message_lane(ucp_ep_h endpoint) {
-  char* text = nullptr;
-  std::size_t size = 0;
-  auto* stream = ::open_memstream(&text, &size);
-  if (stream == nullptr)
-    return "";
-  ucp_ep_print_info(endpoint, stream);
-  std::fclose(stream);
-  std::istringstream lines{std::string{text, size}};
-  std::free(text);
-  for (std::string line; std::getline(lines, line);) {
-    // As "#   lane[0]:  2:tcp/eth0.0 md[1]  -> md[1]/tcp/sysdev[255] am am_bw#0", where ".0" numbers the path.
-    const auto slash = line.find('/');
-    if (line.find("lane[") == std::string::npos || slash == std::string::npos ||
-        (line + ' ').find(" am ") == std::string::npos)
-      continue;
-    const auto start = line.rfind(':', slash) + 1;
-    const auto name = line.substr(start, line.find(' ', slash) - start);
-    return name.substr(0, name.rfind('.'));
-  }
-  return "";
-}
 
 std::vector<bulk_copy> cut_into_pieces(std::span<const bulk_copy> copies, std::size_t largest_piece) {
   std::vector<bulk_copy> pieces;
@@ -143,20 +120,14 @@ public:
   }
 
   absl::Status open() {
-    const ucp_worker_params_t threading{.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE,
-                                        .thread_mode = UCS_THREAD_MODE_SERIALIZED};
-    DYNAMO_RETURN_IF_ERROR(check_ucx(ucp_worker_create(memory_.context, &threading, &worker_), "create a worker"));
+    DYNAMO_ASSIGN_OR_RETURN(worker_, create_worker(memory_.context));
     DYNAMO_RETURN_IF_ERROR(listen<&real_channel::on_request>(request_message));
     DYNAMO_RETURN_IF_ERROR(listen<&real_channel::on_piece>(piece_message));
     return check_ucx(ucp_worker_get_efd(worker_, &events_), "wait for events");
   }
 
   absl::Status describe(pb::MemoryHandle& handle, pb::SourceAddress& ways) const override {
-    ways.set_network_namespace(network_namespace());
-    DYNAMO_ASSIGN_OR_RETURN(*ways.mutable_whole(), address(0));
-    if (memory_.networked) {
-      DYNAMO_ASSIGN_OR_RETURN(*ways.mutable_by_network(), address(UCP_WORKER_ADDRESS_FLAG_NET_ONLY));
-    }
+    DYNAMO_RETURN_IF_ERROR(describe_worker(worker_, memory_.networked, ways));
     handle.set_address(reinterpret_cast<std::uintptr_t>(memory_.keyed.data()));
     handle.set_bytes(memory_.keyed.size());
     handle.set_ucx_key(memory_.key);
@@ -172,8 +143,11 @@ public:
     const auto id = ++last_read_;
     auto& read = reads_[id];
     read.done = done;
-    const auto has_key = [&](const bulk_copy& copy) { return lies_within(copy.from, copy.bytes, source.bytes()); };
-    if (key_ != nullptr && std::ranges::all_of(copies, has_key)) {
+    const auto can_get = [&](const bulk_copy& copy) {
+      return lies_within(copy.from, copy.bytes, source.bytes()) &&
+             (memory_.reaches_device || !memory_.ranges.is_on_device(copy.to));
+    };
+    if (key_ != nullptr && std::ranges::all_of(copies, can_get)) {
       for (const auto& copy : copies)
         read.work.get(endpoint_, key_, source.address() + copy.from, memory_.ranges.at(copy.to, copy.bytes));
     } else {
@@ -186,19 +160,14 @@ public:
   }
 
   std::string lane() const override { return lane_; }
+  bool gets_into_device() const override { return key_ != nullptr && memory_.reaches_device; }
 
   void disconnect() override {
     for (auto& [id, read] : reads_)
       read.work.note(UCS_ERR_CANCELED);
     if (endpoint_ == nullptr)
       return;
-    // A forced close needs no answer from the peer, so this ends even if the peer is frozen.
-    const ucp_request_param_t force{.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS, .flags = UCP_EP_CLOSE_FLAG_FORCE};
-    if (auto* request = ucp_ep_close_nbx(std::exchange(endpoint_, nullptr), &force); UCS_PTR_IS_PTR(request)) {
-      while (ucp_request_check_status(request) == UCS_INPROGRESS)
-        ucp_worker_progress(worker_);
-      ucp_request_free(request);
-    }
+    force_close(worker_, std::exchange(endpoint_, nullptr));
     if (key_ != nullptr)
       ucp_rkey_destroy(std::exchange(key_, nullptr));
     broken_ = false;
@@ -208,7 +177,7 @@ public:
     bool idle = false;
     for (int i = 0; i < polls_in_a_turn && !idle; ++i)
       idle = ucp_worker_progress(worker_) == 0;
-    answers_.remove_if([](const pending_answer& answer) { return answer.work.in_flight == 0; });
+    const bool has_sent = send_answers();
     std::erase_if(reads_, [](const auto& entry) {
       const auto& read = entry.second;
       const bool over = read.work.in_flight == 0 && (read.unanswered == 0 || read.work.status != UCS_OK);
@@ -216,7 +185,7 @@ public:
         read.done(check_ucx(read.work.status, "read from the peer"));
       return over;
     });
-    return idle && ucp_worker_arm(worker_) == UCS_OK;
+    return idle && !has_sent && ucp_worker_arm(worker_) == UCS_OK;
   }
 
   int events() const override { return events_; }
@@ -243,17 +212,47 @@ private:
   void on_request(const label& header, void* body, std::size_t bytes, const ucp_am_recv_param_t& arrival) {
     if ((arrival.recv_attr & UCP_AM_RECV_ATTR_FIELD_REPLY_EP) == 0)
       return;
-    auto& answer = answers_.emplace_back();
-    answer.headers.resize(bytes / sizeof(bulk_copy));
-    for (std::size_t i = 0; i < answer.headers.size() && answer.work.status == UCS_OK; ++i) {
+    std::size_t batch_bytes = 0;
+    for (std::size_t i = 0; i < bytes / sizeof(bulk_copy); ++i) {
       bulk_copy copy;
       std::memcpy(&copy, static_cast<const std::byte*>(body) + i * sizeof copy, sizeof copy);
       const auto piece = memory_.ranges.find(copy.from, copy.bytes);
       if (!piece)
         return;
-      answer.headers[i] = {.read = header.read, .piece = i};
-      answer.work.send(arrival.reply_ep, piece_message, answer.headers[i], *piece);
+      const bool is_on_device = memory_.ranges.is_on_device(copy.from);
+      if (i == 0 || is_on_device != answers_.back().is_on_device ||
+          (is_on_device && batch_bytes >= staged_copies::usual_bytes)) {
+        answers_.push_back({.to = arrival.reply_ep, .is_on_device = is_on_device});
+        batch_bytes = 0;
+      }
+      batch_bytes += copy.bytes;
+      answers_.back().headers.push_back({.read = header.read, .piece = i});
+      answers_.back().pieces.emplace_back(*piece);
     }
+    send_answers();
+  }
+
+  /// True if it has begun any.
+  bool send_answers() {
+    const auto has_failed = [](const pending_answer& answer) { return answer.work.status != UCS_OK; };
+    const bool reader_is_gone = std::ranges::any_of(answers_, has_failed);
+    answers_.remove_if(
+        [&](const pending_answer& answer) { return answer.has_begun ? answer.work.in_flight == 0 : reader_is_gone; });
+    bool has_sent = false;
+    int staged = 0;
+    for (auto& answer : answers_) {
+      if (answer.is_on_device && ++staged > staged_answers)
+        continue;
+      if (std::exchange(answer.has_begun, true))
+        continue;
+      has_sent = true;
+      // Pieces of the wrong size fail the read at once.
+      if (answer.is_on_device && !answer.staged.download(memory_.ranges.device(), answer.pieces).ok())
+        std::ranges::fill(answer.pieces, std::span<const std::byte>{});
+      for (std::size_t i = 0; i < answer.pieces.size() && answer.work.status == UCS_OK; ++i)
+        answer.work.send(answer.to, piece_message, answer.headers[i], answer.pieces[i]);
+    }
+    return has_sent;
   }
 
   void on_piece(const label& header, void* body, std::size_t bytes, const ucp_am_recv_param_t& /*arrival*/) {
@@ -266,7 +265,11 @@ private:
       return;
     }
     --read.unanswered;
-    std::memcpy(memory_.ranges.at(read.pieces[header.piece].to, bytes).data(), body, bytes);
+    const auto offset = read.pieces[header.piece].to;
+    std::byte* target = memory_.ranges.at(offset, bytes).data();
+    std::memcpy(memory_.ranges.is_on_device(offset) ? read.landed.add_upload(target, bytes) : target, body, bytes);
+    if ((read.landed.is_full() || read.unanswered == 0) && !read.landed.upload(memory_.ranges.device()).ok())
+      read.work.note(UCS_ERR_IO_ERROR);
   }
 
   static void on_broken(void* self, ucp_ep_h /*endpoint*/, ucs_status_t status) {
@@ -277,32 +280,12 @@ private:
   }
 
   absl::Status connect(const pb::MemoryHandle& source, const pb::SourceAddress& ways) {
-    if (ways.whole().empty())
-      return absl::UnavailableError("the peer has given no UCX address");
-    const bool apart = ways.network_namespace() != network_namespace() && !ways.by_network().empty();
-    const auto& address = apart ? ways.by_network() : ways.whole();
-    const ucp_ep_params_t params{
-        .field_mask =
-            UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE | UCP_EP_PARAM_FIELD_ERR_HANDLER,
-        .address = reinterpret_cast<const ucp_address_t*>(address.data()),
-        .err_mode = UCP_ERR_HANDLING_MODE_PEER,
-        .err_handler = {on_broken, this},
-    };
-    DYNAMO_RETURN_IF_ERROR(check_ucx(ucp_ep_create(worker_, &params, &endpoint_), "connect to the peer"));
+    DYNAMO_ASSIGN_OR_RETURN(endpoint_, connect_worker(worker_, ways, {on_broken, this}));
     lane_ = message_lane(endpoint_);
     largest_piece_ = lane_.starts_with("tcp/") ? tcp_piece : other_piece;
     if (source.ucx_key().empty() || (!lane_.starts_with("rc_") && !lane_.starts_with("dc_")))
       return absl::OkStatus();
     return check_ucx(ucp_ep_rkey_unpack(endpoint_, source.ucx_key().data(), &key_), "use the peer's memory key");
-  }
-
-  absl::StatusOr<std::string> address(std::uint32_t flags) const {
-    ucp_worker_attr_t answer{.field_mask = UCP_WORKER_ATTR_FIELD_ADDRESS | UCP_WORKER_ATTR_FIELD_ADDRESS_FLAGS,
-                             .address_flags = flags};
-    DYNAMO_RETURN_IF_ERROR(check_ucx(ucp_worker_query(worker_, &answer), "give its address"));
-    std::string bytes{reinterpret_cast<const char*>(answer.address), answer.address_length};
-    ucp_worker_release_address(worker_, answer.address);
-    return bytes;
   }
 
   const ucx_memory& memory_;
@@ -323,12 +306,6 @@ private:
 };
 
 }  // namespace
-
-absl::Status check_ucx(ucs_status_t status, std::string_view what) {
-  if (status == UCS_OK)
-    return absl::OkStatus();
-  return make_error(absl::StatusCode::kUnavailable, "UCX cannot {}: {}", what, ucs_status_string(status));
-}
 
 absl::StatusOr<std::unique_ptr<ucx_channel>> open_ucx_channel(const ucx_memory& memory) {
   auto channel = std::make_unique<real_channel>(memory);

@@ -109,6 +109,8 @@ std::map<std::string, std::string> ucx_defaults(const network_devices& devices,
   };
   if (!alone)
     settings["TLS"] += devices.rdma_ports.empty() ? ",tcp" : ",ib,tcp";
+  if (devices.reads_gpus && !devices.rdma_ports.empty())
+    settings["TLS"] += ",cuda_copy";
   const char* chosen = variable("UCX_TLS");
   const std::string transports = chosen != nullptr ? chosen : settings["TLS"];
 

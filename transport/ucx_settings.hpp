@@ -14,6 +14,7 @@ struct network_devices {
   std::string interface;  ///< Empty if the graph stays on this host.
   bool ipv6 = false;
   std::vector<std::string> rdma_ports;  ///< As "mlx5_0:1".
+  bool reads_gpus = false;              ///< The memory is a GPU's, and this build of UCX can register that.
 };
 
 /// The interface that has the address `host`, and the RDMA ports that are up. None for an empty or a loopback address.

@@ -10,13 +10,14 @@
 
 namespace dynamo {
 
-kv_links::kv_links(node_context& context, const home_thread& home, bulk_transport& transport, block_pool& pool,
+kv_links::kv_links(node_context& context, const home_thread& home, rank_transports& transport, block_pool& pool,
                    const executor_info& device, std::chrono::milliseconds stall_limit)
     : context_{context},
       home_{home},
       transport_{transport},
       pool_{pool},
-      map_{device.kv.layers, device.kv.blocks},
+      layout_{device.kv},
+      map_{device.kv},
       stall_limit_{stall_limit} {
   *hello_.mutable_format() = format_of(device);
   for (const auto& layer : device.kv.layers) {
@@ -25,6 +26,13 @@ kv_links::kv_links(node_context& context, const home_thread& home, bulk_transpor
     slice.set_block_stride(layer.block_stride);
     slice.set_block_bytes(layer.block_bytes);
   }
+}
+
+kv_layout kv_links::layout_at(const pb::Replica& peer) const {
+  auto layout = layout_;
+  layout.spread = spread_of(peer);
+  layout.blocks = std::max(static_cast<int>(peer.load().total_blocks()), layout.spread.data);
+  return layout;
 }
 
 bool kv_links::busy() const {
@@ -55,7 +63,8 @@ void kv_links::on_topology() {
 void kv_links::greet(replica_id peer) {
   if (!greeted_.try_emplace(peer).second)
     return;
-  const auto memory = transport_.add_reader(peer);
+  const auto memory =
+      transport_.add_reader(peer, block_map{layout_at(*context_.members().find(peer))}.pairs_with(map_));
   if (!memory.ok()) {
     spdlog::warn("worker {} cannot read KV from here: {}", peer, message_of(memory.status()));
     greeted_[peer] = memory.status();
@@ -63,7 +72,7 @@ void kv_links::greet(replica_id peer) {
   }
   tell<pb::ToWorker>(context_, peer, [&](auto& message) {
     *message.mutable_kv_hello() = hello_;
-    *message.mutable_kv_hello()->mutable_memory() = *memory;
+    *message.mutable_kv_hello()->mutable_ways() = *memory;
   });
 }
 
@@ -73,13 +82,15 @@ void kv_links::on_hello(replica_id from, const pb::KvHello& hello) {
     return;
   auto verdict = check_same_format(hello.format(), format());
   if (verdict.ok()) {
-    std::vector<kv_layer> layers;
-    for (const auto& slice : hello.slices())
-      layers.push_back(
-          {.offset = slice.offset(), .block_stride = slice.block_stride(), .block_bytes = slice.block_bytes()});
-    const block_map theirs{std::move(layers), static_cast<int>(peer->load().total_blocks())};
+    auto layout = layout_at(*peer);
+    DYNAMO_ASSERT(hello.slices_size() == std::ssize(layout.layers));
+    for (auto layer = layout.layers.begin(); const auto& slice : hello.slices()) {
+      layer->offset = slice.offset();
+      layer++->block_stride = slice.block_stride();
+    }
+    const block_map theirs{layout};
     sources_.try_emplace(from, source{.map = theirs}).first->second.map = theirs;
-    transport_.add_peer(from, hello.memory());
+    transport_.add_peer(from, hello.ways());
   } else {
     verdict = make_error(verdict.code(), "{} cannot send its KV to {}: {}", peer->node(),
                          context_.members().find(context_.id())->node(), message_of(verdict));
@@ -110,7 +121,7 @@ void kv_links::read(replica_id peer, const google::protobuf::RepeatedField<block
                     std::span<const block_id> targets, std::function<void(const absl::Status&)> done) {
   // The read holds its blocks itself, so that nobody else gets one while a late byte could still land in it.
   auto& from = sources_.at(peer);
-  std::vector<bulk_copy> copies;
+  rank_copies copies;
   for (int i = 0; i < places.size(); ++i) {
     pool_.retain(targets[i]);
     map_.add_copies(from.map, places[i], targets[i], copies);

@@ -7,8 +7,8 @@
 #include <span>
 
 #include "actors/node.hpp"
-#include "engine/kv/block_map.hpp"
 #include "engine/kv/block_pool.hpp"
+#include "engine/kv/rank_transports.hpp"
 #include "engine/kv/tiers/tier_parts.hpp"
 
 namespace dynamo {
@@ -18,7 +18,7 @@ namespace dynamo {
 class kv_links {
 public:
   /// Reads that make no progress for `stall_limit` are aborted.
-  kv_links(node_context& context, const home_thread& home, bulk_transport& transport, block_pool& pool,
+  kv_links(node_context& context, const home_thread& home, rank_transports& transport, block_pool& pool,
            const executor_info& device, std::chrono::milliseconds stall_limit);
 
   const pb::KvFormat& format() const { return hello_.format(); }
@@ -52,10 +52,14 @@ private:
     time_point reads_due;     // When the next of them must have ended.
   };
 
+  /// Our layers, in a pool of the peer's size and spread.
+  kv_layout layout_at(const pb::Replica& peer) const;
+
   node_context& context_;
   const home_thread& home_;
-  bulk_transport& transport_;
+  rank_transports& transport_;
   block_pool& pool_;
+  kv_layout layout_;
   block_map map_;
   pb::KvHello hello_;
   std::chrono::milliseconds stall_limit_;

@@ -25,7 +25,8 @@ scheduler_limits limits_for(const pb::WorkerSettings& settings, const executor_i
           .prefill_chunk = static_cast<int>(settings.prefill_chunk()),
           .largest_auto_chunk = largest_chunk(settings),
           .eviction = settings.eviction(),
-          .embedding_width = device.embedding_width};
+          .embedding_width = device.embedding_width,
+          .groups = device.kv.spread.data};
 }
 
 }  // namespace
@@ -44,12 +45,12 @@ worker::worker(std::shared_ptr<node_context> context, const pb::WorkerSettings& 
               .steps = steps_,
               .block_size = engine_.limits().block_size,
               .peers = [this](replica_id peer) { return peer_pull_ ? borrower_.medium_of(peer) : nullptr; }}},
-      transport_{std::move(hardware.transport)},
+      transports_{std::move(hardware.transports)},
       life_{*context_},
       jobs_{*context_},
       routers_{*context_, cache_, steps_},
       watchdog_{*context_, std::chrono::milliseconds{settings.step_timeout_ms()}, "step_timeout"},
-      links_{*context_,      home_,           *transport_,
+      links_{*context_,      home_,           *transports_,
              engine_.pool(), device_->info(), std::chrono::milliseconds{settings.kv_lease_ms()}},
       parts_{.context = *context_,
              .engine = engine_,
@@ -61,7 +62,7 @@ worker::worker(std::shared_ptr<node_context> context, const pb::WorkerSettings& 
       importer_{parts_},
       lender_{parts_, cache_},
       borrower_{parts_},
-      images_{parts_, home_, *transport_, settings, std::move(hardware.images)} {
+      images_{parts_, home_, transports_->first(), settings, std::move(hardware.images)} {
   engine_.set_backing(cache_);
   engine_.set_measurements(steps_);
   for (const auto& [work, seconds] : device_->info().calibration)
@@ -93,6 +94,10 @@ executor_options worker::options_for(const pb::WorkerSettings& settings) {
 void worker::describe(pb::Replica& record) const {
   *record.mutable_kv_format() = links_.format();
   describe(*record.mutable_load());
+  if (const auto spread = device_->info().kv.spread; spread.ranks() > 1) {
+    record.mutable_kv_spread()->set_tensor(spread.tensor);
+    record.mutable_kv_spread()->set_data(spread.data);
+  }
   record.set_max_batch(engine_.limits().max_batch);
   record.set_peer_pull(peer_pull_);
   record.set_block_bytes(links_.block_bytes());
@@ -299,41 +304,54 @@ bool worker::serve_images() {
 /// A tower shares the cores with the steps, so the two take turns, and it does the least that it can in each.
 void worker::use_device() {
   auto* tower = images_.tower();
-  if (stepping_ || (tower != nullptr && tower->is_running()))
+  if (is_lost_ || (tower != nullptr && tower->is_running()))
     return;
-  const auto encode = [tower] { return tower != nullptr && tower->launch(/*most_tokens=*/1); };
-  encoded_last_ = (!encoded_last_ && encode()) || (!start_step() && encode());
+  if (launched_ == finished_) {
+    const auto encode = [tower] { return tower != nullptr && tower->launch(/*most_tokens=*/1); };
+    encoded_last_ = (!encoded_last_ && encode()) || (!start_step() && encode());
+  }
+  if (launched_ - finished_ == 1 && device_->info().steps_in_flight > 1)
+    if (const auto* plan = engine_.plan_ahead(context_->now()))
+      launch(*plan);
 }
 
 bool worker::start_step() {
-  const auto started = context_->now();
-  const auto* plan = engine_.plan_step(started);
-  if (plan == nullptr)
-    return false;
-  stepping_ = true;
-  watchdog_.on_launch();
-  step_.work = plan->work();
-  step_.started = started;
-  device_->launch(*plan, [this](absl::StatusOr<std::vector<sample_result>> results) {
-    step_.results = std::move(results);
+  const auto* plan = engine_.plan_step(context_->now());
+  if (plan != nullptr)
+    launch(*plan);
+  return plan != nullptr;
+}
+
+void worker::launch(const batch_plan& plan) {
+  if (launched_ == finished_)
+    watchdog_.on_launch();
+  auto& next = in_flight_[launched_++ % in_flight_.size()];
+  next.work = plan.work();
+  next.started = context_->now();
+  device_->launch(plan, [this, &next](absl::StatusOr<std::vector<sample_result>> results) {
+    next.results = std::move(results);
     context_->post([this] {
       finish_step();
       advance();
     });
   });
-  return true;
 }
 
 void worker::finish_step() {
+  const auto& [work, started, results] = in_flight_[finished_++ % in_flight_.size()];
   watchdog_.on_completion();
-  steps_.add(step_.work, to_seconds(context_->now() - step_.started));
-  const auto& results = step_.results;
+  steps_.add(work, to_seconds(context_->now() - started));
+  if (is_lost_)
+    return;
   if (!results.ok()) {
-    // The step stays in flight, so no other starts before the supervisor ends this replica.
+    is_lost_ = true;  // No other step starts before the supervisor ends this replica.
     context_->report_failure(results.status());
     return;
   }
-  stepping_ = false;
+  if (launched_ > finished_) {
+    watchdog_.on_launch();
+    in_flight_[finished_ % in_flight_.size()].started = context_->now();
+  }
   for (auto& update : engine_.complete(*results, context_->now())) {
     if (update.has_prefill()) {
       auto& record = *update.mutable_prefill();

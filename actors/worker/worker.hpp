@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <memory>
 
 #include "actors/lifecycle.hpp"
@@ -12,18 +13,18 @@
 #include "actors/worker/kv_loans.hpp"
 #include "actors/worker/router_feed.hpp"
 #include "engine/executor.hpp"
+#include "engine/kv/rank_transports.hpp"
 #include "engine/scheduler/scheduler.hpp"
-#include "transport/bulk.hpp"
 
 namespace dynamo {
 
-/// What a worker runs on. `device` was made with `worker::options_for`, and `transport` has its pool, then the host
-/// tier, and then the landing area of `images` registered.
+/// What a worker runs on. `device` was made with `worker::options_for`, and the first of `transports` has its
+/// pool, then the host tier, and then the landing area of `images` registered.
 struct worker_hardware {
   std::unique_ptr<executor> device;
   tier_set tiers;
   image_hardware images;
-  std::unique_ptr<bulk_transport> transport;
+  std::unique_ptr<rank_transports> transports;
 };
 
 /// A prefill or decode replica: one device with its KV pool and the tiers below it. The two differ only in the jobs
@@ -61,6 +62,7 @@ private:
   bool serve_images();
   void use_device();
   bool start_step();
+  void launch(const batch_plan& plan);
   void finish_step();
   void tick();
 
@@ -71,13 +73,15 @@ private:
   home_thread home_;  // What it runs is followed by `advance`.
   bool peer_pull_;
   step_fit steps_;
-  step step_;
+  std::array<step, 2> in_flight_;  // In turn.
+  std::size_t launched_ = 0;
+  std::size_t finished_ = 0;
   pb::Load load_;  // Kept for its memory.
   scheduler engine_;
   std::unique_ptr<executor> device_;  // Ends before the plan that it may be running.
   memory_block landing_;
   tiered_cache cache_;  // These two end before the memory that they read and write.
-  std::unique_ptr<bulk_transport> transport_;
+  std::unique_ptr<rank_transports> transports_;
   lifecycle life_;
   job_book jobs_;
   router_feed routers_;
@@ -92,7 +96,7 @@ private:
   // While it drains, or once it has turned from decode to prefill: the longest sequence that a peer can take over as it
   // is.
   std::int64_t heir_tokens_ = 0;
-  bool stepping_ = false;
+  bool is_lost_ = false;
   bool encoded_last_ = false;
   bool has_decoded_ = false;
   bool handshake_over_ = false;

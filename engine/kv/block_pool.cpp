@@ -7,45 +7,68 @@
 
 namespace dynamo {
 
-block_id block_pool::allocate() {
-  DYNAMO_ASSERT(available() > 0);
-  if (free_.empty() && std::ssize(blocks_) < total_) {
-    free_.push_back(static_cast<block_id>(blocks_.size()));
-    blocks_.emplace_back();
-  } else if (free_.empty()) {
-    evict();
-  }
-  const auto id = free_.back();
-  free_.pop_back();
-  blocks_[id] = {.holders = 1};
-  ++used_;
-  return id;
+block_pool::block_pool(int total_blocks, const eviction_policy& policy, int groups)
+    : total_{total_blocks}, group_size_{total_blocks / groups}, policy_{policy} {
+  DYNAMO_ASSERT(total_blocks % groups == 0);
+  for (int group = 0; group < groups; ++group)
+    groups_.push_back({.first = group * group_size_, .order = policy.make_order(group_size_)});
 }
 
-block_hash block_pool::evict() {
+int block_pool::stored() const {
+  std::size_t count = 0;
+  for (const auto& group : groups_)
+    count += group.by_hash.size();
+  return static_cast<int>(count);
+}
+
+block_id block_pool::allocate(int group) {
+  DYNAMO_ASSERT(available(group) > 0);
+  auto& own = groups_[group];
+  if (own.free.empty() && std::ssize(own.blocks) < group_size_) {
+    own.free.push_back(static_cast<block_id>(own.blocks.size()));
+    own.blocks.emplace_back();
+  } else if (own.free.empty()) {
+    evict(group);
+  }
+  const auto index = own.free.back();
+  own.free.pop_back();
+  own.blocks[index] = {.holders = 1};
+  ++own.used;
+  ++used_;
+  return own.first + index;
+}
+
+block_hash block_pool::evict(int group) {
   DYNAMO_ASSERT(cached_ > 0);
-  const auto hash = blocks_[order_->victim()].hash.value();
-  forget(hash);
+  auto& own = groups_[group];
+  const auto hash = own.blocks[own.order->victim()].hash.value();
+  forget(hash, own);
   return hash;
 }
 
-std::optional<block_id> block_pool::find(const block_hash& hash) const {
-  const auto found = by_hash_.find(hash);
-  return found == by_hash_.end() ? std::nullopt : std::optional{found->second};
+std::optional<block_id> block_pool::find(const block_hash& hash, int group) const {
+  for (const auto& each : group == any_group ? std::span{groups_} : std::span{groups_}.subspan(group, 1))
+    if (const auto found = each.by_hash.find(hash); found != each.by_hash.end())
+      return each.first + found->second;
+  return std::nullopt;
 }
 
-std::optional<block_id> block_pool::acquire(const block_hash& hash) {
-  const auto id = find(hash);
-  if (id && blocks_[*id].holders++ == 0) {
-    order_->erase(*id, blocks_[*id].stamp);
+std::optional<block_id> block_pool::acquire(const block_hash& hash, int group) {
+  const auto id = find(hash, group);
+  if (!id)
+    return id;
+  auto& own = groups_[group_of(*id)];
+  if (auto& found = own.blocks[*id - own.first]; found.holders++ == 0) {
+    own.order->erase(*id - own.first, found.stamp);
     --cached_;
+    ++own.used;
     ++used_;
   }
   return id;
 }
 
-int block_pool::run_of(std::span<const block_hash> hashes) const {
-  const auto is_stored = [this](const block_hash& hash) { return contains(hash); };
+int block_pool::run_of(std::span<const block_hash> hashes, int group) const {
+  const auto is_stored = [&](const block_hash& hash) { return find(hash, group).has_value(); };
   return static_cast<int>(std::ranges::find_if_not(hashes, is_stored) - hashes.begin());
 }
 
@@ -61,21 +84,24 @@ std::vector<block_id> block_pool::acquire_run(std::span<const block_hash> hashes
 }
 
 void block_pool::retain(block_id id) {
-  DYNAMO_ASSERT(blocks_[id].holders > 0);
-  ++blocks_[id].holders;
+  DYNAMO_ASSERT(holders(id) > 0);
+  auto& own = groups_[group_of(id)];
+  ++own.blocks[id - own.first].holders;
 }
 
 void block_pool::release(block_id id) {
-  auto& released = blocks_[id];
+  auto& own = groups_[group_of(id)];
+  auto& released = own.blocks[id - own.first];
   DYNAMO_ASSERT(released.holders > 0);
   if (--released.holders > 0)
     return;
+  --own.used;
   --used_;
   if (!released.hash) {
-    free_.push_back(id);
+    own.free.push_back(id - own.first);
     return;
   }
-  order_->insert(id, released.stamp);
+  own.order->insert(id - own.first, released.stamp);
   ++cached_;
 }
 
@@ -84,55 +110,70 @@ void block_pool::release(std::span<const block_id> ids) {
 }
 
 void block_pool::publish(block_id id, const block_hash& hash, const block_stamp& stamp) {
-  auto& full = blocks_[id];
+  auto& own = groups_[group_of(id)];
+  auto& full = own.blocks[id - own.first];
   DYNAMO_ASSERT(full.holders > 0 && full.hash.value_or(hash) == hash);
-  if (!by_hash_.try_emplace(hash, id).second) {
+  const bool is_elsewhere = groups() > 1 && contains(hash);
+  if (!own.by_hash.try_emplace(hash, id - own.first).second) {
     touch(hash, stamp);
     return;
   }
   full.hash = hash;
   full.stamp = stamp;
   full.published = ++serial_;
-  record(/*stored=*/true, hash);
+  if (!is_elsewhere)
+    record(/*stored=*/true, hash);
 }
 
 bool block_pool::touch(const block_hash& hash, const block_stamp& stamp) {
-  const auto id = find(hash);
-  if (!id)
-    return false;
-  auto& touched = blocks_[*id];
-  const auto before = std::exchange(touched.stamp, policy_.merge(touched.stamp, stamp));
-  if (touched.holders == 0) {
-    order_->erase(*id, before);
-    order_->insert(*id, touched.stamp);
+  bool is_here = false;
+  for (auto& group : groups_) {
+    const auto found = group.by_hash.find(hash);
+    if (found == group.by_hash.end())
+      continue;
+    is_here = true;
+    auto& touched = group.blocks[found->second];
+    const auto before = std::exchange(touched.stamp, policy_.merge(touched.stamp, stamp));
+    if (touched.holders == 0) {
+      group.order->erase(found->second, before);
+      group.order->insert(found->second, touched.stamp);
+    }
   }
-  return true;
+  return is_here;
 }
 
 void block_pool::forget(const block_hash& hash) {
-  const auto entry = by_hash_.extract(hash);
+  const auto copy = hash;  // The argument may be a block's own.
+  for (auto& group : groups_)
+    forget(copy, group);
+}
+
+void block_pool::forget(const block_hash& hash, block_group& group) {
+  const auto entry = group.by_hash.extract(hash);
   if (!entry)
     return;
-  const auto id = entry.mapped();
-  record(/*stored=*/false, entry.key());
-  blocks_[id].hash.reset();
-  if (blocks_[id].holders > 0)
+  if (groups() == 1 || !contains(hash))
+    record(/*stored=*/false, hash);
+  auto& gone = group.blocks[entry.mapped()];
+  gone.hash.reset();
+  if (gone.holders > 0)
     return;
-  order_->erase(id, blocks_[id].stamp);
+  group.order->erase(entry.mapped(), gone.stamp);
   --cached_;
-  free_.push_back(id);
+  group.free.push_back(entry.mapped());
 }
 
 bool block_pool::unchanged_since(block_id id, std::uint64_t serial) const {
-  return id >= 0 && id < std::ssize(blocks_) && blocks_[id].hash && blocks_[id].published <= serial;
+  return id >= 0 && id < total_ && id % group_size_ < std::ssize(groups_[group_of(id)].blocks) && at(id).hash &&
+         at(id).published <= serial;
 }
 
 std::vector<block_hash> block_pool::contents() const {
   std::vector<const block*> stored;
-  stored.reserve(by_hash_.size());
-  for (const auto& each : blocks_)
-    if (each.hash)
-      stored.push_back(&each);
+  for (const auto& group : groups_)
+    for (block_id id = group.first; const auto& each : group.blocks)
+      if (const auto own = id++; each.hash && (groups() == 1 || find(*each.hash) == own))
+        stored.push_back(&each);
   std::ranges::sort(stored, {}, [](const block* each) {
     return std::tuple{~each->stamp.use.when, each->stamp.depth, each->published};
   });

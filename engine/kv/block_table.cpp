@@ -31,6 +31,19 @@ void block_table::hash_full_blocks() {
         hash_block(hashes_.empty() ? root_ : hashes_.back(), tokens().subspan(first, size_), first, images_));
 }
 
+void block_table::choose_group() {
+  DYNAMO_ASSERT(blocks_.empty());
+  // Every step waits for the fullest group, but a block that is computed costs more than one that is attended to.
+  constexpr int cost_of_computing = 4;
+  const auto cost_in = [this](int group) {
+    const int fresh = missing_blocks() - pool_.run_of(reusable(), group);
+    return std::pair{fresh > pool_.available(group), std::int64_t{cost_of_computing} * fresh - pool_.available(group)};
+  };
+  group_ = 0;
+  for (int group = 1; group < pool_.groups(); ++group)
+    group_ = cost_in(group) < cost_in(group_) ? group : group_;
+}
+
 void block_table::set_use(const block_use& use) {
   use_ = use;
   for (int index = 0; index < computed_ / size_; ++index)
@@ -40,7 +53,7 @@ void block_table::set_use(const block_use& use) {
 int block_table::reuse_cached() {
   const int before = computed_;
   while (const auto* hash = block_under_way()) {
-    const auto cached = pool_.acquire(*hash);
+    const auto cached = pool_.acquire(*hash, group_);
     if (!cached)
       break;
     const int index = computed_ / size_;
@@ -58,9 +71,9 @@ int block_table::cached_tokens() const {
   return pool_.run_of(reusable()) * size_;
 }
 
-void block_table::allocate_missing() {
-  while (missing_blocks() > 0)
-    blocks_.push_back(pool_.allocate());
+void block_table::allocate_missing(int more) {
+  while (missing_blocks(more) > 0)
+    blocks_.push_back(pool_.allocate(group_));
 }
 
 void block_table::advance(int count) {

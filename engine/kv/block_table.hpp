@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <span>
 #include <utility>
 #include <vector>
@@ -26,8 +27,15 @@ public:
   int computed() const { return computed_; }
   int computed_blocks() const { return computed_ / size_; }
 
-  /// Blocks that it must still be given before every token has a slot.
-  int missing_blocks() const { return (length() + size_ - 1) / size_ - static_cast<int>(blocks_.size()); }
+  int group() const { return group_; }
+
+  /// For a table that holds no block. Chooses the group of the pool in which it costs least and has room.
+  void choose_group();
+
+  /// Blocks that it must still be given before every token has a slot, and `more` tokens after them.
+  int missing_blocks(int more = 0) const {
+    return std::max((length() + more + size_ - 1) / size_ - static_cast<int>(blocks_.size()), 0);
+  }
 
   /// The next blocks to compute, as far as a cache could supply them: they are full, not begun, and do not hold the
   /// last token, whose logits are needed.
@@ -52,8 +60,8 @@ public:
   /// What `reuse_cached` would give a table that holds no block.
   int cached_tokens() const;
 
-  /// The pool must have `missing_blocks()` available.
-  void allocate_missing();
+  /// Its group must have `missing_blocks(more)` available.
+  void allocate_missing(int more = 0);
 
   /// Records that the KV of `count` more tokens is in place, and offers the blocks that this fills to the cache.
   void advance(int count);
@@ -72,6 +80,7 @@ private:
   std::vector<block_hash> hashes_;  // One for each full block of tokens.
   std::vector<block_id> blocks_;
   int computed_ = 0;
+  int group_ = 0;
   block_use use_;
 };
 

@@ -4,8 +4,9 @@
 #include <array>
 #include <chrono>
 #include <fstream>
-#include <future>
 #include <type_traits>
+
+#include "engine/step_future.hpp"
 
 namespace dynamo {
 namespace {
@@ -27,13 +28,14 @@ constexpr std::array<probe, 4> probes{{{1, 1, 0}, {1, 1, 0}, {8, 1, 31}, {1, 32,
 
 /// Cut down to what the device has room for.
 batch_plan plan_for(const probe& wanted, const executor_info& info, const executor_options& limits) {
+  const int pool_blocks = info.kv.blocks / info.kv.spread.data;
   const auto room =
-      static_cast<int>(std::min<std::int64_t>(info.context_length, std::int64_t{info.kv.blocks} * info.kv.block_size));
+      static_cast<int>(std::min<std::int64_t>(info.context_length, std::int64_t{pool_blocks} * info.kv.block_size));
   const int tokens = std::min({wanted.tokens, limits.max_step_tokens, room});
   const int first_position = std::min(wanted.first_position, room - tokens);
   const int blocks = (first_position + tokens - 1) / info.kv.block_size + 1;
   const int sequences =
-      std::min({wanted.sequences, limits.max_step_sequences, limits.max_step_tokens / tokens, info.kv.blocks / blocks});
+      std::min({wanted.sequences, limits.max_step_sequences, limits.max_step_tokens / tokens, pool_blocks / blocks});
   batch_plan plan;
   for (int sequence = 0; sequence < sequences; ++sequence) {
     plan.sequences.push_back({sequence * tokens, tokens, first_position, sequence * blocks});
@@ -49,11 +51,8 @@ batch_plan plan_for(const probe& wanted, const executor_info& info, const execut
 }
 
 absl::StatusOr<timed_step> time_step(executor& device, const batch_plan& plan) {
-  const auto done = std::make_shared<std::promise<absl::Status>>();
-  auto outcome = done->get_future();
   const auto started = std::chrono::steady_clock::now();
-  device.launch(plan, [done](const auto& results) { done->set_value(results.status()); });
-  DYNAMO_RETURN_IF_ERROR(outcome.get());
+  DYNAMO_RETURN_IF_ERROR(launch_step(device, plan).get().status());
   return timed_step{plan.work(), std::chrono::duration<double>{std::chrono::steady_clock::now() - started}.count()};
 }
 
@@ -63,7 +62,10 @@ absl::Status measure(executor& device, const executor_options& limits, snapshot_
   for (const auto& each : probes)
     blocks = std::max(blocks, plans.emplace_back(plan_for(each, device.info(), limits)).block_tables.size());
   // The first touch of a page is not part of a step's cost.
-  std::ranges::fill(device.kv_memory().first(blocks * device.info().kv.layers.front().block_stride), std::byte{});
+  if (const auto& info = device.info(); !info.gpu) {
+    const auto memory = device.kv_memory();
+    std::ranges::fill(memory.first(std::min(memory.size(), blocks * info.kv.layers.front().block_stride)), std::byte{});
+  }
 
   std::vector<timed_step> steps;
   for (const auto& plan : plans) {

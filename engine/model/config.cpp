@@ -4,11 +4,11 @@
 #include <array>
 #include <cmath>
 #include <limits>
-#include <numbers>
 #include <string>
 #include <string_view>
 
 #include "engine/model/field_reader.hpp"
+#include "kernels/matrix_packer.hpp"
 
 namespace dynamo {
 namespace {
@@ -19,9 +19,8 @@ constexpr int max_layers = 1 << 10;
 constexpr int max_heads = 1 << 10;
 constexpr int max_head_size = 1 << 10;
 constexpr int max_width = 1 << 22;
-constexpr int max_positions = 1 << 24;  // Floats count exactly up to here.
 
-enum class family : std::uint8_t { llama, mistral, qwen2, qwen3 };
+enum class family : std::uint8_t { llama, mistral, qwen2, qwen3, qwen3_moe, mixtral, deepseek_v3 };
 
 struct family_names {
   family id;
@@ -33,7 +32,10 @@ struct family_names {
 constexpr std::array families{family_names{family::llama, "llama", "LlamaForCausalLM", 2048},
                               family_names{family::mistral, "mistral", "MistralForCausalLM", 131072},
                               family_names{family::qwen2, "qwen2", "Qwen2ForCausalLM", 32768},
-                              family_names{family::qwen3, "qwen3", "Qwen3ForCausalLM", 32768}};
+                              family_names{family::qwen3, "qwen3", "Qwen3ForCausalLM", 32768},
+                              family_names{family::qwen3_moe, "qwen3_moe", "Qwen3MoeForCausalLM", 32768},
+                              family_names{family::mixtral, "mixtral", "MixtralForCausalLM", 131072},
+                              family_names{family::deepseek_v3, "deepseek_v3", "DeepseekV3ForCausalLM", 4096}};
 
 struct vision_names {
   vision_family id;
@@ -64,16 +66,22 @@ const family_names& read_family(const field_reader& fields) {
   if (const auto* known = find_family(fields, families))
     return *known;
   fields.refuse(
-      invalid("the architecture {} is not supported; Llama, Mistral, Qwen2 and Qwen3 causal models are, "
-              "and so are SmolVLM, Idefics3 and dense Qwen3-VL",
+      invalid("the architecture {} is not supported; Llama, Mistral, Mixtral, Qwen2, Qwen3, Qwen3-MoE and "
+              "DeepSeek-V3 causal models are, and so are SmolVLM, Idefics3 and dense Qwen3-VL",
               in_quotes(architecture_of(fields))));
   return families.front();
 }
 
 void refuse_unsupported_features(const field_reader& fields) {
-  if (fields.find("quantization_config") != nullptr)
-    fields.refuse(invalid("quantised checkpoints ({}) are not supported; use bf16, f16 or f32 weights",
-                          in_quotes(fields.nested("quantization_config").text("quant_method", "unnamed method"))));
+  if (fields.find("quantization_config") != nullptr) {
+    const auto quantization = fields.nested("quantization_config");
+    if (const auto method = quantization.text("quant_method", "unnamed method"); method != "fp8")
+      fields.refuse(
+          invalid("quantised checkpoints ({}) are not supported; use bf16, f16, f32 or block-scaled fp8 weights",
+                  in_quotes(method)));
+    else if (quantization.integers("weight_block_size", 1, max_width, {}) != std::vector{scale_block, scale_block})
+      fields.refuse(invalid("fp8 weights are supported only with a weight_block_size of [{0}, {0}]", scale_block));
+  }
   if (const auto activation = fields.text("hidden_act", "silu"); activation != "silu" && activation != "swish")
     fields.refuse(invalid("the activation {} is not supported; only silu is", in_quotes(activation)));
   if (fields.flag("rope_interleaved"))
@@ -82,12 +90,14 @@ void refuse_unsupported_features(const field_reader& fields) {
 
 std::vector<int> read_windows(const field_reader& fields, family id, int layers) {
   std::vector<int> windows(layers, 0);
-  if (id == family::llama || (id != family::mistral && !fields.flag("use_sliding_window")))
+  const bool is_mistral = id == family::mistral || id == family::mixtral;
+  if (id == family::llama || id == family::deepseek_v3 || (!is_mistral && !fields.flag("use_sliding_window")))
     return windows;
   // Here alone null differs from absent: it switches the window off.
   const int window = fields.integer("sliding_window", 1, std::numeric_limits<int>::max(),
-                                    fields.mentions("sliding_window") ? 0 : 4096);
-  const int first_sliding = id == family::mistral ? 0 : fields.integer("max_window_layers", 0, max_layers, 28);
+                                    fields.mentions("sliding_window") || id == family::mixtral ? 0 : 4096);
+  const int first_sliding =
+      is_mistral || id == family::qwen3_moe ? 0 : fields.integer("max_window_layers", 0, max_layers, 28);
   const auto* types = fields.find("layer_types");
   if (types != nullptr && (!types->is_array() || types->size() != windows.size())) {
     fields.refuse(invalid("layer_types must list one type for each layer"));
@@ -102,98 +112,6 @@ std::vector<int> read_windows(const field_reader& fields, family id, int layers)
   return windows;
 }
 
-/// Scaling divides each frequency by `factor`, wholly (a share of 1), in part, or not at all (0).
-void slow_down(float& frequency, double factor, double share) {
-  share = std::clamp(share, 0.0, 1.0);
-  frequency = static_cast<float>(frequency * (share / factor + 1 - share));
-}
-
-/// Llama 3.1 slows the pairs that turn few times within the trained context.
-void scale_as_llama3(const field_reader& scaling, int trained_length, rope_config& rope) {
-  const double factor = scaling.positive("factor");
-  const double few_turns = scaling.positive("low_freq_factor");
-  const double many_turns = scaling.positive("high_freq_factor");
-  if (many_turns < few_turns)
-    scaling.refuse(invalid("high_freq_factor must not be below low_freq_factor"));
-  for (auto& frequency : rope.frequencies) {
-    const double turns = trained_length * static_cast<double>(frequency) / (2 * std::numbers::pi);
-    slow_down(frequency, factor, turns >= many_turns ? 0 : (many_turns - turns) / (many_turns - few_turns));
-  }
-}
-
-/// YaRN (Peng et al., 2023) does the same along a ramp over the pairs' indices, and sharpens attention.
-void scale_as_yarn(const field_reader& scaling, int trained_length, double factor, double theta, rope_config& rope) {
-  const auto pairs = static_cast<double>(rope.frequencies.size());
-  const auto pair_that_turns = [&](double turns) {
-    return pairs * std::log(trained_length / (turns * 2 * std::numbers::pi)) / std::log(theta);
-  };
-  double first = pair_that_turns(scaling.positive("beta_fast", 32));
-  double last = pair_that_turns(scaling.positive("beta_slow", 1));
-  if (scaling.flag("truncate", true)) {
-    first = std::floor(first);
-    last = std::ceil(last);
-  }
-  first = std::max(first, 0.0);
-  last = std::min(last, 2 * pairs - 1);
-  const double ramp = last == first ? 0.001 : last - first;
-  for (std::size_t pair = 0; pair < rope.frequencies.size(); ++pair)
-    slow_down(rope.frequencies[pair], factor, (static_cast<double>(pair) - first) / ramp);
-
-  const auto gain = [&](double weight) { return factor <= 1 ? 1 : 0.1 * weight * std::log(factor) + 1; };
-  const auto is_set = [&](const char* key) { return scaling.find(key) != nullptr && *scaling.find(key) != 0; };
-  const double amplitude = is_set("mscale") && is_set("mscale_all_dim")
-                               ? gain(scaling.positive("mscale")) / gain(scaling.positive("mscale_all_dim"))
-                               : gain(1);
-  rope.amplitude = static_cast<float>(scaling.positive("attention_factor", amplitude));
-}
-
-field_reader rope_scaling_of(const field_reader& fields) {
-  return fields.nested(fields.nested("rope_scaling").empty() ? "rope_parameters" : "rope_scaling");
-}
-
-void read_rope(const field_reader& fields, model_config& config) {
-  const auto parameters = fields.nested("rope_parameters");
-  const auto scaling = rope_scaling_of(fields);
-  if (scaling.mentions("full_attention") || scaling.mentions("sliding_attention"))
-    fields.refuse(invalid("RoPE parameters for each layer type are not supported"));
-  if (scaling.positive("partial_rotary_factor", fields.positive("partial_rotary_factor", 1)) != 1)
-    fields.refuse(invalid("partial_rotary_factor is not supported"));
-
-  const double theta =
-      scaling.positive("rope_theta", parameters.positive("rope_theta", fields.positive("rope_theta", 10000)));
-  if (theta <= 1)
-    fields.refuse(invalid("rope_theta must be above 1"));
-  config.rope.frequencies = rope_frequencies(theta, config.head_size);
-
-  const char* trained_key = "original_max_position_embeddings";
-  const int trained_length = fields.integer(trained_key, 1, max_positions,
-                                            scaling.integer(trained_key, 1, max_positions, config.context_length));
-  const auto type = scaling.text("rope_type", scaling.text("type", "default"));
-  if (type == "linear") {
-    for (auto& frequency : config.rope.frequencies)
-      slow_down(frequency, scaling.positive("factor"), 1);
-  } else if (type == "llama3") {
-    scale_as_llama3(scaling, trained_length, config.rope);
-  } else if (type == "yarn") {
-    const double factor = scaling.positive("factor", static_cast<double>(config.context_length) / trained_length);
-    scale_as_yarn(scaling, trained_length, factor, theta, config.rope);
-    // Qwen's users switch YaRN on to lengthen the context, and leave max_position_embeddings as it is.
-    config.context_length =
-        static_cast<int>(std::clamp<double>(trained_length * factor, config.context_length, max_positions));
-  } else if (type != "default") {
-    fields.refuse(invalid("the RoPE scaling type {} is not supported; linear, llama3 and yarn are", in_quotes(type)));
-  }
-}
-
-/// Pairs go to time, height and width by turns, and time has what is left once the other two have their shares.
-void read_rope_axes(const field_reader& fields, rope_config& rope) {
-  const auto shares = rope_scaling_of(fields).integers("mrope_section", 0, max_head_size, {24, 20, 20});
-  if (shares.size() != 3)
-    return fields.refuse(invalid("mrope_section must list three numbers"));
-  for (int pair = 0; pair < std::ssize(rope.frequencies); ++pair)
-    rope.axes.push_back(pair / 3 < shares[pair % 3] ? pair % 3 : 0);
-}
-
 void read_eos_tokens(const field_reader& fields, model_config& config) {
   const auto* field = fields.find("eos_token_id");
   if (field == nullptr)
@@ -206,6 +124,80 @@ void read_eos_tokens(const field_reader& fields, model_config& config) {
   }
 }
 
+void read_latent_attention(const field_reader& fields, model_config& config) {
+  if (fields.flag("attention_bias"))
+    fields.refuse(invalid("attention_bias is not supported with latent attention"));
+  // Null, unlike absence, says that queries are not compressed.
+  latent_config latent{
+      .query_rank = fields.integer("q_lora_rank", 1, max_width, fields.mentions("q_lora_rank") ? 0 : 1536),
+      .kv_rank = fields.integer("kv_lora_rank", 1, max_head_size / 2, 512),
+      .rope_size = fields.integer("qk_rope_head_dim", 2, max_head_size / 2, 64),
+      .value_size = fields.integer("v_head_dim", 1, max_head_size, 128),
+      .interleaved = fields.flag("rope_interleave", true)};
+  config.kv_heads = 1;
+  config.head_size = fields.integer("qk_nope_head_dim", 1, max_head_size / 2, 128) + latent.rope_size;
+  latent.score_scale = static_cast<float>(read_score_gain(fields) / std::sqrt(config.head_size));
+  config.latent = latent;
+  config.unused_layers = fields.integer("num_nextn_predict_layers", 0, max_layers, 1);
+}
+
+bool can_choose(const expert_choice& rule) {
+  return rule.experts >= 1 && rule.experts <= max_experts && rule.groups >= 1 && rule.experts % rule.groups == 0 &&
+         rule.active_groups >= 1 && rule.active_groups <= rule.groups && rule.active >= 1 &&
+         rule.active <= std::min(max_active_experts, rule.experts / rule.groups * rule.active_groups);
+}
+
+void read_deepseek_mixture(const field_reader& fields, mixture_config& mixture) {
+  if (fields.text("scoring_func", "sigmoid") != "sigmoid" || fields.text("topk_method", "noaux_tc") != "noaux_tc" ||
+      fields.integer("moe_layer_freq", 1, max_layers, 1) != 1)
+    fields.refuse(invalid("only scoring_func sigmoid, topk_method noaux_tc and moe_layer_freq 1 are supported"));
+  mixture.choice = {.experts = fields.integer("n_routed_experts", 1, max_experts, 256),
+                    .active = fields.integer("num_experts_per_tok", 1, max_active_experts, 8),
+                    .groups = fields.integer("n_group", 1, max_experts, 8),
+                    .active_groups = fields.integer("topk_group", 1, max_experts, 4),
+                    .sigmoid = true,
+                    .normalized = fields.flag("norm_topk_prob", true),
+                    .scale = static_cast<float>(fields.positive("routed_scaling_factor", 2.5))};
+  mixture.size = fields.integer("moe_intermediate_size", 1, max_width, 2048);
+  mixture.shared_size = mixture.size * fields.integer("n_shared_experts", 0, max_width / mixture.size, 1);
+  const int dense = fields.integer("first_k_dense_replace", 0, max_layers, 3);
+  for (int layer = 0; layer < std::ssize(mixture.layers); ++layer)
+    mixture.layers[layer] = layer >= dense;
+}
+
+void read_qwen_mixture(const field_reader& fields, mixture_config& mixture) {
+  mixture.choice = {.experts = fields.integer("num_experts", 1, max_experts,
+                                              fields.integer("num_local_experts", 1, max_experts, 128)),
+                    .active = fields.integer("num_experts_per_tok", 1, max_active_experts, 8),
+                    .normalized = fields.flag("norm_topk_prob")};
+  mixture.size = fields.integer("moe_intermediate_size", 1, max_width, 768);
+  const int step = fields.integer("decoder_sparse_step", 1, max_layers, 1);
+  const auto dense = fields.integers("mlp_only_layers", 0, max_layers, {});
+  for (int layer = 0; layer < std::ssize(mixture.layers); ++layer)
+    mixture.layers[layer] = (layer + 1) % step == 0 && std::ranges::count(dense, layer) == 0;
+}
+
+void read_mixture(const field_reader& fields, family id, model_config& config) {
+  mixture_config mixture{.size = config.intermediate_size,
+                         .layers = std::vector(config.layers, true),
+                         .has_mixtral_names = id == family::mixtral};
+  if (id == family::deepseek_v3)
+    read_deepseek_mixture(fields, mixture);
+  else if (id == family::qwen3_moe)
+    read_qwen_mixture(fields, mixture);
+  else if (id == family::mixtral)
+    mixture.choice = {.experts = fields.integer("num_local_experts", 1, max_experts, 8),
+                      .active = fields.integer("num_experts_per_tok", 1, max_active_experts, 2),
+                      .normalized = true};
+  else
+    return;
+  if (const auto& rule = mixture.choice; !can_choose(rule))
+    fields.refuse(invalid("num_experts_per_tok {} cannot be chosen from {} of {} equal groups of {} experts",
+                          rule.active, rule.active_groups, rule.groups, rule.experts));
+  if (std::ranges::count(mixture.layers, true) > 0)
+    config.mixture = std::move(mixture);
+}
+
 void read_decoder(const field_reader& fields, model_config& config) {
   const auto& names = read_family(fields);
   refuse_unsupported_features(fields);
@@ -215,22 +207,28 @@ void read_decoder(const field_reader& fields, model_config& config) {
   config.hidden_size = fields.integer("hidden_size", 1, max_width);
   config.intermediate_size = fields.integer("intermediate_size", 1, max_width);
   config.heads = fields.integer("num_attention_heads", 1, max_heads);
-  config.kv_heads = fields.integer("num_key_value_heads", 1, max_heads, config.heads);
-  config.head_size =
-      fields.integer("head_dim", 2, max_head_size, names.id == family::qwen3 ? 128 : config.hidden_size / config.heads);
-  config.norm_epsilon = static_cast<float>(fields.positive("rms_norm_eps", 1e-6));
+  if (names.id == family::deepseek_v3) {
+    read_latent_attention(fields, config);
+  } else {
+    config.kv_heads = fields.integer("num_key_value_heads", 1, max_heads, config.heads);
+    config.head_size = fields.integer("head_dim", 2, max_head_size,
+                                      names.id == family::qwen3 ? 128 : config.hidden_size / config.heads);
+  }
+  const bool is_mixtral = names.id == family::mixtral;
+  config.qk_norm = names.id == family::qwen3 || names.id == family::qwen3_moe;
+  config.norm_epsilon = static_cast<float>(fields.positive("rms_norm_eps", is_mixtral ? 1e-5 : 1e-6));
   config.tied_embeddings = fields.flag("tie_word_embeddings");
-  config.output_bias = (names.id == family::llama || names.id == family::qwen3) && fields.flag("attention_bias");
+  config.output_bias = (names.id == family::llama || config.qk_norm) && fields.flag("attention_bias");
   config.qkv_bias = names.id == family::qwen2 || config.output_bias;
   config.mlp_bias = names.id == family::llama && fields.flag("mlp_bias");
-  config.qk_norm = names.id == family::qwen3;
+  read_mixture(fields, names.id, config);
   config.windows = read_windows(fields, names.id, config.layers);
   if (config.heads % config.kv_heads != 0)
     fields.refuse(invalid("num_attention_heads must be a multiple of num_key_value_heads"));
-  if (config.head_size % 2 != 0 || config.head_size < 2 || config.head_size > max_head_size)
-    fields.refuse(invalid("the head size must be even and from 2 to {}, not {}", max_head_size, config.head_size));
+  if (config.rope_size() % 2 != 0 || config.head_size < 2 || config.head_size > max_head_size)
+    fields.refuse(invalid("the head size must be even and from 2 to {}, not {}", max_head_size, config.rope_size()));
   else
-    read_rope(fields, config);
+    config.rope = read_rope(fields, config.rope_size(), is_mixtral ? 1e6 : 1e4, config.context_length);
   read_eos_tokens(fields, config);
 }
 
@@ -276,16 +274,6 @@ absl::Status read_file(const fs::path& path, void (*read)(const field_reader&, m
 
 }  // namespace
 
-std::vector<float> rope_frequencies(double theta, int elements) {
-  // Rounded to float at each step, as in training: the last bit of a frequency is multiplied by the position.
-  std::vector<float> frequencies;
-  for (int element = 0; element < elements; element += 2) {
-    const float exponent = static_cast<float>(element) / static_cast<float>(elements);
-    frequencies.push_back(1 / static_cast<float>(std::pow(theta, exponent)));
-  }
-  return frequencies;
-}
-
 absl::StatusOr<model_config> load_model_config(const fs::path& folder) {
   std::error_code ignored;
   if (fs::exists(folder / "adapter_config.json", ignored))
@@ -302,11 +290,20 @@ absl::StatusOr<model_config> load_model_config(const fs::path& folder) {
 
 bool is_within_limits(const model_config& config) {
   const auto fits = [](int size, int most) { return size >= 1 && size <= most; };
+  if (const auto& latent = config.latent;
+      latent &&
+      !(config.kv_heads == 1 && fits(latent->query_rank + 1, max_width) && fits(latent->kv_rank, max_head_size) &&
+        fits(latent->rope_size, config.head_size - 1) && fits(latent->value_size, max_head_size)))
+    return false;
+  if (const auto& mixture = config.mixture;
+      mixture && !(can_choose(mixture->choice) && fits(mixture->size, max_width) &&
+                   fits(mixture->shared_size + 1, max_width + 1) && std::ssize(mixture->layers) == config.layers))
+    return false;
   return fits(config.context_length, max_positions) && fits(config.vocab_size, max_width) &&
          fits(config.layers, max_layers) && fits(config.hidden_size, max_width) &&
          fits(config.intermediate_size, max_width) && fits(config.heads, max_heads) &&
          fits(config.kv_heads, max_heads) && fits(config.head_size, max_head_size) &&
-         config.heads % config.kv_heads == 0 && 2 * std::ssize(config.rope.frequencies) == config.head_size &&
+         config.heads % config.kv_heads == 0 && 2 * std::ssize(config.rope.frequencies) == config.rope_size() &&
          std::ssize(config.windows) == config.layers && std::ranges::min(config.windows) >= 0 &&
          (config.rope.axes.empty() || config.rope.axes.size() == config.rope.frequencies.size()) &&
          (!config.vision || check_vision_config(*config.vision, config.layers).ok());

@@ -6,19 +6,29 @@
 
 #include "base/status.hpp"
 #include "base/types.hpp"
+#include "engine/model/rope_config.hpp"
 #include "engine/model/vision_config.hpp"
+#include "kernels/expert_choice.hpp"
 
 namespace dynamo {
 
-/// Rotary position embedding, with any scaling applied.
-struct rope_config {
-  std::vector<float> frequencies;  ///< Radians per position, one for each pair of a head's elements.
-  float amplitude = 1;             ///< Multiplies sines and cosines.
-  std::vector<int> axes;  ///< For each pair, whether time (0), height (1) or width (2) turns it. Empty if all are 0.
+/// DeepSeek's attention, whose cache holds one compressed vector for all heads.
+struct latent_config {
+  int query_rank = 0;  ///< 0 if queries are not compressed.
+  int kv_rank = 0;
+  int rope_size = 0;  ///< The last elements of a query's or key's head, which alone turn.
+  int value_size = 0;
+  float score_scale = 0;
+  bool interleaved = false;
 };
 
-/// Unscaled, for the pairs of that many elements.
-std::vector<float> rope_frequencies(double theta, int elements);
+struct mixture_config {
+  expert_choice choice;
+  int size = 0;              ///< The inner width of one expert.
+  int shared_size = 0;       ///< The same, over those that every token passes.
+  std::vector<bool> layers;  ///< Whether each has experts.
+  bool has_mixtral_names = false;
+};
 
 /// What a model folder's config.json and generation_config.json say, with each family's defaults filled in.
 struct model_config {
@@ -41,6 +51,12 @@ struct model_config {
   std::vector<int> windows;  ///< For each layer, how many positions a token sees, its own included; 0 is all.
   rope_config rope;
   std::optional<vision_config> vision;
+  std::optional<latent_config> latent;
+  std::optional<mixture_config> mixture;
+  int unused_layers = 0;  ///< They follow the others in the checkpoint, and predict further tokens.
+
+  bool has_experts(int layer) const { return mixture && mixture->layers[layer]; }
+  int rope_size() const { return latent ? latent->rope_size : head_size; }
 
   /// The floats that stand for one token of an image.
   int embedding_width() const { return vision ? hidden_size * vision->levels() : 0; }

@@ -116,8 +116,10 @@ absl::StatusOr<model_store> model_store::open(settings where) {
       return found.status();
     where.folder = found.value_or(model_source{}).folder;
   }
-  DYNAMO_ASSIGN_OR_RETURN(auto packer, make_cpu_backend({}));
-  model_store store{std::move(where), std::move(packer)};
+  if (!where.packer) {
+    DYNAMO_ASSIGN_OR_RETURN(where.packer, make_cpu_backend({}));
+  }
+  model_store store{std::move(where)};
   const auto& folder = store.where_.folder;
   if (folder.empty() || (is_absent(folder / "config.json") && has_no_weights(folder)))
     return store;
@@ -129,9 +131,6 @@ absl::StatusOr<model_store> model_store::open(settings where) {
     return store;
   return status;
 }
-
-model_store::model_store(settings where, std::unique_ptr<backend> packer)
-    : where_{std::move(where)}, packer_{std::move(packer)} {}
 
 absl::Status model_store::inspect() {
   DYNAMO_ASSIGN_OR_RETURN(auto config, load_model_config(where_.folder));
@@ -149,7 +148,7 @@ pb::WeightsKey model_store::wanted() const {
     key.set_standing(pb::WeightsKey::LOADS);
   else if (can_download(where_.source, hub::settings_from_environment()))
     key.set_standing(pb::WeightsKey::DOWNLOADS);
-  key.set_layout(packed_layout(*packer_));
+  key.set_layout(packed_layout(*where_.packer));
   *key.mutable_origin() = origin_;
   key.set_since_us(std::chrono::system_clock::now().time_since_epoch() / std::chrono::microseconds{1});
   return key;
@@ -168,7 +167,7 @@ absl::StatusOr<held_weights> model_store::load(const std::stop_token& stop) {
   }
   DYNAMO_RETURN_IF_ERROR(inspect());
   const auto pack = [&](snapshot_draft& draft) {
-    return pack_checkpoint(where_.folder, config_.value(), *packer_, {where_.threads, stop}, draft);
+    return pack_checkpoint(where_.folder, config_.value(), *where_.packer, {where_.threads, stop, where_.shard}, draft);
   };
   return obtain(id_for(origin_), pb::Replica::FROM_STORAGE, pack, stop);
 }
@@ -204,7 +203,8 @@ absl::StatusOr<held_weights> model_store::receive(const pb::WeightsKey& theirs, 
 snapshot_id model_store::id_for(const pb::WeightsOrigin& origin) const {
   return {.kind = "weights",
           .version = packed_model::version,
-          .name = fmt::format("{}\n{}", where_.source, packer_->matrix_layout()),
+          .name = fmt::format("{}\n{}{}", where_.source, where_.packer->matrix_layout(),
+                              where_.shard.ranks() > 1 ? "\n" + describe(where_.shard) : ""),
           .key = fmt::format("architecture {}, revision {}, files {}", origin.architecture(), origin.revision(),
                              origin.files())};
 }
@@ -213,7 +213,7 @@ std::optional<held_weights> model_store::find(const snapshot_id& id) const {
   if (auto shared = unsaved_weights::instance().find(id))
     return hold(std::move(shared), pb::Replica::FROM_PEER);
   auto image = where_.snapshots.open(id);
-  auto model = image.ok() ? packed_model::open(*std::move(image), *packer_) : image.status();
+  auto model = image.ok() ? packed_model::open(*std::move(image), *where_.packer) : image.status();
   if (!model.ok())
     return std::nullopt;
   return hold(std::make_shared<packed_model>(*std::move(model)), pb::Replica::FROM_SNAPSHOT);
@@ -231,7 +231,7 @@ absl::StatusOr<held_weights> model_store::obtain(const snapshot_id& id, pb::Repl
     return stop.stop_requested() || std::chrono::steady_clock::now() > deadline;
   };
   DYNAMO_ASSIGN_OR_RETURN(const auto image, where_.snapshots.open_or_build(id, build, gives_up));
-  auto opened = packed_model::open(image, *packer_);
+  auto opened = packed_model::open(image, *where_.packer);
   if (!opened.ok()) {
     std::error_code ignored;
     fs::remove(image.file, ignored);  // Its checksums hold, so it would never be rebuilt.
@@ -246,7 +246,7 @@ absl::StatusOr<held_weights> model_store::obtain(const snapshot_id& id, pb::Repl
 held_weights model_store::hold(std::shared_ptr<const packed_model> model, pb::Replica::Weights source) const {
   held_weights held{std::move(model), source};
   held.key.set_standing(pb::WeightsKey::CHECKED);
-  held.key.set_layout(packed_layout(*packer_));
+  held.key.set_layout(packed_layout(*where_.packer));
   *held.key.mutable_origin() = origin_;
   held.key.set_fingerprint(held.model->fingerprint());
   return held;

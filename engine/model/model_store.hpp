@@ -34,6 +34,8 @@ public:
     std::filesystem::path folder;  ///< Where the supervisor has found it, if it has.
     snapshot_store snapshots;
     int threads = 1;
+    model_shard shard;
+    std::shared_ptr<const matrix_packer> packer;  ///< Null stands for that of the CPU.
   };
 
   /// Looks at the files, with no network call. They may be absent, but a configuration that cannot run is an error,
@@ -58,7 +60,7 @@ public:
                                        const std::stop_token& stop);
 
 private:
-  model_store(settings where, std::unique_ptr<backend> packer);
+  explicit model_store(settings where) : where_{std::move(where)} {}
 
   /// Fails unless the weights can be identified, but keeps what it has learnt by then.
   absl::Status inspect();
@@ -69,7 +71,6 @@ private:
   held_weights hold(std::shared_ptr<const packed_model> model, pb::Replica::Weights source) const;
 
   settings where_;
-  std::unique_ptr<backend> packer_;
   std::optional<model_config> config_;
   pb::WeightsOrigin origin_;
 };

@@ -1,11 +1,14 @@
 #include "engine/model/native_executor.hpp"
 
 #include <algorithm>
+#include <array>
 #include <utility>
 
-#include "engine/model/decoder.hpp"
+#include "engine/gpu/cuda_module.hpp"
+#include "engine/model/placed_model.hpp"
 #include "engine/model/tower_precision.hpp"
 #include "engine/model/weight_loader.hpp"
+#include "engine/ranks/plan_parts.hpp"
 #include "kernels/cpu/backend.hpp"
 
 namespace dynamo {
@@ -17,7 +20,8 @@ void assert_valid(const batch_plan& plan, const step_limits& limits, const execu
   const auto is_token = [&](token_id token) { return token >= 0 && token < limits.vocab_size; };
   DYNAMO_ASSERT(std::ssize(plan.tokens) <= limits.tokens && plan.positions.size() == plan.tokens.size());
   DYNAMO_ASSERT(std::ssize(plan.sequences) <= limits.sequences && std::ssize(plan.samples) <= limits.samples);
-  DYNAMO_ASSERT(std::ranges::all_of(plan.tokens, is_token));
+  DYNAMO_ASSERT(std::ranges::all_of(
+      plan.tokens, [&](token_id token) { return is_token(token) || (token < 0 && ~token < limits.samples); }));
   DYNAMO_ASSERT(std::ranges::all_of(plan.edits, is_token, &logit_edit::token));
   DYNAMO_ASSERT(std::ranges::all_of(plan.block_tables, [&](block_id id) { return id >= 0 && id < kv.blocks; }));
   int rows = 0;
@@ -46,126 +50,126 @@ void assert_valid(const batch_plan& plan, const step_limits& limits, const execu
   DYNAMO_ASSERT(image_rows * info.embedding_width == std::ssize(plan.embeddings));
 }
 
+/// The layout of all the ranks' pools together.
+kv_layout whole_layout(kv_layout own, const model_config& config, const model_shard& shard) {
+  own.spread = {shard.tensor, shard.data};
+  own.blocks *= shard.data;
+  for (auto& layer : own.layers) {
+    for (auto* bytes : {&layer.offset, &layer.block_stride, &layer.block_bytes})
+      *bytes = *bytes / layer.heads * config.kv_heads;
+    layer.heads = config.kv_heads;
+  }
+  return own;
+}
+
 class native_executor final : public executor {
 public:
-  native_executor(std::unique_ptr<backend> device, decoder model, std::unique_ptr<kv_pool> pool,
-                  const step_limits& limits, std::string fingerprint, int embedding_width)
-      : device_{std::move(device)},
-        model_{std::move(model)},
-        pool_{std::move(pool)},
-        limits_{limits},
-        info_{.weights_fingerprint = std::move(fingerprint),
-              .context_length = limits.context_length,
-              .vocab_size = limits.vocab_size,
-              .device = device_->description(),
-              .embedding_width = embedding_width,
-              .kv = pool_->layout()} {
-    runs_.reserve(limits.sequences);
-    image_rows_.reserve(limits.tokens);
-    results_.reserve(limits.samples);
-  }
-
-  ~native_executor() override { device_->synchronize(); }
+  native_executor(std::unique_ptr<placed_model> model, executor_info info, int group)
+      : info_{std::move(info)}, splitter_{info_.kv, group, info_.embedding_width}, model_{std::move(model)} {}
 
   const executor_info& info() const override { return info_; }
   void set_calibration(std::vector<timed_step> steps) { info_.calibration = std::move(steps); }
-  std::span<std::byte> kv_memory() override { return pool_->memory(); }
+  std::span<std::byte> kv_memory() override { return model_->pool().memory(); }
 
-  void launch(const batch_plan& plan, completion done) override {
-    assert_valid(plan, limits_, info_);
-    runs_.clear();
+  void launch(const batch_plan& whole, completion done) override {
+    assert_valid(whole, model_->limits(), info_);
+    auto& step = steps_[launched_++ % steps_.size()];
+    const bool is_split = info_.kv.spread.data > 1;
+    if (is_split)
+      splitter_.split(whole, step.own);
+    const auto& plan = is_split ? step.own.plan : whole;
+    step.runs.clear();
     for (const auto& sequence : plan.sequences)
-      runs_.push_back({sequence.first_token, sequence.token_count, sequence.first_position, sequence.first_block});
-    image_rows_.clear();
+      step.runs.push_back({sequence.first_token, sequence.token_count, sequence.first_position, sequence.first_block});
+    step.image_rows.clear();
     for (const auto& run : plan.embedding_runs)
       for (int i = 0; i < run.token_count; ++i)
-        image_rows_.push_back(run.first_token + i);
-    step_ = {plan.tokens, plan.positions, runs_,       plan.block_tables, plan.samples,   plan.edits,
-             plan.masks,  plan.heights,   plan.widths, image_rows_,       plan.embeddings};
-    results_.resize(plan.samples.size());
-    done_ = std::move(done);
+        step.image_rows.push_back(run.first_token + i);
+    step.inputs = {plan.tokens,           plan.positions,  step.runs,       plan.block_tables,
+                   plan.samples,          plan.edits,      plan.masks,      plan.heights,
+                   plan.widths,           step.image_rows, plan.embeddings, step.own.group_rows,
+                   step.own.group_samples};
+    step.results.resize(plan.samples.size());
+    step.done = std::move(done);
 
-    model_.forward(step_, *pool_);
-    device_->sample(model_.logits(), results_);
-    device_->fence([this](const absl::Status& status) {
-      const auto report = std::exchange(done_, nullptr);  // It may launch the next step.
+    model_->queue(step.inputs, step.results);
+    model_->device().fence([&step](const absl::Status& status) {
+      const auto report = std::exchange(step.done, nullptr);  // It may launch another step.
       if (status.ok())
-        report(results_);
+        report(step.results);
       else
         report(status);
     });
   }
 
 private:
-  std::unique_ptr<backend> device_;
-  decoder model_;
-  std::unique_ptr<kv_pool> pool_;
-  step_limits limits_;
+  struct step_in_flight {
+    group_step own;
+    std::vector<token_run> runs;
+    std::vector<std::int32_t> image_rows;
+    step_inputs inputs;
+    std::vector<sample_result> results;
+    completion done;
+  };
+
   executor_info info_;
-
-  // The step in flight.
-  std::vector<token_run> runs_;
-  std::vector<std::int32_t> image_rows_;
-  step_inputs step_;
-  std::vector<sample_result> results_;
-  completion done_;
+  plan_splitter splitter_;
+  std::array<step_in_flight, 2> steps_;  // In turn.
+  std::size_t launched_ = 0;
+  std::unique_ptr<placed_model> model_;  // Last, since it waits for the steps.
 };
 
-absl::StatusOr<dtype> parse_kv_dtype(const std::string& name) {
-  for (const auto type : {dtype::f16, dtype::f32})
-    if (name == name_of(type))
-      return type;
-  return invalid("the KV cache's dtype must be f16 or f32, not {}", name);
-}
-
-/// All of an executor but its model. None of it takes memory yet.
-struct empty_device {
-  std::unique_ptr<backend> device;
-  std::unique_ptr<kv_pool> pool;
-  step_limits limits;
-};
-
-absl::StatusOr<empty_device> make_device(const model_config& config, const executor_options& options) {
-  if (options.max_step_tokens < 1 || options.max_step_sequences < 1)
-    return invalid("a step must have room for at least one token and one sequence");
-  DYNAMO_ASSIGN_OR_RETURN(const auto kv_type, parse_kv_dtype(options.kv_dtype));
-  const step_limits limits{.tokens = options.max_step_tokens,
-                           .sequences = options.max_step_sequences,
-                           .samples = options.max_step_sequences,
-                           .context_length = config.context_length,
-                           .vocab_size = config.vocab_size,
-                           .attention = {config.heads, config.kv_heads, config.head_size}};
-  DYNAMO_ASSIGN_OR_RETURN(auto device,
-                          make_cpu_backend({options.cpu.threads, options.cpu.cores, options.cpu.may_spin}));
-  const kv_spec spec{kv_type, config.layers, limits.attention, options.block_size, options.kv_cache_bytes};
-  DYNAMO_ASSIGN_OR_RETURN(auto pool, device->make_kv_pool(spec));
-  return empty_device{std::move(device), std::move(pool), limits};
+absl::StatusOr<std::unique_ptr<native_executor>> make_executor(const packed_model& weights,
+                                                               const executor_options& options, rank_group* group) {
+  const auto& config = weights.config();
+  DYNAMO_ASSIGN_OR_RETURN(const auto precision, choose_tower_precision(weights, options.gpu.has_value()));
+  DYNAMO_ASSIGN_OR_RETURN(auto model, placed_model::make(weights, options, group));
+  executor_info info{.weights_fingerprint = precision.fingerprint,
+                     .context_length = config.context_length,
+                     .vocab_size = config.vocab_size,
+                     .device = model->description(),
+                     .embedding_width = config.embedding_width(),
+                     .kv = whole_layout(model->pool().layout(), config, weights.shard())};
+  // On a CPU, planning takes nothing beside a step, and a step too many for a stream that has stopped takes much.
+  if (options.gpu) {
+    info.gpu = options.gpu->index;
+    info.steps_in_flight = 2;
+  }
+  return std::make_unique<native_executor>(std::move(model), std::move(info), weights.shard().group());
 }
 
 }  // namespace
 
-absl::Status check_native_options(const model_config& config, const executor_options& options) {
-  return make_device(config, options).status();
+absl::StatusOr<std::unique_ptr<matrix_packer>> make_packer(const executor_options& options) {
+  if (!options.gpu)
+    return make_cpu_backend({});
+  DYNAMO_ASSIGN_OR_RETURN(const auto* cuda, module_for(options.gpu->index));
+  return cuda->make_packer();
+}
+
+absl::Status check_native_options(const model_config& config, const model_shard& shard,
+                                  const executor_options& options) {
+  DYNAMO_RETURN_IF_ERROR(check_shard(config, shard));
+  return placed_model::check(config, shard, options);
 }
 
 absl::StatusOr<std::unique_ptr<executor>> make_native_executor(const packed_model& weights,
                                                                const executor_options& options,
                                                                const calibration_options& calibration) {
-  DYNAMO_ASSIGN_OR_RETURN(const auto precision, choose_tower_precision(weights));
-  DYNAMO_ASSIGN_OR_RETURN(auto parts, make_device(weights.config(), options));
-  auto& [device, pool, limits] = parts;
-  DYNAMO_ASSIGN_OR_RETURN(auto model, decoder::make(weights, *device, {limits.tokens, limits.samples}));
-  DYNAMO_RETURN_IF_ERROR(device->reserve(limits));
-  auto made = std::make_unique<native_executor>(std::move(device), std::move(model), std::move(pool), limits,
-                                                precision.fingerprint, weights.config().embedding_width());
+  DYNAMO_ASSIGN_OR_RETURN(auto made, make_executor(weights, options, nullptr));
   DYNAMO_ASSIGN_OR_RETURN(auto steps, calibrate(*made, options, calibration));
   made->set_calibration(std::move(steps));
   return made;
 }
 
+absl::StatusOr<std::unique_ptr<executor>> make_rank_executor(const packed_model& weights,
+                                                             const executor_options& options, rank_group& group) {
+  return make_executor(weights, options, &group);
+}
+
 absl::StatusOr<std::unique_ptr<executor>> make_native_executor(const std::filesystem::path& folder,
                                                                const executor_options& options) {
-  DYNAMO_ASSIGN_OR_RETURN(const auto packer, make_cpu_backend({}));
+  DYNAMO_ASSIGN_OR_RETURN(const auto packer, make_packer(options));
   DYNAMO_ASSIGN_OR_RETURN(const auto weights, pack_in_memory(folder, *packer, {options.cpu.threads}));
   return make_native_executor(weights, options, {});
 }

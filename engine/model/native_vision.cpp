@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "engine/gpu/checked_gpu.hpp"
 #include "engine/model/tower_precision.hpp"
 #include "engine/model/vision_tower.hpp"
 #include "kernels/cpu/backend.hpp"
@@ -18,14 +19,25 @@ constexpr int max_grid_patches = 1 << 16;
 /// Fewer rows leave the products short of their speed, and more only push each other out of the cache.
 constexpr int pass_patches = 1024;
 constexpr int threads_per_pass = 8;
+constexpr int gpu_pass_patches = 16384;
+
+struct tower_device {
+  cpu_backend_options cpu;
+  std::optional<int> gpu;
+};
 
 struct placed_tower {
   std::unique_ptr<backend> device;
   vision_tower tower;
 };
 
-absl::StatusOr<placed_tower> place_tower(const packed_model& weights, const cpu_backend_options& options, int patches) {
-  DYNAMO_ASSIGN_OR_RETURN(auto device, make_cpu_backend(options));
+absl::StatusOr<placed_tower> place_tower(const packed_model& weights, const tower_device& options, int patches) {
+  std::unique_ptr<backend> device;
+  if (options.gpu) {
+    DYNAMO_ASSIGN_OR_RETURN(device, open_checked_gpu(*options.gpu, tower_checks(weights.config().vision.value())));
+  } else {
+    DYNAMO_ASSIGN_OR_RETURN(device, make_cpu_backend(options.cpu));
+  }
   DYNAMO_ASSIGN_OR_RETURN(auto tower, vision_tower::make(weights, *device, patches));
   return placed_tower{std::move(device), std::move(tower)};
 }
@@ -60,13 +72,13 @@ absl::StatusOr<media::image_patches> preprocess(const model_config& model, const
 
 class native_vision final : public vision_executor {
 public:
-  native_vision(const packed_model& weights, cpu_backend_options options, placed_tower usual, vision_info info)
+  native_vision(const packed_model& weights, tower_device options, placed_tower usual, vision_info info)
       : weights_{weights},
         config_{weights_.config().vision.value()},
         options_{std::move(options)},
         usual_{std::move(usual)},
         info_{std::move(info)} {
-    thread_.enqueue([this] { cpu::stay_on_cores(options_.cores); });
+    thread_.enqueue([this] { cpu::stay_on_cores(options_.cpu.cores); });
   }
 
   ~native_vision() override { thread_.synchronize(); }
@@ -152,7 +164,7 @@ private:
 
   packed_model weights_;
   const vision_config& config_;
-  cpu_backend_options options_;
+  tower_device options_;
   placed_tower usual_;
   vision_info info_;
   patch_batch batch_;
@@ -162,17 +174,18 @@ private:
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<vision_executor>> make_native_vision(const packed_model& weights, const cpu_share& cpu) {
+absl::StatusOr<std::unique_ptr<vision_executor>> make_native_vision(const packed_model& weights, const cpu_share& cpu,
+                                                                    std::optional<int> gpu) {
   const auto& model = weights.config();
   if (!model.vision)
     return nullptr;
-  DYNAMO_ASSIGN_OR_RETURN(auto precision, choose_tower_precision(weights));
-  cpu_backend_options options{
-      .threads = cpu.threads, .cores = cpu.cores, .may_spin = cpu.may_spin, .bf16_unit = precision.bf16_unit};
+  DYNAMO_ASSIGN_OR_RETURN(auto precision, choose_tower_precision(weights, gpu.has_value()));
+  tower_device options{
+      {.threads = cpu.threads, .cores = cpu.cores, .may_spin = cpu.may_spin, .bf16_unit = precision.bf16_unit}, gpu};
 
   const int group = model.vision->patches_per_token();
   const int unit = std::max(grid_tokens(*model.vision, {}), 1);
-  const int wanted = pass_patches * std::clamp(cpu.threads / threads_per_pass, 1, 8) / group;
+  const int wanted = (gpu ? gpu_pass_patches : pass_patches * std::clamp(cpu.threads / threads_per_pass, 1, 8)) / group;
   const int batch_tokens = std::max(wanted / unit, 1) * unit;
   DYNAMO_ASSIGN_OR_RETURN(auto usual, place_tower(weights, options, batch_tokens * group));
   vision_info info{.weights_fingerprint = std::move(precision.fingerprint),

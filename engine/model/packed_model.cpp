@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <utility>
 
-#include "engine/model/vision_weights.hpp"
 #include "transport/proto/weights.pb.h"
 
 namespace dynamo {
@@ -11,56 +10,7 @@ namespace {
 
 constexpr std::size_t cache_line_bytes = 64;
 
-/// What the names of the decoder's tensors start with.
-std::string text_prefix(const model_config& config) {
-  if (!config.vision)
-    return "model.";
-  return config.vision->family == vision_family::idefics3 ? "model.text_model." : "model.language_model.";
-}
-
-void list_layer(const model_config& config, int index, std::vector<weight_entry>& all) {
-  struct module {
-    std::string_view name;
-    int rows;
-  };
-  const auto add = [&](std::string_view name, std::string_view suffix, const std::vector<module>& modules,
-                       int columns = 0) {
-    auto& entry = all.emplace_back(weight_entry{.name = fmt::format("{}.{}", index, name), .columns = columns});
-    for (const auto& each : modules)
-      entry.parts.push_back(
-          {fmt::format("{}layers.{}.{}.{}", text_prefix(config), index, each.name, suffix), each.rows});
-  };
-  const int hidden = config.hidden_size;
-  const int inner = config.intermediate_size;
-  const int queries = config.heads * config.head_size;
-  const int keys = config.kv_heads * config.head_size;
-  const std::vector<module> qkv{{"self_attn.q_proj", queries}, {"self_attn.k_proj", keys}, {"self_attn.v_proj", keys}};
-  const std::vector<module> output{{"self_attn.o_proj", hidden}};
-  const std::vector<module> gate_up{{"mlp.gate_proj", inner}, {"mlp.up_proj", inner}};
-  const std::vector<module> down{{"mlp.down_proj", hidden}};
-
-  add("attention_norm", "weight", {{"input_layernorm", hidden}});
-  add("qkv", "weight", qkv, hidden);
-  add("output", "weight", output, queries);
-  add("mlp_norm", "weight", {{"post_attention_layernorm", hidden}});
-  add("gate_up", "weight", gate_up, hidden);
-  all.back().gated = true;
-  add("down", "weight", down, inner);
-  if (config.qk_norm) {
-    add("query_norm", "weight", {{"self_attn.q_norm", config.head_size}});
-    add("key_norm", "weight", {{"self_attn.k_norm", config.head_size}});
-  }
-  if (config.qkv_bias)
-    add("qkv.bias", "bias", qkv);
-  if (config.output_bias)
-    add("output.bias", "bias", output);
-  if (config.mlp_bias) {
-    add("gate_up.bias", "bias", gate_up);
-    add("down.bias", "bias", down);
-  }
-}
-
-pb::VisionTower to_proto(const vision_config& config) {
+pb::VisionTower shape_of(const vision_config& config) {
   pb::VisionTower shape;
   shape.set_family(static_cast<std::uint32_t>(config.family));
   shape.set_layers(config.layers);
@@ -78,7 +28,7 @@ pb::VisionTower to_proto(const vision_config& config) {
   return shape;
 }
 
-vision_config from_proto(const pb::VisionTower& shape) {
+vision_config config_of(const pb::VisionTower& shape) {
   return {.family = static_cast<vision_family>(shape.family()),
           .layers = shape.layers(),
           .hidden_size = shape.hidden_size(),
@@ -94,7 +44,49 @@ vision_config from_proto(const pb::VisionTower& shape) {
           .deepstack_layers = {shape.deepstack_layers().begin(), shape.deepstack_layers().end()}};
 }
 
-pb::Architecture to_proto(const model_config& config) {
+pb::LatentAttention shape_of(const latent_config& config) {
+  pb::LatentAttention shape;
+  shape.set_query_rank(config.query_rank);
+  shape.set_kv_rank(config.kv_rank);
+  shape.set_rope_size(config.rope_size);
+  shape.set_value_size(config.value_size);
+  shape.set_score_scale(config.score_scale);
+  shape.set_interleaved(config.interleaved);
+  return shape;
+}
+
+latent_config config_of(const pb::LatentAttention& shape) {
+  return {shape.query_rank(), shape.kv_rank(),     shape.rope_size(),
+          shape.value_size(), shape.score_scale(), shape.interleaved()};
+}
+
+pb::Mixture shape_of(const mixture_config& config) {
+  pb::Mixture shape;
+  shape.set_experts(config.choice.experts);
+  shape.set_active(config.choice.active);
+  shape.set_groups(config.choice.groups);
+  shape.set_active_groups(config.choice.active_groups);
+  shape.set_sigmoid(config.choice.sigmoid);
+  shape.set_normalized(config.choice.normalized);
+  shape.set_scale(config.choice.scale);
+  shape.set_size(config.size);
+  shape.set_shared_size(config.shared_size);
+  for (const bool has_experts : config.layers)
+    shape.add_layers(has_experts);
+  shape.set_has_mixtral_names(config.has_mixtral_names);
+  return shape;
+}
+
+mixture_config config_of(const pb::Mixture& shape) {
+  return {.choice = {shape.experts(), shape.active(), shape.groups(), shape.active_groups(), shape.sigmoid(),
+                     shape.normalized(), shape.scale()},
+          .size = shape.size(),
+          .shared_size = shape.shared_size(),
+          .layers = {shape.layers().begin(), shape.layers().end()},
+          .has_mixtral_names = shape.has_mixtral_names()};
+}
+
+pb::Architecture shape_of(const model_config& config) {
   pb::Architecture shape;
   shape.set_context_length(config.context_length);
   shape.set_vocab_size(config.vocab_size);
@@ -114,11 +106,15 @@ pb::Architecture to_proto(const model_config& config) {
   shape.set_rope_amplitude(config.rope.amplitude);
   shape.mutable_rope_axes()->Assign(config.rope.axes.begin(), config.rope.axes.end());
   if (config.vision)
-    *shape.mutable_vision() = to_proto(*config.vision);
+    *shape.mutable_vision() = shape_of(*config.vision);
+  if (config.latent)
+    *shape.mutable_latent() = shape_of(*config.latent);
+  if (config.mixture)
+    *shape.mutable_mixture() = shape_of(*config.mixture);
   return shape;
 }
 
-model_config from_proto(const pb::Architecture& shape) {
+model_config config_of(const pb::Architecture& shape) {
   return {.context_length = shape.context_length(),
           .vocab_size = shape.vocab_size(),
           .layers = shape.windows_size(),
@@ -137,59 +133,50 @@ model_config from_proto(const pb::Architecture& shape) {
           .rope = {{shape.rope_frequencies().begin(), shape.rope_frequencies().end()},
                    shape.rope_amplitude(),
                    {shape.rope_axes().begin(), shape.rope_axes().end()}},
-          .vision = shape.has_vision() ? std::optional{from_proto(shape.vision())} : std::nullopt};
+          .vision = shape.has_vision() ? std::optional{config_of(shape.vision())} : std::nullopt,
+          .latent = shape.has_latent() ? std::optional{config_of(shape.latent())} : std::nullopt,
+          .mixture = shape.has_mixture() ? std::optional{config_of(shape.mixture())} : std::nullopt};
 }
 
 }  // namespace
 
-matrix_spec weight_entry::spec() const {
-  matrix_spec whole{.type = type, .columns = columns, .gated = gated, .finish = finish};
-  for (const auto& each : parts)
-    whole.rows += each.rows;
-  return whole;
-}
-
-std::vector<weight_entry> list_weights(const model_config& config) {
-  std::vector<weight_entry> all;
-  all.push_back({"embeddings", {{text_prefix(config) + "embed_tokens.weight", config.vocab_size}}, config.hidden_size});
-  for (int index = 0; index < config.layers; ++index)
-    list_layer(config, index, all);
-  all.push_back({"final_norm", {{text_prefix(config) + "norm.weight", config.hidden_size}}});
-  if (!config.tied_embeddings)
-    all.push_back({"head", {{"lm_head.weight", config.vocab_size}}, config.hidden_size});
-  if (config.vision)
-    list_vision_weights(*config.vision, config.hidden_size, all);
-  return all;
-}
-
-std::size_t place_weights(std::vector<weight_entry>& weights, const backend& device) {
+std::size_t place_weights(std::vector<weight_entry>& weights, const matrix_packer& device) {
   std::size_t end = packed_model::fingerprint_bytes;
   for (auto& entry : weights) {
     entry.offset = (end + cache_line_bytes - 1) / cache_line_bytes * cache_line_bytes;
-    entry.bytes = entry.columns == 0 ? entry.spec().rows * sizeof(float) : device.packed_bytes(entry.spec());
+    entry.bytes =
+        entry.is_vector() ? entry.spec().rows * sizeof(float) : entry.stack * device.packed_bytes(entry.spec());
     end = entry.offset + entry.bytes;
   }
   return end;
 }
 
-std::string packed_layout(const backend& device) {
+std::string packed_layout(const matrix_packer& device) {
   return fmt::format("version {}, {}", packed_model::version, device.matrix_layout());
 }
 
 std::string architecture_bytes(const model_config& config) {
-  return to_proto(config).SerializeAsString();
+  return shape_of(config).SerializeAsString();
 }
 
-std::string make_manifest(const model_config& config, const std::vector<weight_entry>& weights, const backend& device) {
+std::string make_manifest(const model_config& config, const model_shard& shard,
+                          const std::vector<weight_entry>& weights, const matrix_packer& device) {
   pb::WeightsManifest manifest;
   manifest.set_layout(packed_layout(device));
-  *manifest.mutable_architecture() = to_proto(config);
+  *manifest.mutable_architecture() = shape_of(config);
+  if (shard.ranks() > 1) {
+    auto& part = *manifest.mutable_shard();
+    part.set_tensor(shard.tensor);
+    part.set_data(shard.data);
+    part.set_expert(shard.expert);
+    part.set_rank(shard.rank);
+  }
   for (const auto& entry : weights)
     manifest.add_types(static_cast<std::uint32_t>(entry.type));
   return manifest.SerializeAsString();
 }
 
-absl::StatusOr<packed_model> packed_model::open(snapshot image, const backend& device) {
+absl::StatusOr<packed_model> packed_model::open(snapshot image, const matrix_packer& device) {
   const auto malformed = [] { return absl::DataLossError("the packed weights do not fit their manifest"); };
   pb::WeightsManifest manifest;
   if (!manifest.ParseFromString(std::string{image.manifest}))
@@ -197,15 +184,17 @@ absl::StatusOr<packed_model> packed_model::open(snapshot image, const backend& d
   if (manifest.layout() != packed_layout(device))
     return make_error(absl::StatusCode::kFailedPrecondition, "the weights are packed for another back end");
   packed_model model;
-  model.config_ = from_proto(manifest.architecture());
-  if (!is_within_limits(model.config_))
+  model.config_ = config_of(manifest.architecture());
+  if (const auto& part = manifest.shard(); manifest.has_shard())
+    model.shard_ = {part.tensor(), part.data(), part.expert(), part.rank()};
+  if (!is_within_limits(model.config_) || !check_shard(model.config_, model.shard_).ok())
     return malformed();
-  model.weights_ = list_weights(model.config_);
+  model.weights_ = list_weights(model.config_, model.shard_);
   if (manifest.types_size() != std::ssize(model.weights_))
     return malformed();
   for (int index = 0; auto& entry : model.weights_) {
     const auto type = manifest.types(index++);
-    if (type > static_cast<std::uint32_t>(dtype::bf16))
+    if (type > static_cast<std::uint32_t>(device.keeps_f8() && entry.can_stay_f8() ? dtype::f8 : dtype::bf16))
       return malformed();
     entry.type = static_cast<dtype>(type);
   }
@@ -223,6 +212,13 @@ std::string packed_model::fingerprint() const {
 const weight_entry* packed_model::find(std::string_view name) const {
   const auto found = std::ranges::lower_bound(weights_, name, std::less{}, &weight_entry::name);
   return found != weights_.end() && found->name == name ? &*found : nullptr;
+}
+
+std::size_t packed_model::vision_bytes() const {
+  std::size_t bytes = 0;
+  for (const auto& entry : weights_)
+    bytes += entry.name.starts_with("vision.") ? entry.bytes : 0;
+  return bytes;
 }
 
 dtype packed_model::type_of(std::string_view name) const {

@@ -48,6 +48,8 @@ std::optional<std::vector<std::uint64_t>> read_sizes(const json& entry, const ch
 }
 
 std::optional<dtype> find_dtype(const std::string& name) {
+  if (name == "F8_E4M3")
+    return dtype::f8;
   if (name == "BF16")
     return dtype::bf16;
   if (name == "F16")

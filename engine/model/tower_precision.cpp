@@ -7,8 +7,10 @@
 
 namespace dynamo {
 
-absl::StatusOr<tower_precision> choose_tower_precision(const packed_model& weights) {
-  if (!weights.config().vision)
+absl::StatusOr<tower_precision> choose_tower_precision(const packed_model& weights, bool is_on_gpu) {
+  if (weights.config().vision && is_on_gpu)
+    return tower_precision{"", weights.fingerprint() + "-bf16"};
+  if (!weights.config().vision || weights.shard().rank > 0)
     return tower_precision{"", weights.fingerprint()};
   const char* variable = std::getenv("DYNAMO_TOWER_DTYPE");
   const std::string_view wanted = variable == nullptr || *variable == '\0' ? "auto" : variable;

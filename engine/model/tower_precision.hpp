@@ -15,6 +15,6 @@ struct tower_precision {
 };
 
 /// bf16 if the tower's weights are and the CPU multiplies them faster, unless DYNAMO_TOWER_DTYPE is f32.
-absl::StatusOr<tower_precision> choose_tower_precision(const packed_model& weights);
+absl::StatusOr<tower_precision> choose_tower_precision(const packed_model& weights, bool is_on_gpu = false);
 
 }  // namespace dynamo

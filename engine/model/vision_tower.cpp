@@ -76,7 +76,7 @@ absl::Status vision_tower::make_workspace(int max_patches) {
   max_patches_ = max_patches;
   const int tokens = max_patches / config_.patches_per_token();
   DYNAMO_ASSIGN_OR_RETURN(pixels_, device_->make_activations(max_patches, config_.patch_values()));
-  DYNAMO_ASSIGN_OR_RETURN(residual_, device_->make_activations(max_patches, config_.hidden_size));
+  DYNAMO_ASSIGN_OR_RETURN(residual_, device_->make_activations(max_patches, config_.hidden_size, precision::full));
   DYNAMO_ASSIGN_OR_RETURN(x_, device_->make_activations(max_patches, config_.hidden_size));
   DYNAMO_ASSIGN_OR_RETURN(qkv_, device_->make_activations(max_patches, 3 * config_.hidden_size));
   DYNAMO_ASSIGN_OR_RETURN(attended_, device_->make_activations(max_patches, config_.hidden_size));
@@ -107,10 +107,7 @@ absl::StatusOr<std::vector<float>> vision_tower::encode(const patch_batch& batch
     }
   }
   merge(*x_, mergers_.front(), levels.front());
-  absl::Status status;
-  device_->fence([&status](absl::Status passed) { status = std::move(passed); });
-  device_->synchronize();
-  DYNAMO_RETURN_IF_ERROR(status);
+  DYNAMO_RETURN_IF_ERROR(finish_operations(*device_));
 
   std::vector<float> embeddings;
   embeddings.reserve(levels.size() * tokens * text_size_);

@@ -50,10 +50,10 @@ void list_vision_weights(const vision_config& config, int text_size, std::vector
   // The weight and the bias of modules that share `rows` among them. A norm has no columns.
   const auto add = [&](const std::string& name, const std::vector<std::string>& modules, int rows, int columns = 0,
                        nonlinearity finish = nonlinearity::none) {
-    weight_entry weight{.name = "vision." + name, .columns = columns, .finish = finish};
+    weight_entry weight{.name = "vision." + name, .finish = finish};
     weight_entry bias{.name = weight.name + ".bias"};
     for (const auto& each : modules) {
-      weight.parts.push_back({each + ".weight", rows / static_cast<int>(modules.size())});
+      weight.parts.push_back({each + ".weight", rows / static_cast<int>(modules.size()), columns});
       bias.parts.push_back({each + ".bias", weight.parts.back().rows});
     }
     all.push_back(std::move(weight));
@@ -70,7 +70,7 @@ void list_vision_weights(const vision_config& config, int text_size, std::vector
     kernel.insert(kernel.begin(), config.frames);
   kernel.insert(kernel.begin(), vision_config::channels);
   all.push_back(
-      {"vision.positions", {{names.positions + ".weight", config.position_side * config.position_side}}, hidden});
+      {"vision.positions", {{names.positions + ".weight", config.position_side * config.position_side, hidden}}});
 
   for (int layer = 0; layer < config.layers; ++layer) {
     const auto ours = fmt::format("{}.", layer);
@@ -88,7 +88,7 @@ void list_vision_weights(const vision_config& config, int text_size, std::vector
   add("final_norm", {names.final_norm}, hidden);
 
   if (config.family == vision_family::idefics3) {
-    all.push_back({"vision.merger.0.down", {{"model.connector.modality_projection.proj.weight", text_size}}, merged});
+    all.push_back({"vision.merger.0.down", {{"model.connector.modality_projection.proj.weight", text_size, merged}}});
     return;
   }
   for (int level = 0; level < config.levels(); ++level) {

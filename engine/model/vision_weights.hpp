@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "engine/model/packed_model.hpp"
+#include "engine/model/weight_list.hpp"
 
 namespace dynamo {
 

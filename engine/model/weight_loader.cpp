@@ -6,10 +6,11 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
+#include <map>
 #include <set>
 #include <utility>
 
-#include "engine/model/safetensors.hpp"
+#include "engine/model/tensor_rows.hpp"
 #include "kernels/cpu/thread_pool.hpp"
 
 namespace dynamo {
@@ -47,17 +48,54 @@ digest hash(std::span<const std::byte> bytes) {
 
 class weight_loader {
 public:
-  weight_loader(std::filesystem::path folder, checkpoint tensors, const backend& device)
+  weight_loader(std::filesystem::path folder, checkpoint tensors, const matrix_packer& device)
       : folder_{std::move(folder)}, tensors_{std::move(tensors)}, device_{device} {}
 
   absl::Status run(model_config config, const packing_options& options, snapshot_draft& draft) {
-    DYNAMO_ASSIGN_OR_RETURN(auto weights, choose_weights(config));
+    DYNAMO_RETURN_IF_ERROR(check_shard(config, options.shard));
+    DYNAMO_RETURN_IF_ERROR(settle_tied_weights(config));
+    for (const auto& entry : list_weights(config, {}))
+      for (const auto& part : entry.parts)
+        DYNAMO_RETURN_IF_ERROR(entry.is_vector() ? read_vector(part) : plan_matrix(entry, part));
+    DYNAMO_RETURN_IF_ERROR(refuse_left_overs(config));
+    mix_in_arithmetic(config);
+
+    auto weights = list_weights(config, options.shard);
     for (auto& entry : weights)
-      DYNAMO_RETURN_IF_ERROR(entry.columns == 0 ? read_vector(entry) : plan_matrix(entry));
-    for (const auto& [name, tensor] : tensors_)
-      if (!claimed_.contains(name) && !name.ends_with("rotary_emb.inv_freq"))
-        return invalid("{} holds the weight {}, for which the model in config.json has no place",
-                       tensor.file->path.string(), printable_name(name));
+      if (!entry.is_vector())
+        DYNAMO_RETURN_IF_ERROR(place_parts(entry));
+    const auto bytes = place_weights(weights, device_);
+    DYNAMO_ASSIGN_OR_RETURN(const auto payload,
+                            draft.reserve(make_manifest(config, options.shard, weights, device_), bytes));
+    for (const auto& entry : weights)
+      if (entry.is_vector())
+        pack_vector(entry, &payload[entry.offset]);
+    DYNAMO_RETURN_IF_ERROR(pack_slices(payload, options));
+    const auto fingerprint = hash(std::as_bytes(std::span{digests_}));
+    std::memcpy(payload.data(), fmt::format("{:016x}{:016x}", fingerprint[0], fingerprint[1]).data(),
+                packed_model::fingerprint_bytes);
+    return absl::OkStatus();
+  }
+
+private:
+  struct source {
+    stored_matrix matrix;
+    std::vector<part_place> places;
+  };
+
+  /// Rows that are read, hashed and packed together, while they are in the cache.
+  struct slice {
+    const source* from;
+    index_range rows;
+    std::optional<part_place> turned;  ///< They are read a second time, for this part alone.
+  };
+
+  template <class Values>
+  void mix_in(const Values& values) {
+    digests_.push_back(hash(std::as_bytes(std::span{values})));
+  }
+
+  void mix_in_arithmetic(const model_config& config) {
     mix_in(config.rope.frequencies);
     mix_in(std::array{config.norm_epsilon, config.rope.amplitude});
     mix_in(config.windows);
@@ -67,45 +105,40 @@ public:
       mix_in(std::array{vision->norm_epsilon, vision->rope_theta});
       mix_in(vision->deepstack_layers);
     }
-
-    const auto bytes = place_weights(weights, device_);
-    DYNAMO_ASSIGN_OR_RETURN(const auto payload, draft.reserve(make_manifest(config, weights, device_), bytes));
-    for (const auto& [entry, values] : vectors_)
-      std::memcpy(&payload[entry->offset], values.data(), entry->bytes);
-    DYNAMO_RETURN_IF_ERROR(pack_slices(payload, options));
-    const auto fingerprint = hash(std::as_bytes(std::span{digests_}));
-    std::memcpy(payload.data(), fmt::format("{:016x}{:016x}", fingerprint[0], fingerprint[1]).data(),
-                packed_model::fingerprint_bytes);
-    return absl::OkStatus();
-  }
-
-private:
-  /// Rows that are read, hashed and packed together, while they are in the cache.
-  struct slice {
-    const stored_tensor* tensor;
-    std::uint64_t offset;
-    std::uint64_t bytes;
-    const weight_entry* matrix;
-    int first_row;
-  };
-
-  template <class Values>
-  void mix_in(const Values& values) {
-    digests_.push_back(hash(std::as_bytes(std::span{values})));
+    if (const auto& latent = config.latent)
+      mix_in(std::array{latent->score_scale, latent->interleaved ? 1.0F : 0.0F});
+    if (config.mixture) {
+      const auto& rule = config.mixture->choice;
+      mix_in(std::array{rule.active, rule.groups, rule.active_groups, rule.normalized ? 1 : 0});
+      mix_in(std::array{rule.scale});
+    }
   }
 
   /// Tied weights may be saved under either name or both. If the two differ, transformers unties them.
-  absl::StatusOr<std::vector<weight_entry>> choose_weights(model_config& config) {
-    const auto embeddings = tensors_.find(list_weights(config).front().parts.front().tensor);
+  absl::Status settle_tied_weights(model_config& config) {
     const auto head = tensors_.find("lm_head.weight");
-    if (config.tied_embeddings && embeddings != tensors_.end() && head != tensors_.end()) {
-      DYNAMO_ASSIGN_OR_RETURN(config.tied_embeddings, same_content(head->second, embeddings->second));
-      claimed_.insert(head->first);
+    if (!config.tied_embeddings || head == tensors_.end())
+      return absl::OkStatus();
+    const auto embeddings = tensors_.try_emplace(list_weights(config, {}).front().parts.front().tensor, head->second);
+    if (!embeddings.second) {
+      DYNAMO_ASSIGN_OR_RETURN(config.tied_embeddings, same_content(head->second, embeddings.first->second));
     }
-    auto weights = list_weights(config);
-    if (config.tied_embeddings && embeddings == tensors_.end() && head != tensors_.end())
-      weights.front().parts.front().tensor = head->first;
-    return weights;
+    claimed_.insert(head->first);
+    return absl::OkStatus();
+  }
+
+  absl::Status refuse_left_overs(const model_config& config) const {
+    const auto is_unused = [&](const std::string& name) {
+      for (int layer = config.layers; layer < config.layers + config.unused_layers; ++layer)
+        if (name.starts_with(fmt::format("model.layers.{}.", layer)))
+          return true;
+      return name.ends_with("rotary_emb.inv_freq");
+    };
+    for (const auto& [name, tensor] : tensors_)
+      if (!claimed_.contains(name) && !is_unused(name))
+        return invalid("{} holds the weight {}, for which the model in config.json has no place",
+                       tensor.file->path.string(), printable_name(name));
+    return absl::OkStatus();
   }
 
   absl::StatusOr<const stored_tensor*> claim(const std::string& name, const std::vector<std::uint64_t>& shape) {
@@ -114,7 +147,7 @@ private:
       return invalid("the model in {} lacks the weight {}", folder_.string(), name);
     const auto& tensor = found->second;
     if (!tensor.type)
-      return invalid("{} stores {} as {}, but only BF16, F16 and F32 are supported and no quantised weights",
+      return invalid("{} stores {} as {}, but only BF16, F16, F32 and block-scaled F8_E4M3 are supported",
                      tensor.file->path.string(), name, printable_name(tensor.type_name));
     if (tensor.shape != shape)
       return invalid("{} gives {} the shape [{}], but config.json implies [{}]", tensor.file->path.string(), name,
@@ -125,58 +158,92 @@ private:
     return &tensor;
   }
 
-  absl::Status plan_matrix(weight_entry& entry) {
-    int row = 0;
-    for (const auto& [name, rows] : entry.parts) {
-      auto shape = entry.kernel.empty() ? std::vector{static_cast<std::uint64_t>(entry.columns)} : entry.kernel;
-      shape.insert(shape.begin(), rows);
-      DYNAMO_ASSIGN_OR_RETURN(const auto* tensor, claim(name, shape));
-      if (row > 0 && tensor->type != entry.type)
-        return invalid("the model in {} stores {} and {} in different dtypes, which is not supported", folder_.string(),
-                       entry.parts.front().tensor, name);
-      entry.type = tensor->type.value_or(entry.type);
-      const std::uint64_t row_bytes = entry.columns * size_of(entry.type);
-      const std::uint64_t step = (slice_bytes / (slice_row_multiple * row_bytes) + 1) * slice_row_multiple * row_bytes;
-      for (std::uint64_t offset = 0; offset < tensor->bytes; offset += step) {
-        slices_.push_back({tensor, offset, std::min(step, tensor->bytes - offset), &entry, row});
-        row += static_cast<int>(slices_.back().bytes / row_bytes);
-      }
+  absl::Status plan_matrix(const weight_entry& entry, const weight_part& part) {
+    const auto [found, is_new] = sources_.try_emplace(part.tensor);
+    if (!is_new)
+      return absl::OkStatus();
+    auto shape = entry.kernel.empty() ? std::vector{static_cast<std::uint64_t>(part.columns)} : entry.kernel;
+    shape.insert(shape.begin(), part.rows);
+    auto& matrix = found->second.matrix;
+    DYNAMO_ASSIGN_OR_RETURN(matrix.values, claim(part.tensor, shape));
+    matrix.type = matrix.values->type.value_or(matrix.type);
+    matrix.columns = part.columns;
+    if (matrix.type == dtype::f8) {
+      const auto squares = [](int size) { return static_cast<std::uint64_t>(divide_up(size, scale_block)); };
+      DYNAMO_ASSIGN_OR_RETURN(matrix.scales,
+                              claim(part.tensor + "_scale_inv", {squares(part.rows), squares(part.columns)}));
     }
+    const auto step =
+        static_cast<int>((slice_bytes / (slice_row_multiple * matrix.row_bytes()) + 1) * slice_row_multiple);
+    for (int row = 0; row < part.rows; row += step)
+      slices_.push_back({&found->second, {row, std::min(step, part.rows - row)}});
     return absl::OkStatus();
   }
 
-  absl::Status read_vector(const weight_entry& entry) {
-    std::vector<float> values;
-    for (const auto& [name, rows] : entry.parts) {
-      DYNAMO_ASSIGN_OR_RETURN(const auto* tensor, claim(name, {static_cast<std::uint64_t>(rows)}));
-      std::vector<std::byte> bytes(tensor->bytes);
-      DYNAMO_RETURN_IF_ERROR(tensor->read(0, bytes));
-      for (int i = 0; i < rows; ++i)
-        values.push_back(load_element(tensor->type.value_or(dtype::f32), bytes.data(), i));
-    }
+  absl::Status read_vector(const weight_part& part) {
+    DYNAMO_ASSIGN_OR_RETURN(const auto* tensor, claim(part.tensor, {static_cast<std::uint64_t>(part.rows)}));
+    if (tensor->type == dtype::f8)
+      return invalid("{} stores {} in fp8, which is for matrices alone", tensor->file->path.string(), part.tensor);
+    std::vector<std::byte> bytes(tensor->bytes);
+    DYNAMO_RETURN_IF_ERROR(tensor->read(0, bytes));
+    auto& values = vectors_[part.tensor];
+    for (int i = 0; i < part.rows; ++i)
+      values.push_back(load_element(tensor->type.value_or(dtype::f32), bytes.data(), i));
     mix_in(values);
-    vectors_.emplace_back(&entry, std::move(values));
     return absl::OkStatus();
+  }
+
+  /// Also chooses the entry's dtype.
+  absl::Status place_parts(weight_entry& entry) {
+    entry.type = sources_.at(entry.parts.front().tensor).matrix.type;
+    int row = 0;
+    for (std::size_t index = 0; const auto& part : entry.parts) {
+      auto& from = sources_.at(part.tensor);
+      if (from.matrix.type != entry.type)
+        return invalid("the model in {} stores {} and {} in different dtypes, which is not supported", folder_.string(),
+                       entry.parts.front().tensor, part.tensor);
+      if (index % entry.parts_of_matrix() == 0)
+        row = 0;
+      const part_place place{&entry, &part, static_cast<int>(index++ / entry.parts_of_matrix()), row};
+      row += part.kept_rows.count;
+      if (entry.transposed)
+        slices_.push_back({&from, part.kept_rows, place});
+      else
+        from.places.push_back(place);
+    }
+    if (entry.type == dtype::f8 && !(device_.keeps_f8() && entry.can_stay_f8()))
+      entry.type = dtype::bf16;
+    return absl::OkStatus();
+  }
+
+  void pack_vector(const weight_entry& entry, std::byte* to) const {
+    for (const auto& part : entry.parts) {
+      const auto values = std::span{vectors_.at(part.tensor)}.subspan(part.kept_rows.first, part.kept_rows.count);
+      to = std::ranges::copy(std::as_bytes(values), to).out;
+    }
   }
 
   absl::Status pack_slices(std::span<std::byte> payload, const packing_options& options) {
     struct worker {
-      std::vector<std::byte> buffer;
+      tensor_rows buffer;
       absl::Status status;
     };
     cpu::thread_pool pool{std::clamp(options.threads, 1, max_loading_threads), {}, false};
     std::vector<worker> workers(pool.threads());
     const auto first_digest = digests_.size();
-    digests_.resize(first_digest + slices_.size());
-    const auto pack_slice = [&](int index, std::vector<std::byte>& buffer) {
+    digests_.resize(first_digest + std::ranges::count_if(slices_, [](const slice& each) { return !each.turned; }));
+    const auto pack_slice = [&](int index, tensor_rows& rows) {
       if (options.stop.stop_requested())
         return absl::CancelledError("the load was stopped");
       const auto& next = slices_[index];
-      buffer.resize(std::max(buffer.size(), next.bytes));
-      const auto rows = std::span{buffer}.first(next.bytes);
-      DYNAMO_RETURN_IF_ERROR(next.tensor->read(next.offset, rows));
-      digests_[first_digest + index] = hash(rows);
-      device_.pack(next.matrix->spec(), next.first_row, rows, payload.subspan(next.matrix->offset, next.matrix->bytes));
+      DYNAMO_RETURN_IF_ERROR(rows.read(next.from->matrix, next.rows));
+      if (next.turned) {
+        rows.pack(*next.turned, device_, payload);
+        return absl::OkStatus();
+      }
+      digests_[first_digest + index] = hash(rows.bytes());
+      for (const auto& place : next.from->places)
+        rows.pack(place, device_, payload);
       return absl::OkStatus();
     };
     pool.run(static_cast<int>(slices_.size()), [&](int index, int thread) {
@@ -190,22 +257,23 @@ private:
 
   std::filesystem::path folder_;
   checkpoint tensors_;
-  const backend& device_;
+  const matrix_packer& device_;
   std::set<std::string> claimed_;
-  std::vector<std::pair<const weight_entry*, std::vector<float>>> vectors_;
-  std::vector<slice> slices_;
+  std::map<std::string, std::vector<float>> vectors_;
+  std::map<std::string, source> sources_;
+  std::vector<slice> slices_;  // Those that are hashed come first.
   std::vector<digest> digests_;
 };
 
 }  // namespace
 
-absl::Status pack_checkpoint(const std::filesystem::path& folder, model_config config, const backend& device,
+absl::Status pack_checkpoint(const std::filesystem::path& folder, model_config config, const matrix_packer& device,
                              const packing_options& options, snapshot_draft& draft) {
   DYNAMO_ASSIGN_OR_RETURN(auto tensors, open_checkpoint(folder));
   return weight_loader{folder, std::move(tensors), device}.run(std::move(config), options, draft);
 }
 
-absl::StatusOr<packed_model> pack_in_memory(const std::filesystem::path& folder, const backend& device,
+absl::StatusOr<packed_model> pack_in_memory(const std::filesystem::path& folder, const matrix_packer& device,
                                             const packing_options& options) {
   DYNAMO_ASSIGN_OR_RETURN(const auto config, load_model_config(folder));
   const auto pack = [&](snapshot_draft& draft) { return pack_checkpoint(folder, config, device, options, draft); };

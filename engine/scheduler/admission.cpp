@@ -37,7 +37,7 @@ void scheduler::admit(time_point now) {
     const bool is_owed = passes_oldest && !first->has_made_room && admissions_.favours_oldest(now - oldest->arrived);
     auto& next = is_owed ? *oldest : *first;
     const bool has_place = running < limits_.max_batch;
-    if (has_place && try_admit(next, running)) {
+    if (has_place && try_admit(next)) {
       std::erase(waiting_, &next);
       admissions_.note_turn(passes_oldest && !is_owed);
       next.has_made_room = false;
@@ -60,7 +60,8 @@ std::optional<sequence_id> scheduler::idle_in_the_way() const {
 
 /// Takes all the blocks or none, so that two prompts never starve each other half admitted. False if it must stay
 /// in the queue.
-bool scheduler::try_admit(sequence& next, int running) {
+bool scheduler::try_admit(sequence& next) {
+  next.kv.choose_group();
   const int cached = next.kv.reuse_cached();
   const bool imports = next.what == duty::import_kv;
   next.leader = first_to_need(next, [&](const sequence& who) {
@@ -72,7 +73,7 @@ bool scheduler::try_admit(sequence& next, int running) {
     next.leader->followers.push_back(&next);
     return true;
   }
-  if (next.blocks_to_start(running) > pool_.available()) {
+  if (next.blocks_to_start(running_in(next.kv.group())) > pool_.available(next.kv.group())) {
     next.kv.release();
     return false;
   }
@@ -97,7 +98,7 @@ scheduler::sequence* scheduler::first_to_need(const sequence& next,
   const auto* hash = next.kv.next_reusable();
   const auto found = std::ranges::find_if(admitted_, [&](const sequence* who) {
     const auto* first = who->kv.next_reusable();
-    return hash != nullptr && first != nullptr && *first == *hash && test(*who);
+    return hash != nullptr && first != nullptr && *first == *hash && who->kv.group() == next.kv.group() && test(*who);
   });
   return found == admitted_.end() ? nullptr : *found;
 }
@@ -138,29 +139,37 @@ bool scheduler::preempt_paused() {
   return true;
 }
 
-int scheduler::blocks_to_come() const {
-  return pool_.available() + (backing_ != nullptr ? backing_->blocks_held_for_copies() : 0);
+int scheduler::blocks_to_come(int group) const {
+  return pool_.available(group) + (backing_ != nullptr ? backing_->blocks_held_for_copies() : 0);
+}
+
+int scheduler::running_in(int group) const {
+  return static_cast<int>(std::ranges::count_if(
+      admitted_, [&](const sequence* who) { return who->kv.group() == group && who->running(); }));
 }
 
 /// Preempts the least urgent sequence, if `next` lacks room and those less urgent have enough between them.
 bool scheduler::make_room_for(sequence& next, int running) {
+  next.kv.choose_group();
+  const int group = next.kv.group();
   std::vector<sequence*> lesser;
   std::ranges::copy_if(admitted_, std::back_inserter(lesser), [&](const sequence* who) {
-    return who->can_be_preempted() && !who->paused() && who->yields_left > 0 && who->rank < next.rank;
+    return who->can_be_preempted() && !who->paused() && who->yields_left > 0 && who->rank < next.rank &&
+           who->kv.group() == group;
   });
-  const int staying = running - static_cast<int>(lesser.size());
-  if (lesser.empty() || staying >= limits_.max_batch)
+  const auto leaving = static_cast<int>(lesser.size());
+  if (lesser.empty() || running - leaving >= limits_.max_batch)
     return false;
 
   next.kv.reuse_cached();
-  int blocks = blocks_to_come();
-  const bool lacks_room = running >= limits_.max_batch || next.blocks_to_start(running) > blocks;
+  int blocks = blocks_to_come(group);
+  const bool lacks_room = running >= limits_.max_batch || next.blocks_to_start(running_in(group)) > blocks;
   absl::flat_hash_map<block_id, int> shares;
   for (const auto* who : lesser)
     for (const auto block : who->kv.blocks())
       if (pool_.holders(block) == 1 || ++shares[block] == pool_.holders(block))
         ++blocks;
-  const bool helps = lacks_room && next.blocks_to_start(staying) <= blocks;
+  const bool helps = lacks_room && next.blocks_to_start(running_in(group) - leaving) <= blocks;
   next.kv.release();
   if (!helps)
     return false;
@@ -188,18 +197,19 @@ void scheduler::grow_running() {
   const auto is_short = [](const sequence* who) { return !who->paused() && who->kv.missing_blocks() > 0; };
   const auto claim = [](const sequence* who) { return std::pair{who->yields_left == 0, who->rank}; };
   for (auto next = admitted_.begin(); (next = std::find_if(next, admitted_.end(), is_short)) != admitted_.end();) {
-    if (pool_.available() >= (*next)->kv.missing_blocks()) {
+    const int group = (*next)->kv.group();
+    if (pool_.available(group) >= (*next)->kv.missing_blocks()) {
       (*next)->kv.allocate_missing();
       continue;
     }
-    if (blocks_to_come() >= (*next)->kv.missing_blocks()) {
+    if (blocks_to_come(group) >= (*next)->kv.missing_blocks()) {
       ++next;  // It sits this step out.
       continue;
     }
     if (!preempt_paused()) {
       auto* victim = *next;  // Or the newest of those with no better claim.
       for (auto* who : admitted_)
-        if (who->can_be_preempted() && claim(who) <= claim(victim))
+        if (who->can_be_preempted() && who->kv.group() == group && claim(who) <= claim(victim))
           victim = who;
       preempt(*victim);
     }

@@ -16,7 +16,7 @@ std::vector<image_need> scheduler::needed_images(time_point now) {
     };
     auto missing = missing_from(who->kv.computed());
     if (!missing.empty()) {
-      if (!who->in_step)
+      if (who->in_step == 0)
         who->reuse_cached();
       missing = missing_from(tokens_to_come(*who));
     }
@@ -36,7 +36,7 @@ int scheduler::tokens_to_come(const sequence& who) const {
     if (other == &who)
       break;
     // What the other has computed already, and the cache does not have, will not come.
-    if (other->pending_tokens() == 0 || other->rank < who.rank ||
+    if (other->pending_tokens() == 0 || other->rank < who.rank || other->kv.group() != who.kv.group() ||
         other->kv.computed_blocks() > who.kv.computed_blocks())
       continue;
     const auto shared = static_cast<int>(common_blocks(other->kv.hashes(), who.kv.hashes()));

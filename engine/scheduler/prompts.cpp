@@ -56,7 +56,7 @@ void scheduler::plan_prompts(time_point now) {
       break;
     plan_tokens(*who, count, now);
   }
-  chunks_.note_turn(oldest != nullptr && !oldest->in_step && oldest->rank < rank);
+  chunks_.note_turn(oldest != nullptr && oldest->in_step == 0 && oldest->rank < rank);
 }
 
 allowance scheduler::pace_prompts(std::span<sequence*> prompts, time_point now) const {

@@ -61,7 +61,7 @@ struct scheduler::sequence {
     return rank.awaited && (other == nullptr || arrived < other->arrived);
   }
 
-  bool can_be_preempted() const { return what == duty::generate && !restoring && !in_step; }
+  bool can_be_preempted() const { return what == duty::generate && !restoring && in_step == 0; }
 
   sequence_id id;
   int prompt_tokens;
@@ -77,7 +77,7 @@ struct scheduler::sequence {
   int credit = 0;
   bool admitted = false;
   bool restoring = false;
-  bool in_step = false;
+  int in_step = 0;  // How many of the steps in flight have it.
   bool removed = false;
   bool answered = false;
   bool has_made_room = false;

@@ -20,7 +20,7 @@ int scheduler_limits::max_step_tokens() const {
 scheduler::scheduler(scheduler_limits limits)
     : limits_{std::move(limits)},
       eviction_{make_eviction_policy(limits_.eviction, limits_.block_size)},
-      pool_{limits_.total_blocks, *eviction_} {}
+      pool_{limits_.total_blocks, *eviction_, limits_.groups} {}
 
 scheduler::~scheduler() = default;
 
@@ -210,50 +210,94 @@ const batch_plan* scheduler::plan_step(time_point now) {
     return nullptr;
   grow_running();
   admit(now);
-  plan_.clear();
+  plan_->clear();
   for (auto* who : admitted_)
     if (who->pending_tokens() == 1 && who->rank.awaited && who->kv.missing_blocks() == 0 && who->ready_tokens() == 1 &&
         std::ssize(in_flight_) < limits_.max_batch)
       plan_tokens(*who, 1, now);
   plan_prompts(now);
-  return in_flight_.empty() ? nullptr : &plan_;
+  return in_flight_.empty() ? nullptr : plan_;
 }
 
-void scheduler::plan_tokens(sequence& who, int count, time_point now) {
-  const int first = who.kv.computed();
-  plan_.sequences.push_back({
-      .first_token = static_cast<int>(plan_.tokens.size()),
+bool scheduler::goes_on_after_step(const sequence& who) const {
+  const int length = who.kv.length() + 1;
+  return !who.removed && !who.rules.next_is_last() && who.rules.output_tokens() + 1 < who.credit &&
+         length < limits_.context_length && length <= capacity_tokens();
+}
+
+const batch_plan* scheduler::plan_ahead(time_point now) {
+  if (in_flight_.empty() || !earlier_.empty())
+    return nullptr;
+  std::vector<int> blocks(pool_.groups());
+  urgency least = in_flight_.front().who->rank;
+  bool has_streams = false;
+  for (const auto& [who, tokens, sampled] : in_flight_) {
+    if (!sampled || !who->rank.awaited || who->rules.is_penalised())
+      return nullptr;
+    if (!goes_on_after_step(*who))
+      continue;
+    if ((blocks[who->kv.group()] += who->kv.missing_blocks(1)) > pool_.available(who->kv.group()))
+      return nullptr;
+    least = std::min(least, who->rank);
+    has_streams = true;
+  }
+  const auto is_left_out = [](const sequence* who) { return who->in_step == 0 && who->pending_tokens() > 0; };
+  // A sequence in a step cannot be preempted.
+  const auto may_preempt = [&](const sequence* who) { return !who->paused() && who->rank > least; };
+  if (!has_streams || std::ranges::any_of(admitted_, is_left_out) || std::ranges::any_of(waiting_, may_preempt))
+    return nullptr;
+
+  std::swap(earlier_, in_flight_);
+  plan_ = &plans_[plan_ == plans_.data() ? 1 : 0];
+  plan_->clear();
+  for (int sample = 0; sample < std::ssize(earlier_); ++sample) {
+    if (auto& who = *earlier_[sample].who; goes_on_after_step(who)) {
+      who.kv.allocate_missing(1);
+      plan_tokens(who, 1, now, sample);
+    }
+  }
+  return plan_;
+}
+
+void scheduler::plan_tokens(sequence& who, int count, time_point now, std::optional<int> drawn_by) {
+  const int first = drawn_by ? who.kv.length() : who.kv.computed();
+  plan_->sequences.push_back({
+      .first_token = static_cast<int>(plan_->tokens.size()),
       .token_count = count,
       .first_position = first,
-      .first_block = static_cast<int>(plan_.block_tables.size()),
+      .first_block = static_cast<int>(plan_->block_tables.size()),
       .prompt_tokens = who.prompt_tokens,
   });
-  const auto tokens = who.kv.tokens().subspan(first, count);
-  plan_.tokens.insert(plan_.tokens.end(), tokens.begin(), tokens.end());
-  plan_.positions.resize(plan_.tokens.size());
-  std::iota(plan_.positions.end() - count, plan_.positions.end(), first);
+  if (drawn_by)
+    plan_->tokens.push_back(~*drawn_by);
+  else
+    std::ranges::copy(who.kv.tokens().subspan(first, count), std::back_inserter(plan_->tokens));
+  plan_->positions.resize(plan_->tokens.size());
+  std::iota(plan_->positions.end() - count, plan_->positions.end(), first);
   if (!who.images.empty())
-    who.images.add_to(plan_);
-  if (!plan_.heights.empty())
-    complete_axes(plan_);
+    who.images.add_to(*plan_);
+  if (!plan_->heights.empty())
+    complete_axes(*plan_);
   const auto blocks = who.kv.blocks().first((first + count - 1) / limits_.block_size + 1);
-  plan_.block_tables.insert(plan_.block_tables.end(), blocks.begin(), blocks.end());
-  const bool sampled = first + count == who.kv.length();
+  plan_->block_tables.insert(plan_->block_tables.end(), blocks.begin(), blocks.end());
+  const bool sampled = first + count >= who.kv.length();
   if (sampled)
-    who.rules.request_sample(who.kv.length(), plan_);
+    who.rules.request_sample(first + count, drawn_by ? 1 : 0, *plan_);
   who.first_planned = who.first_planned.value_or(now);
-  who.in_step = true;
+  ++who.in_step;
   in_flight_.push_back({sequences_.at(who.id), count, sampled});
 }
 
 std::vector<pb::SequenceUpdate> scheduler::complete(std::span<const sample_result> results, time_point now) {
-  DYNAMO_ASSERT(results.size() == plan_.samples.size());
+  auto& step = earlier_.empty() ? in_flight_ : earlier_;
+  DYNAMO_ASSERT(std::ssize(results) == std::ranges::count(step, true, &planned::sampled));
   std::vector<pb::SequenceUpdate> updates;
   updates.reserve(results.size());
   auto result = results.begin();
-  for (const auto& [who, tokens, sampled] : in_flight_) {
-    who->in_step = false;
-    who->kv.advance(tokens);
+  for (const auto& [who, tokens, sampled] : step) {
+    --who->in_step;
+    // One that was removed during the step before has not been given the token that this one took.
+    who->kv.advance(std::min(tokens, who->kv.length() - who->kv.computed()));
     if (!sampled)
       continue;
     const auto& drawn = *result++;
@@ -265,7 +309,7 @@ std::vector<pb::SequenceUpdate> scheduler::complete(std::span<const sample_resul
       remove(who->id);
     }
   }
-  in_flight_.clear();
+  step.clear();
   return updates;
 }
 

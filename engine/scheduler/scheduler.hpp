@@ -2,6 +2,7 @@
 
 #include <absl/container/flat_hash_map.h>
 
+#include <array>
 #include <cstdint>
 #include <deque>
 #include <functional>
@@ -38,6 +39,7 @@ struct scheduler_limits {
   int largest_auto_chunk = 512;
   pb::Eviction eviction = pb::REUSE;
   int embedding_width = 0;  ///< 0 if the model takes no images.
+  int groups = 1;           ///< Of the pool.
 
   int max_step_tokens() const;
 };
@@ -126,7 +128,11 @@ public:
   /// The next step, valid until `complete`; null if there is nothing to run or a step is in flight.
   const batch_plan* plan_step(time_point now);
 
-  /// Takes the results of the step in flight. Sequences that finish are removed.
+  /// A step to follow the one in flight, for the streams that it will not end. Their tokens are those that it draws.
+  /// Null if the next step may have more to do than that, and so must wait for the results.
+  const batch_plan* plan_ahead(time_point now);
+
+  /// Takes the results of the oldest step in flight. Sequences that finish are removed.
   std::vector<pb::SequenceUpdate> complete(std::span<const sample_result> results, time_point now);
 
 private:
@@ -138,13 +144,16 @@ private:
   };
 
   sequence& at(sequence_id id) const;
-  std::int64_t capacity_tokens() const { return std::int64_t{limits_.total_blocks} * limits_.block_size; }
-  bool try_admit(sequence& next, int running);
+  std::int64_t capacity_tokens() const {
+    return std::int64_t{limits_.total_blocks / limits_.groups} * limits_.block_size;
+  }
+  bool try_admit(sequence& next);
   sequence* first_to_need(const sequence& next, const std::function<bool(const sequence&)>& test) const;
   void start_restore(sequence& who);
   void release_followers(sequence& leader);
   bool preempt_paused();
-  int blocks_to_come() const;
+  int blocks_to_come(int group) const;
+  int running_in(int group) const;
   bool make_room_for(sequence& next, int running);
   void preempt(sequence& victim);
   void grow_running();
@@ -153,7 +162,9 @@ private:
   void plan_prompts(time_point now);
   /// Orders the prompts, which are of one rank, and says what the step may spend on them.
   allowance pace_prompts(std::span<sequence*> prompts, time_point now) const;
-  void plan_tokens(sequence& who, int count, time_point now);
+  /// With `drawn_by`, the one token is what that sample of the step before draws.
+  void plan_tokens(sequence& who, int count, time_point now, std::optional<int> drawn_by = {});
+  bool goes_on_after_step(const sequence& who) const;
   pb::SequenceUpdate accept(sequence& who, const sample_result& result, time_point now);
 
   scheduler_limits limits_;
@@ -167,8 +178,10 @@ private:
   turn_keeper admissions_;
   turn_keeper chunks_;
   std::vector<sequence_id> reserved_;
-  batch_plan plan_;
-  std::vector<planned> in_flight_;
+  std::array<batch_plan, 2> plans_;
+  batch_plan* plan_ = plans_.data();  // Of the newest step.
+  std::vector<planned> in_flight_;    // Likewise.
+  std::vector<planned> earlier_;      // The step before it, while that is in flight too.
   std::uint64_t preemptions_ = 0;
 };
 

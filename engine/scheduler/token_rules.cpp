@@ -23,7 +23,7 @@ token_rules::token_rules(const pb::Sequence& sequence)
     accept(token);
 }
 
-void token_rules::request_sample(int position, batch_plan& plan) const {
+void token_rules::request_sample(int position, int unseen, batch_plan& plan) const {
   plan.samples.push_back({
       .row = static_cast<int>(plan.tokens.size()) - 1,
       .temperature = sampling_.temperature(),
@@ -40,7 +40,7 @@ void token_rules::request_sample(int position, batch_plan& plan) const {
     float bias = past.bias;
     if (past.drawn > 0)
       bias -= sampling_.frequency_penalty() * static_cast<float>(past.drawn) + sampling_.presence_penalty();
-    if (output_tokens_ < min_tokens_ && stop_tokens_.contains(token))
+    if (output_tokens_ + unseen < min_tokens_ && stop_tokens_.contains(token))
       bias = -std::numeric_limits<float>::infinity();
     plan.edits.push_back({.token = token, .penalty = past.seen ? sampling_.repetition_penalty() : 1, .bias = bias});
   }

@@ -16,10 +16,13 @@ public:
   explicit token_rules(const pb::Sequence& sequence);
 
   int output_tokens() const { return output_tokens_; }
+  bool is_penalised() const { return penalised_; }
+  bool next_is_last() const { return output_tokens_ + 1 >= max_tokens_; }
   bool wants_logprobs() const { return sampling_.has_top_logprobs(); }
 
-  /// Asks `plan` to draw the token at `position` from the logits of its last row.
-  void request_sample(int position, batch_plan& plan) const;
+  /// Asks `plan` to draw the token at `position` from the logits of its last row. `unseen` tokens before it have yet to
+  /// be accepted, which is possible only without penalties.
+  void request_sample(int position, int unseen, batch_plan& plan) const;
 
   /// Counts a token of the output, and says whether that ends it.
   pb::Finish accept(token_id token);

@@ -13,6 +13,7 @@
 #include "graph/api/models.hpp"
 #include "graph/file/keys.hpp"
 #include "graph/supervisor/child_main.hpp"
+#include "graph/supervisor/gpus.hpp"
 #include "graph/supervisor/replica.hpp"
 #include "graph/supervisor/supervisor.hpp"
 
@@ -42,7 +43,18 @@ node_list runnable_nodes(const pb::GraphSpec& spec, const cluster_options& where
   auto local = require(local_nodes(spec, where.only), error_kind::bad_graph);
   if (!can_start_children && std::ranges::count(local, pb::PROCESS, &pb::NodeSpec::placement) > 0)
     throw error{error_kind::failed, "placement: process needs a call to dynamo::init at the top of main"};
+  for (const auto* node : local)
+    if (hosts_of(*node) > 1 && where.discovery.empty())
+      throw error{error_kind::bad_graph,
+                  fmt::format("the replicas of {} span {} hosts, which find one another only with --discovery",
+                              node->name(), hosts_of(*node))};
   return local;
+}
+
+host_plan plan_with_devices(const pb::GraphSpec& spec, const node_list& local) {
+  auto plan = plan_host(spec, local);
+  require(settle_devices(plan, count_gpus, can_start_children), error_kind::failed);
+  return plan;
 }
 
 std::uint64_t link_timeout_ms(const pb::GraphSpec& spec, const cluster_options& where) {
@@ -78,6 +90,7 @@ struct server::state {
   void start(pb::GraphSpec spec) {
     const auto local = runnable_nodes(spec, where);
     network = network_for(spec, where);
+    plan_with_devices(spec, local);  // It may refuse, which should not wait for a download.
     // First, so that a port in use is reported before a long download.
     const scaler set_count = [this](const std::string& node, std::uint32_t count) { return scale(node, count); };
     const count_reader wanted = [this] { return replicas->counts(); };
@@ -91,7 +104,7 @@ struct server::state {
       return std::ranges::find(gateways, name, &gateway::name)->service->make_node(std::move(context));
     };
     replicas = require(supervisor::create(where, network, make_gateway), error_kind::failed);
-    require(replicas->begin_trial(plan_host(spec, local)), error_kind::failed);
+    require(replicas->begin_trial(plan_with_devices(spec, local)), error_kind::failed);
     const auto catalogs = prepare(spec, error_kind::failed);
     const auto started = require(replicas->await_trial(), error_kind::failed);
     // The graph opens as a whole, so that the first requests do not all land on the quickest worker.
@@ -110,7 +123,7 @@ struct server::state {
     check_same_gateways(local);
     require(find_models(spec, local, !where.discovery.empty(), stopping.get_token()), error_kind::failed);
     const auto catalogs = prepare(spec, error_kind::bad_graph);
-    require(replicas->begin_trial(plan_host(spec, local)), error_kind::bad_graph);
+    require(replicas->begin_trial(plan_with_devices(spec, local)), error_kind::bad_graph);
     const auto started = require(replicas->await_trial(), error_kind::failed);
     // A model enters the API once its workers are in sight, and leaves it before they drain.
     await_gateways(started, pb::Replica::STARTING);

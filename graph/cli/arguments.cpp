@@ -114,7 +114,7 @@ absl::Status unknown_option(const CLI::App& app, const std::string& word) {
 }  // namespace
 
 absl::StatusOr<arguments> sort_arguments(std::span<const std::string> words) {
-  if (!words.empty() && is_among(words.front(), {"render", "doctor"}))
+  if (!words.empty() && words.front() == "render")
     return graph_file::unsupported("the command " + quote(words.front()));
   arguments given;
   CLI::App app{"Serves a language model through a graph of gateway, router and workers.", "dynamo-run"};

@@ -1,5 +1,6 @@
 #include "graph/cli/tools.hpp"
 
+#include "graph/cli/doctor.hpp"
 #include "graph/cli/profile.hpp"
 #include "graph/cli/simulate.hpp"
 #include "graph/cli/size.hpp"
@@ -7,7 +8,7 @@
 namespace dynamo::cli {
 
 std::span<const tool> tools() {
-  static const std::vector<tool> all{simulate_tool(), size_tool(), profile_tool()};
+  static const std::vector<tool> all{simulate_tool(), size_tool(), profile_tool(), doctor_tool()};
   return all;
 }
 

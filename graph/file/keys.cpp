@@ -7,6 +7,7 @@
 
 #include "base/units.hpp"
 #include "graph/api/kinds.hpp"
+#include "graph/file/ranks.hpp"
 #include "graph/file/timing.hpp"
 
 namespace dynamo::graph_file {
@@ -47,6 +48,7 @@ struct condition {
 
 constexpr condition dynamo_policy{"policy", "dynamo"};
 constexpr condition sim_engine{"engine", "sim"};
+constexpr condition native_engine{"engine", "native"};
 
 struct key_row {
   std::string_view name;
@@ -70,6 +72,19 @@ void store_image_hosts(pb::NodeSpec& node, const value& hosts) {
 void store_pin_quota(pb::NodeSpec& node, const value& quota) {
   if (quota.text != "auto")
     node.mutable_worker()->mutable_tiers()->set_pin_bytes(quota.number);
+}
+
+void store_kv_cache(pb::NodeSpec& node, const value& size) {
+  constexpr std::uint64_t bytes_without_gpu = std::uint64_t{512} << 20U;
+  node.mutable_worker()->set_kv_cache_is_auto(size.text == "auto");
+  node.mutable_worker()->set_kv_cache_bytes(size.text == "auto" ? bytes_without_gpu : size.number);
+}
+
+void store_device(pb::NodeSpec& node, const value& name) {
+  if (name.text != "auto")
+    node.mutable_worker()->mutable_device()->set_kind(name.text == "cpu" ? pb::Device::CPU : pb::Device::CUDA);
+  if (name.text.starts_with("cuda:"))
+    node.mutable_worker()->mutable_device()->set_first(name.count());
 }
 
 void store_sim_start(pb::NodeSpec& node, const value& start) {
@@ -185,8 +200,8 @@ const std::vector<key_row>& key_table() {
 
     {"engine", model_runners, "native", choice({"native", "echo", "sim"}, {"vllm", "sglang", "trtllm", "llamacpp", "openai"}),
      DYNAMO_STORE(mutable_worker()->set_engine(static_cast<pb::Engine>(v.number)))},
-    {"kv_cache", workers, "512MiB", size("1KiB", "16TiB"),
-     DYNAMO_STORE(mutable_worker()->set_kv_cache_bytes(v.number))},
+    {"device", model_runners, "auto", device_name, store_device, native_engine},
+    {"kv_cache", workers, "auto", size_or_auto("1KiB", "16TiB"), store_kv_cache},
     {"kv_dtype", workers, "f16", choice({"f16", "f32", "fp8"}),
      DYNAMO_STORE(mutable_worker()->set_kv_dtype(v.text))},
     {"block_size", workers, "16", power_of_two(4, 512),
@@ -231,13 +246,15 @@ const std::vector<key_row>& key_table() {
     {"weight_dtype", workers, "auto", choice({"auto", "bf16", "f16", "fp8", "fp4"}),
      DYNAMO_STORE(mutable_worker()->mutable_sim()->set_weight_dtype(v.text == "auto" ? "" : v.text)), sim_engine},
     {"tensor_parallel", workers, "1", count(1, 1024),
-     DYNAMO_STORE(mutable_worker()->mutable_parallel()->set_tensor(v.count())), sim_engine},
+     DYNAMO_STORE(mutable_worker()->mutable_parallel()->set_tensor(v.count()))},
     {"pipeline_parallel", workers, "1", count(1, 1024),
      DYNAMO_STORE(mutable_worker()->mutable_parallel()->set_pipeline(v.count())), sim_engine},
     {"expert_parallel", workers, "1", count(1, 1024),
-     DYNAMO_STORE(mutable_worker()->mutable_parallel()->set_expert(v.count())), sim_engine},
+     DYNAMO_STORE(mutable_worker()->mutable_parallel()->set_expert(v.count()))},
     {"data_parallel", workers, "1", count(1, 1024),
-     DYNAMO_STORE(mutable_worker()->mutable_parallel()->set_data(v.count())), sim_engine},
+     DYNAMO_STORE(mutable_worker()->mutable_parallel()->set_data(v.count()))},
+    {"hosts", workers, "1", count(1, 1024),
+     DYNAMO_STORE(mutable_worker()->mutable_parallel()->set_hosts(v.count())), native_engine},
     {"sim_start", model_runners, "auto", duration_or_auto("24h"), store_sim_start, sim_engine},
     {"sim_kv_tokens", workers, "auto", count_or_auto(1, 2000000000),
      DYNAMO_STORE(mutable_worker()->mutable_sim()->set_kv_tokens(v.number)), sim_engine},
@@ -272,6 +289,10 @@ std::string with_article(std::string_view kind) {
 
 absl::Status unknown_key(std::string_view key, std::string_view kind, const names& known) {
   DYNAMO_RETURN_IF_ERROR(refuse_reserved_key(key));
+  for (const auto& [brief, full] :
+       {std::pair{"tp", "tensor_parallel"}, {"ep", "expert_parallel"}, {"dp", "data_parallel"}})
+    if ((key == brief || (key != full && key.starts_with(full))) && is_among(full, known))
+      return invalid("unknown key {} for {} node; did you mean '{}'?", quote(key), with_article(kind), full);
   if (const auto colon = key.find(':'); colon != std::string_view::npos && is_among(key.substr(0, colon), known))
     return invalid("{} needs a space after its colon", quote(key));
   if (find_row(key) == nullptr)
@@ -378,6 +399,7 @@ absl::StatusOr<resolved_node> resolve_node(const node_description& node) {
   if (result.is_encoder() && result.spec.worker().engine() == pb::ECHO)
     return invalid("{}: the echo engine has no vision tower, so an encode node cannot run it; use native or sim",
                    result.place_of("engine"));
+  DYNAMO_RETURN_IF_ERROR(settle_ranks(result));
   if (result.is_worker()) {
     DYNAMO_RETURN_IF_ERROR(settle_timing_keys(result));
     const auto& tiers = result.spec.worker().tiers();
@@ -433,18 +455,9 @@ bool is_common_key(std::string_view key) {
 absl::Status refuse_reserved_key(std::string_view key) {
   if (key.starts_with("lora") || key.ends_with("_lora") || key == "adapters")
     return unsupported(fmt::format("LoRA (the key {})", quote(key)));
-  const auto refuse = [&](std::string_view form) {
-    return invalid("{}; only a worker with 'engine: sim' takes {}_parallel",
-                   message_of(unsupported(fmt::format("{} parallelism (the key {})", form, quote(key)))), form);
-  };
   if (key.starts_with("pipeline") || key == "pp")
-    return refuse("pipeline");
-  if (key.starts_with("tensor_parallel") || key == "tp")
-    return refuse("tensor");
-  if (key.starts_with("expert_parallel") || key == "ep")
-    return refuse("expert");
-  if (key.starts_with("data_parallel") || key == "dp")
-    return refuse("data");
+    return invalid("{}; only a worker with 'engine: sim' takes pipeline_parallel",
+                   message_of(unsupported(fmt::format("pipeline parallelism (the key {})", quote(key)))));
   return absl::OkStatus();
 }
 

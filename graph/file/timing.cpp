@@ -111,10 +111,10 @@ absl::Status settle_timing_keys(resolved_node& worker) {
   const bool has_gpu = !sim.gpu().empty();
   if (!has_gpu && !sim.weight_dtype().empty())
     return invalid("{}: weight_dtype needs a gpu", worker.place_of("weight_dtype"));
-  if (sim.kv_tokens() > 0 && worker.key("kv_cache").place)
+  if (sim.kv_tokens() > 0 && !settings.kv_cache_is_auto())
     return invalid("{}: kv_cache and sim_kv_tokens ({}) both size the pool; remove one, or set sim_kv_tokens to auto",
                    worker.place_of("kv_cache"), worker.place_of("sim_kv_tokens"));
-  if ((has_gpu || sim.kv_tokens() > 0) && leave_open(worker, "kv_cache"))
+  if ((has_gpu || sim.kv_tokens() > 0) && settings.kv_cache_is_auto())
     settings.clear_kv_cache_bytes();
   if ((has_gpu || !settings.profile().empty()) && leave_open(worker, "sim_transfer_rate"))
     sim.clear_transfer_rate();

@@ -8,6 +8,7 @@
 
 #include "graph/file/models.hpp"
 #include "graph/file/planning.hpp"
+#include "graph/file/ranks.hpp"
 #include "graph/file/shape.hpp"
 #include "graph/file/timing.hpp"
 
@@ -92,6 +93,7 @@ absl::StatusOr<resolved_graph> validate(const description& written) {
   DYNAMO_RETURN_IF_ERROR(resolve_models(written.model, graph));
   DYNAMO_RETURN_IF_ERROR(check_routes(graph));
   DYNAMO_RETURN_IF_ERROR(check_timing(graph));
+  DYNAMO_RETURN_IF_ERROR(check_ranks(graph));
   DYNAMO_RETURN_IF_ERROR(resolve_planning(graph));
   return graph;
 }

@@ -188,6 +188,12 @@ value_reader size_or_auto(std::string_view most) {
   };
 }
 
+value_reader size_or_auto(std::string_view least, std::string_view most) {
+  return [read = size(least, most)](const setting& written) -> absl::StatusOr<value> {
+    return written.text == "auto" ? value{written.text} : read(written);
+  };
+}
+
 value_reader duration(std::string_view least, std::string_view most) {
   return quantity(duration_units, "10s", least, most);
 }
@@ -208,6 +214,16 @@ value_reader choice(names choices, names reserved) {
           return invalid("{}; use {}", message_of(unsupported("the " + what)), one_of(choices));
         return invalid("unknown {}{}", what, suggest(written.text, choices));
       };
+}
+
+absl::StatusOr<value> device_name(const setting& written) {
+  constexpr std::string_view prefix = "cuda:";
+  if (is_among(written.text, {"auto", "cpu", "cuda"}))
+    return value{written.text};
+  if (written.text.starts_with(prefix))
+    if (const auto index = parse_count(written.text.substr(prefix.size()), 0, 1023))
+      return value{written.text, index->number};
+  return must_be(written, "auto, cpu, cuda, or one GPU such as cuda:0");
 }
 
 absl::StatusOr<value> boolean(const setting& written) {

@@ -56,6 +56,7 @@ value_reader size_or_zero(std::string_view most);
 value_reader size_or_auto(std::string_view most);
 
 /// Likewise.
+value_reader size_or_auto(std::string_view least, std::string_view most);
 value_reader duration_or_auto(std::string_view most);
 
 /// Refuses the `reserved` words as not supported.
@@ -84,6 +85,9 @@ absl::StatusOr<value> folder_path(const setting& written);
 
 /// The URL of a bucket, or nothing.
 absl::StatusOr<value> bucket_address(const setting& written);
+
+/// auto, cpu, cuda, or cuda:N with that number.
+absl::StatusOr<value> device_name(const setting& written);
 
 absl::StatusOr<value> region_name(const setting& written);
 

@@ -8,10 +8,13 @@
 #include <cerrno>
 #include <csignal>
 #include <cstdlib>
+#include <future>
 #include <mutex>
 #include <thread>
 
 #include "graph/supervisor/child_process.hpp"
+#include "graph/supervisor/native_worker.hpp"
+#include "graph/supervisor/node_factory.hpp"
 #include "graph/supervisor/replica.hpp"
 #include "transport/error.hpp"
 
@@ -49,7 +52,52 @@ void forward_signals() {
   }}.detach();
 }
 
+void tell_failure(const absl::Status& cause) {
+  pb::ToSupervisor event;
+  *event.mutable_failed() = to_proto(cause);
+  tell_supervisor(event);
+}
+
+/// A rank's card goes to the supervisor, whose answer comes to the thread that reads orders.
+class roster_post {
+public:
+  roster_exchange exchange() {
+    return [roster = roster_.get_future().share()](pb::RankCard card) {
+      pb::ToSupervisor event;
+      *event.mutable_card() = std::move(card);
+      tell_supervisor(event);
+      return roster.get();
+    };
+  }
+
+  void deliver(const pb::Roster& roster) { roster_.set_value(roster); }
+
+private:
+  std::promise<pb::Roster> roster_;
+};
+
+/// A rank after the first has no actor, and nothing to hand over when it ends.
+[[noreturn]] void follow(const pb::Launch& launch) {
+  roster_post post;
+  std::thread{[&launch, exchange = post.exchange()] {
+    const auto cause = guarded(launch.node().name(), [&] { return run_follower(launch, exchange); });
+    // When the first rank has ended as it should, the order to do the same is on its way.
+    if (absl::IsUnavailable(cause))
+      std::this_thread::sleep_for(std::chrono::milliseconds{launch.node().heartbeat_timeout_ms()});
+    tell_failure(make_error(cause.code(), "rank {}: {}", launch.rank(), message_of(cause)));
+  }}.detach();
+  for (pb::ToChild order; read_frame(child_channel, order);) {
+    if (order.has_roster())
+      post.deliver(order.roster());
+    else
+      answer_ping();
+  }
+  std::_Exit(0);
+}
+
 absl::Status serve(const pb::Launch& launch) {
+  if (launch.rank() > 0)
+    follow(launch);
   std::atomic<bool> loaded = false;
   DYNAMO_ASSIGN_OR_RETURN(const auto host, actor_host::create(launch.network()));
   DYNAMO_RETURN_IF_ERROR(host->listen());
@@ -61,10 +109,15 @@ absl::Status serve(const pb::Launch& launch) {
     loaded = true;
     tell_supervisor(event);
   };
-  const std::jthread loader{[&] { start_replica(host->start_later(launch.id(), report), launch, report); }};
+  roster_post post;
+  const std::jthread loader{[&, exchange = post.exchange()] {
+    start_replica(host->start_later(launch.id(), report), launch, report, {}, exchange);
+  }};
   for (pb::ToChild order; read_frame(child_channel, order);) {
     if (order.has_directory())
       host->update(order.directory());
+    else if (order.has_roster())
+      post.deliver(order.roster());
     else
       host->probe(answer_ping);
   }
@@ -89,11 +142,8 @@ void run_child() {
     std::_Exit(2);
   }
   const auto status = serve(order.launch());
-  if (!status.ok()) {
-    pb::ToSupervisor event;
-    *event.mutable_failed() = to_proto(status);
-    tell_supervisor(event);
-  }
+  if (!status.ok())
+    tell_failure(status);
   std::exit(status.ok() ? 0 : 1);
 }
 

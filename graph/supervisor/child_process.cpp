@@ -141,6 +141,12 @@ void child_process::send_directory(std::shared_ptr<const std::string> frame) {
   wake_.notify_one();
 }
 
+void child_process::send(const pb::ToChild& order) {
+  const std::lock_guard lock{mutex_};
+  orders_ += to_frame(order);
+  wake_.notify_one();
+}
+
 void child_process::ping() {
   const std::lock_guard lock{mutex_};
   ping_ = true;
@@ -169,14 +175,13 @@ void child_process::write_orders(const std::string& launch) {
   const auto ping_frame = to_frame(question);
   for (bool open = write_frame(channel_.get(), launch); open;) {
     std::unique_lock lock{mutex_};
-    wake_.wait(lock, [this] { return closing_ || ping_ || directory_; });
+    wake_.wait(lock, [this] { return closing_ || ping_ || directory_ || !orders_.empty(); });
     if (closing_)
       break;
-    const bool pings = std::exchange(ping_, false);
+    const auto orders = std::exchange(orders_, {}) + (std::exchange(ping_, false) ? ping_frame : "");
     const auto directory = std::exchange(directory_, nullptr);
     lock.unlock();
-    open =
-        (!pings || write_frame(channel_.get(), ping_frame)) && (!directory || write_frame(channel_.get(), *directory));
+    open = write_frame(channel_.get(), orders) && (!directory || write_frame(channel_.get(), *directory));
   }
   ::shutdown(channel_.get(), SHUT_WR);
 }

@@ -53,6 +53,7 @@ public:
 
   /// Replaces one that has not been sent yet.
   void send_directory(std::shared_ptr<const std::string> frame);
+  void send(const pb::ToChild& order);
   void ping();
 
   void ask_to_exit();
@@ -69,6 +70,7 @@ private:
   std::mutex mutex_;
   std::condition_variable wake_;
   std::shared_ptr<const std::string> directory_;
+  std::string orders_;  // Frames.
   bool ping_ = false;
   bool closing_ = false;
 

@@ -18,6 +18,8 @@ public:
   /// the same. Those of the first listing are older than this host, and are not for it.
   std::vector<pb::ScaleOrder> update(std::vector<pb::Host> others);
 
+  const std::vector<pb::Host>& others() const { return others_; }
+
   /// The key of each worker node's model in this host's graph.
   void expect_models(std::map<std::string, std::string> models) { models_ = std::move(models); }
 

@@ -7,6 +7,7 @@
 
 #include "actors/direct_edges.hpp"
 #include "actors/topology.hpp"
+#include "base/checksum.hpp"
 
 namespace dynamo {
 namespace {
@@ -84,6 +85,7 @@ std::optional<std::string_view> difference_between(const pb::Launch& a, const pb
        {std::pair{"model", a.node().model() == b.node().model()},
         {"placement", a.node().placement() == b.node().placement()},
         {"heartbeat_timeout", a.node().heartbeat_timeout_ms() == b.node().heartbeat_timeout_ms()},
+        {"device", one.device().SerializeAsString() == other.device().SerializeAsString()},
         {"kv_cache", one.kv_cache_bytes() == other.kv_cache_bytes()},
         {"kv_dtype", one.kv_dtype() == other.kv_dtype()},
         {"block_size", one.block_size() == other.block_size()},
@@ -101,6 +103,28 @@ std::optional<std::string_view> difference_between(const pb::Launch& a, const pb
 
 bool computes(const pb::NodeSpec& node) {
   return runs_model(node.role()) && node.worker().engine() == pb::NATIVE;
+}
+
+model_shard shard_of(const pb::NodeSpec& node) {
+  const auto& split = node.worker().parallel();
+  const auto degree = [](std::uint32_t given) { return std::max(static_cast<int>(given), 1); };
+  return {degree(split.tensor()), degree(split.data()), degree(split.expert())};
+}
+
+int hosts_of(const pb::NodeSpec& node) {
+  return std::max(static_cast<int>(node.worker().parallel().hosts()), 1);
+}
+
+int local_ranks(const pb::NodeSpec& node) {
+  return computes(node) ? shard_of(node).ranks() / hosts_of(node) : 1;
+}
+
+std::string group_recipe(const pb::NodeSpec& node) {
+  const auto& keys = node.worker();
+  const auto all =
+      fmt::format("{}\n{}\n{} on {} hosts, {} {} {} {}", node.name(), node.model(), describe(shard_of(node)),
+                  hosts_of(node), keys.kv_dtype(), keys.block_size(), keys.max_batch(), keys.prefill_chunk());
+  return fmt::format("{:016x}", checksum(std::as_bytes(std::span{all})));
 }
 
 bool streams_weights(const pb::NodeSpec& node) {

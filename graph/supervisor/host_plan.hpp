@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "base/status.hpp"
+#include "engine/model/shard.hpp"
 #include "transport/proto/control.pb.h"
 
 namespace dynamo {
@@ -26,6 +27,7 @@ struct host_plan {
   std::map<std::string, std::string> models;  ///< The key of each worker node's, also of the whole graph.
   std::set<std::string> names;                ///< Of all the graph's nodes.
   bool is_planned = false;                    ///< The graph has a planner that does more than advise.
+  int gpus = 0;
 };
 
 /// The nodes that `only` names, or all if it is empty. A name that the graph lacks is an error.
@@ -43,6 +45,17 @@ std::optional<std::string_view> difference_between(const pb::Launch& a, const pb
 
 /// Whether the node's replicas run a model on this host's cores.
 bool computes(const pb::NodeSpec& node);
+
+/// Of the first rank of a node that computes.
+model_shard shard_of(const pb::NodeSpec& node);
+
+int hosts_of(const pb::NodeSpec& node);
+
+/// How many processes of each replica one host runs.
+int local_ranks(const pb::NodeSpec& node);
+
+/// Names what the hosts of one replica must agree on.
+std::string group_recipe(const pb::NodeSpec& node);
 
 /// Whether they also take their weights from peers, and give them.
 bool streams_weights(const pb::NodeSpec& node);

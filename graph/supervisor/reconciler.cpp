@@ -9,6 +9,7 @@
 #include "actors/weights/unfinished.hpp"
 #include "actors/weights/weights_search.hpp"
 #include "base/log.hpp"
+#include "graph/supervisor/gpus.hpp"
 
 namespace dynamo {
 namespace {
@@ -135,10 +136,12 @@ reconciler::actions reconciler::step(time_point now) {
       return spot.stage == phase::vacant &&
              (stopping_ || spot.rank == standing::outgoing || spot.rank == standing::draining);
     });
+  }
+  give_out_gpus();
+  for (auto& [name, each] : nodes_)
     for (auto& spot : each.slots)
       if (spot.stage == phase::vacant && spot.due <= now)
         launch(spot, now);
-  }
   if (!trial_)
     std::erase_if(nodes_, [](const auto& entry) { return !entry.second.recipe && entry.second.slots.empty(); });
   return std::exchange(pending_, {});
@@ -236,6 +239,8 @@ void reconciler::end_life(slot& spot, time_point next_launch) {
   spot.record.set_pid(0);
   spot.record.clear_kv_format();
   spot.record.clear_load();
+  spot.record.clear_rank_pids();
+  spot.record.clear_follows();
   spot.record.clear_weights();
   spot.record.clear_weights_key();
 }
@@ -267,6 +272,7 @@ void reconciler::serve_timers(node& owner, time_point now) {
       if (!stopping_ && spot.rank != standing::draining) {
         auto& successor = owner.slots.emplace_back(spot);
         successor.stage = phase::vacant;
+        successor.gpus.clear();
         end_life(successor);
         retire(spot, now);
       }
@@ -339,12 +345,39 @@ void reconciler::roll(node& owner, time_point now) {
     retire(*outgoing.back(), now);
 }
 
+std::vector<int> reconciler::count_gpu_users() const {
+  std::vector<int> users(gpus_);
+  for (const auto& [name, each] : nodes_)
+    for (const auto& spot : each.slots)
+      for (const int gpu : spot.gpus)
+        ++users[gpu];
+  return users;
+}
+
+/// Those that name their GPUs come first, and then those that need the most.
+void reconciler::give_out_gpus() {
+  std::vector<slot*> lacking;
+  for (auto& [name, each] : nodes_)
+    for (auto& spot : each.slots)
+      if (gpus_ > 0 && spot.gpus.empty() && spot.recipe->node().worker().device().kind() == pb::Device::CUDA)
+        lacking.push_back(&spot);
+  std::ranges::stable_sort(lacking, std::greater{}, [](const slot* spot) {
+    return std::pair{spot->recipe->node().worker().device().has_first(), local_ranks(spot->recipe->node())};
+  });
+  for (auto* spot : lacking)
+    spot->gpus = choose_gpus(spot->recipe->node(), count_gpu_users());
+}
+
 void reconciler::launch(slot& spot, time_point now) {
   auto& order = pending_.launch.emplace_back(*spot.recipe);
   order.set_id(fresh_id_());
   if (computes(order.node())) {
     order.set_threads(spot.cpu.threads);
     order.mutable_cores()->Assign(spot.cpu.cores.begin(), spot.cpu.cores.end());
+    for (const auto users = count_gpu_users(); const int gpu : spot.gpus) {
+      order.add_gpus(gpu);
+      order.set_gpu_sharers(std::max<std::uint32_t>(order.gpu_sharers(), users[gpu]));
+    }
     order.set_may_spin(spot.cpu.may_spin);
     order.set_may_calibrate(std::ranges::none_of(nodes_, [](const auto& entry) { return bool{entry.second.recipe}; }));
   }
@@ -360,7 +393,7 @@ void reconciler::launch(slot& spot, time_point now) {
 cpu_share reconciler::late_share(const pb::NodeSpec& spec, std::size_t workers) const {
   // Running workers keep their cores, so a latecomer takes none for itself and does not spin.
   std::vector<int> wanted_threads(std::max<std::size_t>(workers, 1));
-  wanted_threads[0] = static_cast<int>(spec.worker().threads());
+  wanted_threads[0] = static_cast<int>(spec.worker().threads()) * local_ranks(spec);
   return {.threads = share_cores(cores_, wanted_threads)[0].threads, .may_spin = false};
 }
 

@@ -89,7 +89,8 @@ private:
   struct slot {
     std::shared_ptr<const pb::Launch> recipe;
     standing rank = standing::current;
-    cpu_share cpu;
+    cpu_share cpu;  // Of all its ranks here.
+    std::vector<int> gpus;
     backoff restarts;
     phase stage = phase::vacant;
     pb::Replica record;
@@ -134,12 +135,15 @@ private:
   void resize(node& owner, time_point now);
   bool has_old_readers(const node& owner, const slot& outgoing) const;
   void roll(node& owner, time_point now);
+  std::vector<int> count_gpu_users() const;
+  void give_out_gpus();
   void launch(slot& spot, time_point now);
   void add_edges(pb::Directory& directory) const;
   static void note_sleep(node& owner, time_point now);
   void add_sleeping_pools(pb::Directory& directory) const;
 
   host_cores cores_;
+  int gpus_ = 0;
   std::function<replica_id()> fresh_id_;
   std::map<std::string, node> nodes_;
   std::vector<pb::Edge> edges_;

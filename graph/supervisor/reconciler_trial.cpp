@@ -43,6 +43,7 @@ absl::Status reconciler::begin_trial(host_plan plan) {
     owner.slots.insert(owner.slots.end(), owner.recipe ? tried : count,
                        {.recipe = std::make_shared<pb::Launch>(planned.recipe), .rank = standing::on_trial});
   }
+  gpus_ = std::max(gpus_, plan.gpus);
   trial_ = std::move(plan);
   outcome_.reset();
   share_trial_cores(first);
@@ -60,7 +61,8 @@ void reconciler::share_trial_cores(bool first) {
     for (auto& spot : nodes_[node_name(planned)].slots) {
       if (spot.rank == standing::on_trial) {
         workers.push_back(&spot);
-        wanted_threads.push_back(static_cast<int>(planned.recipe.node().worker().threads()));
+        wanted_threads.push_back(static_cast<int>(planned.recipe.node().worker().threads()) *
+                                 local_ranks(planned.recipe.node()));
       }
     }
   }

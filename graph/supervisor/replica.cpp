@@ -14,7 +14,7 @@
 namespace dynamo {
 
 void start_replica(const actor_host::starter& start, const pb::Launch& launch, const actor_host::event_sink& events,
-                   const actor_host::node_factory& make_resident) {
+                   const actor_host::node_factory& make_resident, const roster_exchange& exchange) {
   const auto role = launch.node().role();
   const auto announce = [events, id = launch.id(), name = launch.node().name(), role](pb::Replica record) {
     record.set_id(id);
@@ -27,8 +27,9 @@ void start_replica(const actor_host::starter& start, const pb::Launch& launch, c
   };
   pb::Replica record;
   const auto make = [&](std::shared_ptr<node_context> context) {
-    return role == pb::GATEWAY || role == pb::PLANNER ? make_resident(std::move(context))
-                                                      : make_node(launch, std::move(context), record, announce);
+    return role == pb::GATEWAY || role == pb::PLANNER
+               ? make_resident(std::move(context))
+               : make_node(launch, std::move(context), record, announce, exchange);
   };
   if (const auto status = guarded(launch.node().name(), [&] { return start(make); }); status.ok()) {
     announce(std::move(record));

@@ -7,6 +7,7 @@
 #include <system_error>
 #include <utility>
 
+#include "graph/supervisor/host_plan.hpp"
 #include "graph/supervisor/replica.hpp"
 #include "transport/error.hpp"
 
@@ -31,12 +32,12 @@ replica_runner::replica_runner(std::unique_ptr<actor_host> host, pb::Network net
       events_{std::move(events)} {}
 
 replica_runner::~replica_runner() {
-  for (const auto& [id, each] : children_)
-    each.process->ask_to_exit();
   const auto deadline = std::chrono::steady_clock::now() + exit_grace;
+  for (auto& [id, each] : children_)
+    each.processes.end(deadline);
   for (const auto& [id, each] : children_)
     if (each.listed)
-      each.process->await_exit(deadline);
+      each.processes.await_exit(deadline);
   children_.clear();
   line_->cut(time_point::max());
   for (auto& [id, each] : loaders_) {
@@ -60,16 +61,79 @@ absl::StatusOr<int> replica_runner::launch(pb::Launch order, time_point now) {
     }
     return ::getpid();
   }
-  const std::chrono::milliseconds timeout{order.node().heartbeat_timeout_ms()};
   if (network_.link_timeout_ms() != 0)
-    order.mutable_network()->set_link_timeout_ms(timeout.count());
+    order.mutable_network()->set_link_timeout_ms(order.node().heartbeat_timeout_ms());
   DYNAMO_RETURN_IF_ERROR(host_->listen());
-  const auto report = [id, events = events_](pb::ToSupervisor message) { events({id, std::move(message)}); };
-  const auto on_exit = [this, id](const absl::Status& cause) { events_(failure(id, cause, true)); };
-  DYNAMO_ASSIGN_OR_RETURN(auto process, child_process::start(order, {report, on_exit}));
-  const int pid = process->pid();
-  children_.emplace(id, child{.process = std::move(process), .timeout = timeout, .pulse = {timeout, now}});
-  return pid;
+  const int hosts = hosts_of(order.node());
+  if (hosts == 1)
+    return start_processes(order, now);
+  spdlog::info("{} {} waits for {} more host{}", order.node().name(), id, hosts - 1, hosts == 2 ? "" : "s");
+  meeting_.add(id, group_recipe(order.node()), hosts);
+  spanning_[id] = std::move(order);
+  return 0;
+}
+
+absl::StatusOr<int> replica_runner::start_processes(const pb::Launch& order, time_point now) {
+  const auto id = order.id();
+  const auto report = [id, events = events_](int member, pb::ToSupervisor message) {
+    events({.from = id, .message = std::move(message), .member = member});
+  };
+  const auto on_exit = [this, id](int member, const absl::Status& cause) {
+    auto event = failure(id, cause, true);
+    event.member = member;
+    events_(std::move(event));
+  };
+  DYNAMO_ASSIGN_OR_RETURN(auto processes, process_group::start(order, {report, on_exit}, now));
+  return children_.emplace(id, child{std::move(processes)}).first->second.processes.first().pid();
+}
+
+std::vector<replica_event> replica_runner::meet(std::span<const pb::Host> others, time_point now) {
+  std::vector<replica_event> events;
+  for (const auto& news : meeting_.update(others))
+    if (auto event = act_on(news, now))
+      events.push_back(*std::move(event));
+  return events;
+}
+
+std::optional<replica_event> replica_runner::act_on(const rank_meeting::news& news, time_point now) {
+  using kind = rank_meeting::news::kind;
+  auto& order = spanning_.at(news.share);
+  replica_event event{.from = news.share};
+  switch (news.what) {
+    case kind::formed: {
+      order.set_rank(news.place * local_ranks(order.node()));
+      const auto pid = start_processes(order, now);
+      return pid.ok() ? std::nullopt : std::optional{failure(news.share, pid.status(), false)};
+    }
+    case kind::carded: {
+      const auto found = children_.find(news.share);
+      if (found != children_.end())
+        found->second.processes.send_roster(news.roster);
+      if (news.place == 0)
+        return std::nullopt;
+      auto& record = *event.message.mutable_started();
+      record.set_id(news.share);
+      record.set_node(order.node().name());
+      record.set_role(order.node().role());
+      record.set_model(order.node().model());
+      record.set_follows(true);
+      return event;
+    }
+    case kind::ready:
+      event.message.set_ready(true);
+      return event;
+    case kind::leaving:
+      event.message.set_terminated(true);
+      return event;
+    case kind::left:
+      if (!meeting_.find(news.share)->leaving() || news.place == 0)
+        break;
+      event.message.set_drained(true);
+      return event;
+    case kind::broken:
+      break;
+  }
+  return failure(news.share, absl::UnavailableError("its ranks on another host have ended"), false);
 }
 
 void replica_runner::start_loader(pb::Launch order) {
@@ -90,13 +154,13 @@ void replica_runner::start_loader(pb::Launch order) {
 }
 
 void replica_runner::end(replica_id id, time_point now) {
+  meeting_.remove(id);
+  const bool spans_hosts = spanning_.erase(id) > 0;
   if (const auto found = children_.find(id); found != children_.end()) {
-    auto& leaving = found->second;
-    leaving.killed_at = leaving.drained ? now + exit_grace : now;
-    leaving.process->ask_to_exit();
+    found->second.processes.end(found->second.drained ? now + exit_grace : now);
   } else if (const auto loading = loaders_.find(id); loading != loaders_.end()) {
     loading->second.ended = true;
-  } else {
+  } else if (!spans_hosts) {
     host_->stop(id);
   }
 }
@@ -110,49 +174,50 @@ void replica_runner::observe(const replica_event& event) {
   const auto found = children_.find(event.from);
   if (found == children_.end())
     return;
-  if (event.last)
-    children_.erase(found);
-  else if (event.message.has_alive())
-    found->second.pulse.on_answer();
-  else if (event.message.has_listening())
+  auto& processes = found->second.processes;
+  auto* share = meeting_.find(event.from);
+  if (event.last) {
+    if (processes.on_exit(event.member))
+      children_.erase(found);
+  } else if (event.message.has_alive()) {
+    processes.on_answer(event.member);
+  } else if (event.message.has_listening()) {
     found->second.entry = event.message.listening();
-  else if (event.message.has_drained())
+  } else if (event.message.has_drained()) {
     found->second.drained = true;
+  } else if (event.message.has_ready() && share != nullptr && processes.leads()) {
+    share->set_ready(true);
+  } else if (const auto cards =
+                 event.message.has_card() ? processes.on_card(event.member, event.message.card()) : std::nullopt) {
+    if (share != nullptr)
+      *share->mutable_cards() = cards->cards();
+    else if (!processes.is_ended())
+      processes.send_roster(*cards);
+  }
 }
 
 std::vector<replica_event> replica_runner::check_pulses(time_point now) {
   std::vector<replica_event> frozen;
-  for (auto& [id, each] : children_) {
-    if (each.killed_at) {
-      if (*each.killed_at <= now) {
-        each.process->kill();
-        each.killed_at = time_point::max();
-      }
-      continue;
-    }
-    const auto verdict = each.pulse.tick(now);
-    if (verdict == heartbeat::verdict::ping) {
-      each.process->ping();
-    } else if (verdict == heartbeat::verdict::frozen) {
-      const auto cause = make_error(absl::StatusCode::kDeadlineExceeded,
-                                    "its process {} was silent for the heartbeat_timeout of {}ms, and is killed",
-                                    each.process->pid(), each.timeout.count());
-      frozen.push_back(failure(id, cause, false));
-    }
-  }
+  for (auto& [id, each] : children_)
+    if (const auto status = each.processes.check_pulses(now); !status.ok())
+      frozen.push_back(failure(id, status, false));
   return frozen;
 }
 
 time_point replica_runner::next_check() const {
   auto next = time_point::max();
   for (const auto& [id, each] : children_)
-    next = std::min(next, each.killed_at.value_or(each.pulse.due()));
+    next = std::min(next, each.processes.next_check());
   return next;
 }
 
 void replica_runner::list(std::vector<pb::Replica> members, pb::Directory& directory) {
   auto& own = *directory.add_processes() = host_->describe();
   for (auto& member : members) {
+    if (auto* share = meeting_.find(member.id()); share != nullptr && member.state() == pb::Replica::DRAINING)
+      share->set_leaving(true);
+    if (member.follows())
+      continue;
     member.set_host(network_.host());
     auto* entry = &own;
     if (const auto found = children_.find(member.id()); found != children_.end()) {
@@ -168,14 +233,14 @@ void replica_runner::publish(const pb::Directory& directory) {
   host_->update(directory);
   std::shared_ptr<const std::string> frame;
   for (const auto& [id, each] : children_) {
-    if (!each.listed || each.killed_at)
+    if (!each.listed || each.processes.is_ended())
       continue;
     if (!frame) {
       pb::ToChild order;
       *order.mutable_directory() = directory;
       frame = std::make_shared<std::string>(to_frame(order));
     }
-    each.process->send_directory(frame);
+    each.processes.first().send_directory(frame);
   }
 }
 

@@ -11,8 +11,8 @@
 
 #include "actors/host/actor_host.hpp"
 #include "actors/host/lifeline.hpp"
-#include "graph/supervisor/child_process.hpp"
-#include "graph/supervisor/heartbeat.hpp"
+#include "graph/supervisor/process_group.hpp"
+#include "graph/supervisor/rank_meeting.hpp"
 
 namespace dynamo {
 
@@ -20,6 +20,7 @@ struct replica_event {
   replica_id from = 0;
   pb::ToSupervisor message;
   bool last = false;  ///< Its process has exited, or the thread that built it is done.
+  int member = 0;     ///< Which of its processes here.
 };
 
 /// Runs one host's replicas as threads and child processes. Only the destructor waits for any of them, and not for
@@ -37,11 +38,15 @@ public:
   replica_runner& operator=(const replica_runner&) = delete;
   ~replica_runner();
 
-  /// Returns the pid that the replica runs in.
+  /// Returns the pid that the replica runs in, or 0 if it waits for other hosts.
   absl::StatusOr<int> launch(pb::Launch order, time_point now);
   void end(replica_id id, time_point now);
 
   void observe(const replica_event& event);
+
+  /// Goes on with the replicas that span hosts, and returns what has come of them.
+  std::vector<replica_event> meet(std::span<const pb::Host> others, time_point now);
+  std::vector<pb::RankShare> shares() const { return meeting_.shares(); }
 
   /// Pings the children that are due. Returns a failure for each that is frozen.
   std::vector<replica_event> check_pulses(time_point now);
@@ -55,13 +60,10 @@ public:
 
 private:
   struct child {
-    std::unique_ptr<child_process> process;
-    std::chrono::milliseconds timeout;
-    heartbeat pulse;
+    process_group processes;
     pb::Process entry;
     bool listed = false;
     bool drained = false;
-    std::optional<time_point> killed_at;  // Once it has been ended.
   };
 
   struct loader {
@@ -71,6 +73,8 @@ private:
   };
 
   void start_loader(pb::Launch order);
+  absl::StatusOr<int> start_processes(const pb::Launch& order, time_point now);
+  std::optional<replica_event> act_on(const rank_meeting::news& news, time_point now);
 
   std::unique_ptr<actor_host> host_;
   pb::Network network_;
@@ -78,6 +82,8 @@ private:
   event_sink events_;
   std::map<replica_id, child> children_;
   std::map<replica_id, loader> loaders_;
+  rank_meeting meeting_;
+  std::map<replica_id, pb::Launch> spanning_;
   std::shared_ptr<host::lifeline> line_ = std::make_shared<host::lifeline>();  // Loaders may outlive this.
 };
 

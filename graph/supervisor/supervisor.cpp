@@ -167,6 +167,8 @@ void supervisor::handle(const replica_event& event, time_point now) {
     case pb::ToSupervisor::kDrained:
       wanted_.on_drained(event.from);
       break;
+    case pb::ToSupervisor::kCard:
+      break;
     case pb::ToSupervisor::kListening:
     case pb::ToSupervisor::kAlive:
     case pb::ToSupervisor::BODY_NOT_SET:
@@ -192,15 +194,23 @@ void supervisor::reconcile(std::unique_lock<std::mutex>& lock, time_point now) {
     }
   }
 
+  for (const auto& event : runner_->meet(cluster_.others(), now))
+    handle(event, now);
+
   auto [members, local] = wanted_.view();
   const auto pause = pause_for_each_replica * (members.size() + local.expected_size());
   runner_->list(std::move(members), local);
+  const auto shares = runner_->shares();
   std::optional<pb::Host> record;
   if (discovery_) {
     auto bytes = local.SerializeAsString();
     auto counts = wanted_.counts();
-    if (std::exchange(ordered_, false) || bytes != announced_ || counts != announced_counts_)
+    for (const auto& share : shares)
+      share.AppendToString(&bytes);
+    if (std::exchange(ordered_, false) || bytes != announced_ || counts != announced_counts_) {
       record = cluster_.record(address_, local, counts);
+      record->mutable_shares()->Add(shares.begin(), shares.end());
+    }
     announced_ = std::move(bytes);
     announced_counts_ = std::move(counts);
   }
@@ -218,6 +228,7 @@ void supervisor::reconcile(std::unique_lock<std::mutex>& lock, time_point now) {
     runner_->end(id, now);
   quiet_until_ = std::chrono::steady_clock::now() + pause;
   lock.lock();
+  changed_ = changed_ || runner_->shares().size() != shares.size();
 }
 
 void supervisor::on_hosts(std::vector<pb::Host> others) {

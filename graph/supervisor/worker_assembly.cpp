@@ -9,6 +9,8 @@
 #include "actors/encoder/encoder_node.hpp"
 #include "actors/worker/worker.hpp"
 #include "base/units.hpp"
+#include "engine/gpu/checked_gpu.hpp"
+#include "engine/kv/tiers/transport_medium.hpp"
 #include "engine/sim/sim_vision.hpp"
 
 namespace dynamo {
@@ -52,20 +54,35 @@ executor_options executor_options_for(const pb::WorkerSettings& settings) {
   return worker::options_for(settings);
 }
 
+absl::StatusOr<std::unique_ptr<bulk_transport>> make_pool_transport(executor& device,
+                                                                    std::vector<std::span<std::byte>> more,
+                                                                    const std::string& host) {
+  std::unique_ptr<device_link> link;
+  if (const auto gpu = device.info().gpu) {
+    DYNAMO_ASSIGN_OR_RETURN(link, open_checked_link(*gpu, device.kv_memory()));
+  }
+  more.insert(more.begin(), device.kv_memory());
+  return make_bulk_transport(std::move(more), host, std::move(link));
+}
+
 absl::StatusOr<worker_node> assemble_worker(const pb::Launch& launch, std::shared_ptr<node_context> context,
-                                            std::unique_ptr<executor> device, std::unique_ptr<vision_executor> tower,
+                                            led_ranks ranks, std::unique_ptr<vision_executor> tower,
                                             pb::Replica& record) {
-  worker_hardware hardware{.device = std::move(device)};
-  DYNAMO_ASSIGN_OR_RETURN(hardware.tiers,
-                          open_tiers(launch.node().worker().tiers(), launch.node().name(), *hardware.device));
-  std::vector memory{hardware.device->kv_memory(), hardware.tiers.host_memory()};
-  if (hardware.device->info().embedding_width > 0) {
+  worker_hardware hardware{.device = std::move(ranks.device)};
+  auto& device = *hardware.device;
+  DYNAMO_ASSIGN_OR_RETURN(hardware.tiers, open_tiers(launch.node().worker().tiers(), launch.node().name(), device));
+  std::vector memory{hardware.tiers.host_memory()};
+  if (device.info().embedding_width > 0) {
     DYNAMO_ASSIGN_OR_RETURN(hardware.images,
                             image_hardware::make(std::move(tower), launch.node().worker(),
-                                                 /*holds_values=*/true, memory[0].size() + memory[1].size()));
+                                                 /*holds_values=*/true, device.kv_memory().size() + memory[0].size()));
     memory.push_back(hardware.images.landing.range());
   }
-  DYNAMO_ASSIGN_OR_RETURN(hardware.transport, make_bulk_transport(memory, launch.network().host()));
+  DYNAMO_ASSIGN_OR_RETURN(auto own, make_pool_transport(device, std::move(memory), launch.network().host()));
+  hardware.transports = std::make_unique<rank_transports>(std::move(own), std::move(ranks.followers));
+  if (const auto& info = device.info(); info.gpu || info.kv.spread.ranks() > 1) {
+    DYNAMO_ASSIGN_OR_RETURN(hardware.tiers.host, make_transport_medium(launch.id(), info.kv, *hardware.transports));
+  }
   return put_together(launch, std::move(context), std::move(hardware), record);
 }
 
@@ -74,7 +91,7 @@ absl::StatusOr<worker_node> assemble_sim_worker(const pb::Launch& launch, std::s
                                                 std::shared_ptr<sim_bucket> bucket) {
   const auto& keys = launch.node().worker();
   const sim_timer timer = std::bind_front(&node_context::post_after, context);
-  worker_hardware hardware{.transport = make_sim_transport(timing, timer)};
+  worker_hardware hardware{.transports = std::make_unique<rank_transports>(make_sim_transport(timing, timer))};
   DYNAMO_ASSIGN_OR_RETURN(hardware.device, make_sim_executor(timing, worker::options_for(keys), timer));
   DYNAMO_ASSIGN_OR_RETURN(hardware.tiers,
                           make_sim_tiers(keys, timing, hardware.device->info().kv, timer, std::move(bucket)));

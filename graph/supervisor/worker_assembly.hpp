@@ -4,6 +4,7 @@
 
 #include "actors/node.hpp"
 #include "engine/executor.hpp"
+#include "engine/ranks/leader.hpp"
 #include "engine/sim/sim_engine.hpp"
 #include "engine/vision_executor.hpp"
 #include "transport/proto/control.pb.h"
@@ -12,12 +13,17 @@ namespace dynamo {
 
 executor_options executor_options_for(const pb::WorkerSettings& settings);
 
+/// Registers the device's pool, and after it `more`.
+absl::StatusOr<std::unique_ptr<bulk_transport>> make_pool_transport(executor& device,
+                                                                    std::vector<std::span<std::byte>> more,
+                                                                    const std::string& host);
+
 using worker_node = std::shared_ptr<node<pb::ToWorker>>;
 
 /// Builds a worker around a device that was made with those options: its tiers, its transport and its logic. Fills in
 /// what others need to know of it. `tower` is null unless it encodes.
 absl::StatusOr<worker_node> assemble_worker(const pb::Launch& launch, std::shared_ptr<node_context> context,
-                                            std::unique_ptr<executor> device, std::unique_ptr<vision_executor> tower,
+                                            led_ranks ranks, std::unique_ptr<vision_executor> tower,
                                             pb::Replica& record);
 
 /// The same around a device, tiers and a transport that only take time, on the clock of `context`.

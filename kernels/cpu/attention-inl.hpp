@@ -43,6 +43,7 @@ public:
         kv_head_{kv_head},
         sizes_{task.kv.shape},
         head_size_{task.kv.shape.head_size},
+        value_size_{task.kv.shape.value_size()},
         query_count_{tile.tokens * sizes_.group},
         keys_{task.thread_scratch[thread], attention_sizes::key_stride},
         values_{keys_.data + sizes_.segment(), sizes_.padded_head},
@@ -96,9 +97,9 @@ private:
   float& highest_score(float* part) const { return part[sizes_.padded_head]; }
   float& total_weight(float* part) const { return part[sizes_.padded_head + 1]; }
 
-  float* head_in(const float_rows& rows, int first_row, int query) const {
+  float* head_in(const float_rows& rows, int first_row, int query, int size) const {
     const std::ptrdiff_t head = kv_head_ * sizes_.group + query % sizes_.group;
-    return rows[first_row + query / sizes_.group] + head * head_size_;
+    return rows[first_row + query / sizes_.group] + head * size;
   }
 
   /// What some queries see of a segment, counted from its start. It may be empty.
@@ -110,9 +111,9 @@ private:
   }
 
   void load_queries() {
-    const vec scale = hn::Set(floats, 1 / std::sqrt(static_cast<float>(head_size_)));
+    const vec scale = hn::Set(floats, task_.kv.shape.score_scale());
     for (int query = 0; query < query_count_; ++query) {
-      const float* from = head_in(task_.qkv, tile_.first_row, query);
+      const float* from = head_in(task_.qkv, tile_.first_row, query, head_size_);
       for (int i = 0; i < head_size_; i += lanes)
         hn::StoreU(hn::Mul(hn::LoadU(floats, from + i), scale), floats, queries_[query] + i);
     }
@@ -125,8 +126,24 @@ private:
       load_segment_as<float>(segment);
   }
 
+  /// The values are the start of the keys, so only the keys' transposition is work.
+  template <class T>
+  void load_latent_segment(int segment) {
+    const auto& kv = task_.kv;
+    const auto seen = seen_in(segment, 0, query_count_);
+    for (int offset = seen.first; offset < seen.end; ++offset) {
+      const int position = segment * segment_positions + offset;
+      const T* from = kv.keys<T>(tile_.blocks[position / kv.block_size], 0) + position % kv.block_size * head_size_;
+      widen<1>(from, from, 0, 1, {values_[offset], values_.stride, head_size_});
+      for (int i = 0; i < head_size_; ++i)
+        keys_[i][offset] = values_[offset][i];
+    }
+  }
+
   template <class T>
   void load_segment_as(int segment) {
+    if (task_.kv.shape.latent_size > 0)
+      return load_latent_segment<T>(segment);
     const int block_size = task_.kv.block_size;
     const int size = head_size_;
     const int piece = std::min(block_size, segment_positions);
@@ -182,7 +199,7 @@ private:
     for (int i = 0; i < count; ++i)
       total_weight(parts[i]) = weigh_scores(scores_[i], scored, highest_score(parts[i]));
     multiply<float>(count, {scores_.data + seen.first, scores_.stride},
-                    {values_[seen.first], values_.stride, panel_width}, divide_up(head_size_, panel_width),
+                    {values_[seen.first], values_.stride, panel_width}, divide_up(value_size_, panel_width),
                     seen.end - seen.first, parts);
     return true;
   }
@@ -225,7 +242,7 @@ private:
     float* const leading = part_leads ? part : merged;
     float* const trailing = part_leads ? merged : part;
     const vec scale = exp_or_zero(hn::Set(floats, highest_score(trailing) - highest_score(leading)));
-    for (int i = 0; i < head_size_; i += lanes)
+    for (int i = 0; i < value_size_; i += lanes)
       hn::StoreU(hn::MulAdd(hn::LoadU(floats, trailing + i), scale, hn::LoadU(floats, leading + i)), floats,
                  merged + i);
     total_weight(merged) = total_weight(trailing) * hn::GetLane(scale) + total_weight(leading);
@@ -235,9 +252,9 @@ private:
   void write_outputs() {
     for (int query = 0; query < query_count_; ++query) {
       const float* from = merged_[query];
-      float* to = head_in(task_.out, tile_.first_output_row, query);
+      float* to = head_in(task_.out, tile_.first_output_row, query, value_size_);
       const float scale = 1 / total_weight(merged_[query]);
-      for_each_vector(head_size_, [&](auto tag, int i) HWY_ATTR {
+      for_each_vector(value_size_, [&](auto tag, int i) HWY_ATTR {
         hn::StoreU(hn::Mul(hn::LoadU(tag, from + i), hn::Set(tag, scale)), tag, to + i);
       });
     }
@@ -248,6 +265,7 @@ private:
   int kv_head_;
   attention_sizes sizes_;
   int head_size_;
+  int value_size_;
   int query_count_;
   float_rows keys_;     // [element][position]
   float_rows values_;   // [position][element]

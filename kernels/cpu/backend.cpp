@@ -5,10 +5,12 @@
 #include <utility>
 
 #include "kernels/cpu/buffers.hpp"
+#include "kernels/cpu/experts.hpp"
 #include "kernels/cpu/simd_kernels.hpp"
 #include "kernels/cpu/thread_pool.hpp"
+#include "kernels/host/host_backend.hpp"
 #include "kernels/host/memory.hpp"
-#include "kernels/host/stream.hpp"
+#include "kernels/host/routing.hpp"
 
 namespace dynamo {
 namespace cpu {
@@ -18,13 +20,15 @@ constexpr int max_threads = 1024;
 constexpr int rows_per_task = 16;
 constexpr int max_shared_scratch_floats = 1 << 22;
 
-class cpu_backend final : public backend {
+class cpu_backend final : public host::host_backend {
 public:
   cpu_backend(const cpu_backend_options& options, const simd_kernels& kernels, const bf16_kernels& bf16)
       : kernels_{kernels}, bf16_{bf16}, cores_{options.cores}, pool_{options.threads, options.cores, options.may_spin} {
     // The stream's thread is the pool's first.
     stream_.enqueue([this] { stay_on_cores(cores_); });
   }
+
+  ~cpu_backend() override { stream_.synchronize(); }
 
   std::string description() const override {
     return fmt::format("cpu ({}{}{}, {} thread{})", kernels_.name, rounds() ? " and " : "", bf16_.name, pool_.threads(),
@@ -38,12 +42,22 @@ public:
     tile_tokens_ = sizes.tile_tokens;
     tiles_.reserve(limits.tokens);
     sampled_tiles_.reserve(limits.samples);
-    DYNAMO_ASSIGN_OR_RETURN(turns_, make_scratch(limits.tokens, limits.attention.head_size));
+    reserve_for(limits);
+    DYNAMO_ASSIGN_OR_RETURN(turns_,
+                            make_scratch(limits.tokens, limits.attention.head_size - limits.attention.latent_size));
     DYNAMO_ASSIGN_OR_RETURN(attention_scratch_, make_scratch(pool_.threads(), static_cast<int>(sizes.per_thread())));
     DYNAMO_ASSIGN_OR_RETURN(
         shared_scratch_,
         make_scratch(1, static_cast<int>(std::min<std::int64_t>(all_parts, max_shared_scratch_floats))));
     DYNAMO_ASSIGN_OR_RETURN(sampler_scratch_, make_scratch(3 * pool_.threads(), limits.vocab_size));
+    if (limits.active_experts == 0)
+      return absl::OkStatus();
+    const int rows = std::max(limits.tokens, limits.samples);
+    expert_mixer::scratch memory;
+    DYNAMO_ASSIGN_OR_RETURN(memory.gathered, make_scratch(rows, limits.hidden_size));
+    DYNAMO_ASSIGN_OR_RETURN(memory.inner, make_scratch(rows, limits.expert_size));
+    DYNAMO_ASSIGN_OR_RETURN(memory.sums, make_scratch(rows, limits.hidden_size));
+    experts_.reserve(rows, limits.active_experts, memory);
     return absl::OkStatus();
   }
 
@@ -65,6 +79,8 @@ public:
 
   std::string matrix_layout() const override { return fmt::format("cpu panels of 2x{}", kernels_.lanes); }
 
+  bool keeps_f8() const override { return false; }
+
   std::size_t packed_bytes(const matrix_spec& spec) const override {
     const auto matrix = arrange(spec);
     return matrix.panels() * matrix.panel_elements() * size_of(spec.type);
@@ -79,8 +95,8 @@ public:
 
   absl::StatusOr<std::unique_ptr<device_matrix>> make_matrix(const matrix_spec& spec,
                                                              std::span<const std::byte> packed) override {
-    DYNAMO_ASSERT(packed.size() == packed_bytes(spec));
-    return std::make_unique<matrix_buffer>(arrange(spec, packed.data()));
+    DYNAMO_ASSERT(packed.size() == spec.stack * packed_bytes(spec));
+    return std::make_unique<matrix_buffer>(arrange(spec, packed.data()), spec.stack, packed_bytes(spec));
   }
 
   absl::StatusOr<std::unique_ptr<device_vector>> make_vector(std::span<const float> values) override {
@@ -89,7 +105,8 @@ public:
     return vector;
   }
 
-  absl::StatusOr<std::unique_ptr<activations>> make_activations(int max_rows, int columns) override {
+  absl::StatusOr<std::unique_ptr<activations>> make_activations(int max_rows, int columns,
+                                                                precision /*kind*/) override {
     return make_rows<rows_buffer>(max_rows, columns);
   }
 
@@ -108,7 +125,7 @@ public:
 
   void embed(const device_matrix& table, activations& out) override {
     enqueue_for_rows(row_set::all, [this, &packed = view_of(table), to = view_of(out)](int row) {
-      const std::ptrdiff_t first = packed.first_element(step_.tokens[row]);
+      const std::ptrdiff_t first = packed.first_element(token_of(row));
       for (std::ptrdiff_t input = 0; input < packed.inputs; ++input)
         to[row][input] = load_element(packed.type, packed.data, first + input * packed.panel_width());
     });
@@ -150,6 +167,47 @@ public:
     });
   }
 
+  void linear_by_head(row_set rows, const activations& in, const device_matrix& stack, activations& out) override {
+    stream_.enqueue([this, rows, from = view_of(in), &stack, to = view_of(out)] {
+      // In order, since a product stores whole vectors, which may reach into the next head.
+      for (int head = 0, heads = height_of(stack); head < heads; ++head) {
+        const auto matrix = view_of(stack, head);
+        kernels_.linear(pool_, counts_[rows], {from.data + head * (from.columns / heads), from.stride, matrix.inputs},
+                        matrix, nullptr, {to.data + head * (to.columns / heads), to.stride, matrix.outputs});
+      }
+    });
+  }
+
+  void add(row_set rows, const activations& addend, activations& x) override {
+    enqueue_for_rows(rows, [this, from = view_of(addend), to = view_of(x)](int row) {
+      kernels_.add_scaled(from[row], 1, to.columns, to[row]);
+    });
+  }
+
+  void route(row_set rows, const activations& logits, const expert_choice& rule, const device_vector* bias) override {
+    enqueue_for_rows(rows, [this, from = view_of(logits), rule, bias](int row) {
+      host::choose_experts(rule, from[row], view_of(bias), experts_.choices_of(row));
+    });
+  }
+
+  void mix_experts(row_set rows, const activations& in, const expert_weights& experts, activations& out) override {
+    stream_.enqueue([this, rows, &in, experts, &out] {
+      experts_.mix(kernels_, pool_, counts_[rows], view_of(in), experts, view_of(out));
+    });
+  }
+
+  void rotate_and_store_latent(const activations& queries, activations& latent, const rotary_embedding& rotary,
+                               activations& absorbed, kv_pool& pool, int layer) override {
+    stream_.enqueue([this, &queries, &latent, rotary, &absorbed, &pool, layer] {
+      compute_turns(rotary);
+      const latent_rows rows{view_of(queries), view_of(latent), view_of(absorbed)};
+      const rotation turning{turns_, {}, view_of(rotary.key_norm), rotary.interleaved};
+      const auto kv = view_of(pool, layer);
+      pool_.run(static_cast<int>(tiles_.size()),
+                [&](int tile, int /*thread*/) { kernels_.rotate_and_store_latent(tiles_[tile], rows, turning, kv); });
+    });
+  }
+
   void rotate_and_store(activations& qkv, const rotary_embedding& rotary, kv_pool& pool, int layer) override {
     stream_.enqueue([this, &qkv, rotary, &pool, layer] {
       compute_turns(rotary);
@@ -185,6 +243,7 @@ public:
         const sampler_scratch scratch{sampler_scratch_[3 * thread], sampler_scratch_[3 * thread + 1],
                                       reinterpret_cast<token_id*>(sampler_scratch_[3 * thread + 2])};
         results[row] = kernels_.sample(std::span(rows[row], rows.columns), step_.samples[row], step_, scratch);
+        drawn_[row] = results[row].chosen.token;
       });
     });
   }
@@ -249,10 +308,11 @@ public:
     });
   }
 
-  void fence(fence_callback passed) override { stream_.fence(std::move(passed)); }
-  void synchronize() override { stream_.synchronize(); }
-
 private:
+  std::span<float> row_of(const activations& rows, int row) const override {
+    return {view_of(rows)[row], std::size_t(view_of(rows).columns)};
+  }
+
   bool rounds() const { return bf16_.linear != nullptr; }
 
   packed_matrix arrange(const matrix_spec& spec, const std::byte* data = nullptr) const {
@@ -261,8 +321,8 @@ private:
 
   template <class Buffer>
   absl::StatusOr<std::unique_ptr<Buffer>> make_rows(int rows, int columns) {
-    // One more vector lets a load start at any column, and keeps the rows of a tile out of each other's cache sets.
-    const std::ptrdiff_t stride = round_up(columns, padding) + padding / 2;
+    // A panel may start at any column, and the odd half keeps the rows of a tile out of each other's cache sets.
+    const std::ptrdiff_t stride = round_up(columns, padding) + padding + padding / 2;
     DYNAMO_ASSIGN_OR_RETURN(auto memory, arena_.allocate(rows * stride * sizeof(float)));
     const float_rows view{reinterpret_cast<float*>(memory.get()), stride, columns};
     return std::make_unique<Buffer>(std::move(memory), view);
@@ -351,9 +411,8 @@ private:
   patch_limits patch_limits_;
 
   // The step that is running. Only operations touch these.
-  step_inputs step_;
   patch_inputs patches_;
-  row_counts counts_;
+  expert_mixer experts_;
   std::vector<query_block> query_blocks_;
   std::vector<token_tile> tiles_;
   std::vector<token_tile> sampled_tiles_;
@@ -362,7 +421,6 @@ private:
   float turns_amplitude_ = 0;
 
   thread_pool pool_;
-  host::stream stream_;  // Last, so that its thread ends before anything that it uses.
 };
 
 }  // namespace

@@ -21,9 +21,12 @@ struct buffer final : Interface {
 };
 
 struct matrix_buffer final : device_matrix {
-  explicit matrix_buffer(const packed_matrix& borrowed) : view{borrowed} {}
+  matrix_buffer(const packed_matrix& borrowed, int count, std::size_t bytes)
+      : view{borrowed}, stack{count}, stride{bytes} {}
 
-  packed_matrix view;
+  packed_matrix view;  ///< The first of the stack.
+  int stack;
+  std::size_t stride;
 };
 
 using vector_buffer = buffer<device_vector, float_rows>;
@@ -31,6 +34,16 @@ using rows_buffer = buffer<activations, float_rows>;
 
 inline const packed_matrix& view_of(const device_matrix& matrix) {
   return static_cast<const matrix_buffer&>(matrix).view;
+}
+
+inline packed_matrix view_of(const device_matrix& stack, int index) {
+  auto view = view_of(stack);
+  view.data += index * static_cast<const matrix_buffer&>(stack).stride;
+  return view;
+}
+
+inline int height_of(const device_matrix& stack) {
+  return static_cast<const matrix_buffer&>(stack).stack;
 }
 
 inline float_rows view_of(const activations& rows) {

@@ -53,6 +53,12 @@ inline void normalize(float* in, const float* addend, int count, norm_weights no
   });
 }
 
+inline void add_scaled(const float* addend, float factor, int count, float* sum) {
+  for_each_vector(count, [&](auto tag, int i) HWY_ATTR {
+    hn::StoreU(hn::MulAdd(hn::LoadU(tag, addend + i), hn::Set(tag, factor), hn::LoadU(tag, sum + i)), tag, sum + i);
+  });
+}
+
 HWY_INLINE void rotate_head(float* head, int size, const float* turns, norm_weights norm) {
   if (norm.scale != nullptr)
     normalize(head, nullptr, size, norm, head);
@@ -109,7 +115,9 @@ void store_token(const float* keys, const float* values, const kv_view& kv, bloc
 }
 
 inline void rotate_and_store(const token_tile& tile, float_rows qkv, const rotation& rotary, const kv_view& kv) {
-  const auto [heads, kv_heads, size] = kv.shape;
+  const int heads = kv.shape.heads;
+  const int kv_heads = kv.shape.kv_heads;
+  const int size = kv.shape.head_size;
   for (int token = 0; token < tile.tokens; ++token) {
     const int row = tile.first_row + token;
     const float_rows row_heads{qkv[row], size};
@@ -120,6 +128,42 @@ inline void rotate_and_store(const token_tile& tile, float_rows qkv, const rotat
     const auto store = kv.type == dtype::f16 ? store_token<hwy::float16_t> : store_token<float>;
     store(row_heads[heads], row_heads[heads + kv_heads], kv, tile.blocks[position / kv.block_size],
           position % kv.block_size);
+  }
+}
+
+/// Leaves the pairs' first elements, and then their second.
+HWY_INLINE void rotate_into(const float* from, int size, const float* turns, bool interleaved, float* to) {
+  for (int i = 0; i < size; ++i)
+    to[interleaved ? i / 2 + i % 2 * (size / 2) : i] = from[i];
+  rotate_head(to, size, turns, {});
+}
+
+template <class T>
+void store_latent(const float* latent, const float* rotated, const kv_view& kv, block_id block, std::ptrdiff_t slot) {
+  const int size = kv.shape.latent_size;
+  T* const to = kv.keys<T>(block, 0) + slot * kv.shape.head_size;
+  for_each_vector(size, [&](auto tag, int i) HWY_ATTR { store_finite(hn::LoadU(tag, latent + i), tag, to + i); });
+  for_each_vector(kv.shape.head_size - size,
+                  [&](auto tag, int i) HWY_ATTR { store_finite(hn::LoadU(tag, rotated + i), tag, to + size + i); });
+}
+
+inline void rotate_and_store_latent(const token_tile& tile, const latent_rows& rows, const rotation& rotary,
+                                    const kv_view& kv) {
+  const int latent_size = kv.shape.latent_size;
+  const int turned = kv.shape.head_size - latent_size;
+  const int query_size = rows.queries.columns / kv.shape.heads;
+  for (int token = 0; token < tile.tokens; ++token) {
+    const int row = tile.first_row + token;
+    const int position = tile.first_position + token;
+    const float_rows targets{rows.absorbed[row] + latent_size, kv.shape.head_size};
+    // The key is turned where the first query is about to go.
+    normalize(rows.latent[row], nullptr, latent_size, rotary.key_norm, rows.latent[row]);
+    rotate_into(rows.latent[row] + latent_size, turned, rotary.turns[row], rotary.interleaved, targets[0]);
+    const auto store = kv.type == dtype::f16 ? store_latent<hwy::float16_t> : store_latent<float>;
+    store(rows.latent[row], targets[0], kv, tile.blocks[position / kv.block_size], position % kv.block_size);
+    for (int head = 0; head < kv.shape.heads; ++head)
+      rotate_into(rows.queries[row] + (head + 1) * query_size - turned, turned, rotary.turns[row], rotary.interleaved,
+                  targets[head]);
   }
 }
 

@@ -6,20 +6,13 @@
 #include <string_view>
 #include <vector>
 
+#include "base/index_range.hpp"
 #include "kernels/cpu/thread_pool.hpp"
 #include "kernels/dtype.hpp"
 #include "kernels/nonlinearity.hpp"
 #include "kernels/step.hpp"
 
 namespace dynamo::cpu {
-
-constexpr int divide_up(int count, int unit) {
-  return (count + unit - 1) / unit;
-}
-
-constexpr int round_up(int count, int unit) {
-  return divide_up(count, unit) * unit;
-}
 
 /// Floats in two of the widest vectors. Every row and vector has room up to a multiple of this, so that kernels can
 /// load and store whole vectors. That room may hold anything.
@@ -67,7 +60,8 @@ struct norm_weights {
 };
 
 /// One layer of a KV pool. A block holds, for each head, keys as [element][slot] and then values as [slot][element]:
-/// either way the outputs of attention's two products lie along the vector lanes.
+/// either way the outputs of attention's two products lie along the vector lanes. Latent attention has keys
+/// alone, as [slot][element].
 struct kv_view {
   std::byte* first_block = nullptr;
   std::size_t block_stride = 0;
@@ -99,6 +93,14 @@ struct rotation {
   float_rows turns;  ///< For each row, the cosines and then the sines of its pairs.
   norm_weights query_norm;
   norm_weights key_norm;
+  bool interleaved = false;
+};
+
+/// See `backend::rotate_and_store_latent`.
+struct latent_rows {
+  float_rows queries;
+  float_rows latent;
+  float_rows absorbed;
 };
 
 /// Attention is computed for each run of this many positions, counted from 0, and the parts are merged in order.
@@ -224,7 +226,11 @@ struct simd_kernels {
                  float_rows out) = nullptr;
   /// in += addend, unless that is null; out = norm(in). `out` may be either.
   void (*normalize)(float* in, const float* addend, int count, norm_weights norm, float* out) = nullptr;
+  /// sum += factor * addend.
+  void (*add_scaled)(const float* addend, float factor, int count, float* sum) = nullptr;
   void (*rotate_and_store)(const token_tile& tile, float_rows qkv, const rotation& rotary, const kv_view& kv) = nullptr;
+  void (*rotate_and_store_latent)(const token_tile& tile, const latent_rows& rows, const rotation& rotary,
+                                  const kv_view& kv) = nullptr;
   void (*attend)(thread_pool& pool, const attention_task& task) = nullptr;
   sample_result (*sample)(std::span<const float> logits, const sample_request& request, const step_inputs& step,
                           const sampler_scratch& scratch) = nullptr;

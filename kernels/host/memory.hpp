@@ -26,7 +26,6 @@ private:
 /// A KV pool in host memory.
 class paged_kv final : public kv_pool {
 public:
-  /// `arrangement` names the order in which the caller keeps one layer of one block.
   static absl::StatusOr<std::unique_ptr<kv_pool>> make(const kv_spec& spec, std::string_view arrangement);
 
   paged_kv(const kv_spec& spec, kv_layout layout, memory_block memory);

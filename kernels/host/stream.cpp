@@ -49,9 +49,10 @@ void stream::serve() {
     changed_.notify_all();
 
     for (const auto& next : running_.operations)
-      next.run(next.closure.data());
+      if (status_.ok())
+        next.run(next.closure.data());
     running_.operations.clear();
-    std::exchange(running_.passed, nullptr)(absl::OkStatus());
+    std::exchange(running_.passed, nullptr)(status_);
 
     lock.lock();
     is_running_ = false;

@@ -29,6 +29,9 @@ public:
     added.run = [](const void* closure) { (*static_cast<const Function*>(closure))(); };
   }
 
+  /// For an operation. After an error no more operations run, and every fence reports it.
+  void check(const absl::Status& status) { status_.Update(status); }
+
   /// Waits only if the thread has yet to start on the fence before.
   void fence(backend::fence_callback passed);
   void synchronize();
@@ -36,7 +39,7 @@ public:
 private:
   /// A closure held in place, where std::function would allocate.
   struct operation {
-    alignas(std::max_align_t) std::array<std::byte, 120> closure;
+    alignas(std::max_align_t) std::array<std::byte, 168> closure;
     void (*run)(const void* closure);
   };
 
@@ -51,6 +54,7 @@ private:
   submission recording_;
   submission waiting_;
   submission running_;
+  absl::Status status_;  // The thread's.
 
   std::mutex mutex_;
   std::condition_variable changed_;

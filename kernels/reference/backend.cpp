@@ -9,8 +9,9 @@
 #include <utility>
 #include <vector>
 
+#include "kernels/host/host_backend.hpp"
 #include "kernels/host/memory.hpp"
-#include "kernels/host/stream.hpp"
+#include "kernels/host/routing.hpp"
 #include "kernels/reference/sampler.hpp"
 
 namespace dynamo {
@@ -20,7 +21,7 @@ using floats = std::vector<float>;
 
 struct plain_matrix final : device_matrix {
   matrix_spec spec;
-  std::vector<floats> rows;
+  std::vector<floats> rows;  // Of the whole stack.
 };
 
 struct plain_vector final : device_vector {
@@ -74,10 +75,11 @@ float finish(nonlinearity kind, double y) {
   return static_cast<float>(y);
 }
 
-floats project(const floats& in, const plain_matrix& weights, const device_vector* bias) {
-  floats y(weights.rows.size());
+floats project(std::span<const float> in, const plain_matrix& weights, const device_vector* bias, int index = 0) {
+  floats y(weights.spec.rows);
   for (std::size_t i = 0; i < y.size(); ++i)
-    y[i] = finish(weights.spec.finish, dot(weights.rows[i], in) + (bias == nullptr ? 0 : plain(*bias)[i]));
+    y[i] = finish(weights.spec.finish,
+                  dot(weights.rows[index * y.size() + i], in) + (bias == nullptr ? 0 : plain(*bias)[i]));
   if (!weights.spec.gated)
     return y;
   floats out(y.size() / 2);
@@ -98,7 +100,7 @@ void rotate(std::span<float> head, const step_inputs& step, int row, const rotar
   }
 }
 
-/// One layer of one sequence's KV. A position's entry is its key heads and then its value heads.
+/// One layer of one sequence's KV. A position's entry is its key heads and then any value heads.
 class sequence_kv {
 public:
   sequence_kv(const kv_pool& pool, int layer, std::span<const block_id> blocks)
@@ -122,11 +124,13 @@ public:
   }
 
   floats key(int position, int head) const { return load(position, head); }
-  floats value(int position, int head) const { return load(position, shape().kv_heads + head); }
+  floats value(int position, int head) const {
+    return load(position, shape().latent_size > 0 ? head : shape().kv_heads + head);
+  }
 
 private:
   std::byte* address(int position) const {
-    const std::size_t entry_bytes = 2 * size_of(spec_.type) * shape().kv_heads * shape().head_size;
+    const std::size_t entry_bytes = size_of(spec_.type) * shape().kv_heads * shape().stored_size();
     return pool_.block(layer_, blocks_[position / spec_.block_size]) + position % spec_.block_size * entry_bytes;
   }
 
@@ -163,21 +167,22 @@ private:
 
 template <class Kv>
 floats attend_row(std::span<const float> queries, const Kv& kv, int first, int last) {
-  const auto [heads, kv_heads, size] = kv.shape();
+  const attention_shape& shape = kv.shape();
+  const int size = shape.head_size;
   floats out;
-  for (int head = 0; head < heads; ++head) {
-    const int kv_head = head / (heads / kv_heads);
+  for (int head = 0; head < shape.heads; ++head) {
+    const int kv_head = head / (shape.heads / shape.kv_heads);
     std::vector<double> scores;
     for (int seen = first; seen <= last; ++seen)
-      scores.push_back(dot(queries.subspan(head * size, size), kv.key(seen, kv_head)) / std::sqrt(size));
+      scores.push_back(dot(queries.subspan(head * size, size), kv.key(seen, kv_head)) * shape.score_scale());
     const double highest = std::ranges::max(scores);
     double total = 0;
-    std::vector<double> sums(size);
+    std::vector<double> sums(shape.value_size());
     for (int seen = first; seen <= last; ++seen) {
       const double weight = std::exp(scores[seen - first] - highest);
       const auto value = kv.value(seen, kv_head);
       total += weight;
-      for (int i = 0; i < size; ++i)
+      for (std::size_t i = 0; i < sums.size(); ++i)
         sums[i] += weight * value[i];
     }
     for (const double sum : sums)
@@ -186,11 +191,17 @@ floats attend_row(std::span<const float> queries, const Kv& kv, int first, int l
   return out;
 }
 
-class reference_backend final : public backend {
+class reference_backend final : public host::host_backend {
 public:
+  ~reference_backend() override { stream_.synchronize(); }
+
   std::string description() const override { return "reference"; }
 
-  absl::Status reserve(const step_limits& /*limits*/) override { return absl::OkStatus(); }
+  absl::Status reserve(const step_limits& limits) override {
+    reserve_for(limits);
+    choices_.assign(std::max(limits.tokens, limits.samples), std::vector<chosen_expert>(limits.active_experts));
+    return absl::OkStatus();
+  }
 
   absl::Status reserve_patches(const patch_limits& limits) override {
     patch_shape_ = {limits.heads, limits.heads, limits.head_size};
@@ -199,8 +210,10 @@ public:
 
   std::string matrix_layout() const override { return "rows"; }
 
+  bool keeps_f8() const override { return true; }
+
   std::size_t packed_bytes(const matrix_spec& spec) const override {
-    return size_of(spec.type) * spec.rows * spec.columns;
+    return size_of(spec.type) * spec.rows * spec.columns + spec.scale_bytes();
   }
 
   void pack(const matrix_spec& spec, int first_row, std::span<const std::byte> rows,
@@ -212,10 +225,17 @@ public:
                                                              std::span<const std::byte> packed) override {
     auto matrix = std::make_unique<plain_matrix>();
     matrix->spec = spec;
-    matrix->rows.assign(spec.rows, floats(spec.columns));
-    for (std::size_t index = 0; auto& row : matrix->rows)
-      for (auto& weight : row)
-        weight = load_element(spec.type, packed.data(), index++);
+    for (; !packed.empty(); packed = packed.subspan(packed_bytes(spec))) {
+      const std::byte* scales = packed.data() + packed_bytes(spec) - spec.scale_bytes();
+      for (std::size_t row = 0; row < std::size_t(spec.rows); ++row) {
+        auto& weights = matrix->rows.emplace_back(spec.columns);
+        for (std::size_t i = 0; i < weights.size(); ++i) {
+          const auto square = row / scale_block * divide_up(spec.columns, scale_block) + i / scale_block;
+          weights[i] = load_element(spec.type, packed.data(), row * spec.columns + i) *
+                       (spec.type == dtype::f8 ? load_element(dtype::f32, scales, square) : 1);
+        }
+      }
+    }
     return matrix;
   }
 
@@ -225,7 +245,8 @@ public:
     return vector;
   }
 
-  absl::StatusOr<std::unique_ptr<activations>> make_activations(int max_rows, int columns) override {
+  absl::StatusOr<std::unique_ptr<activations>> make_activations(int max_rows, int columns,
+                                                                precision /*kind*/) override {
     auto buffer = std::make_unique<plain_activations>();
     buffer->rows.assign(max_rows, floats(columns));
     return buffer;
@@ -243,7 +264,7 @@ public:
   }
 
   void embed(const device_matrix& table, activations& out) override {
-    for_rows(row_set::all, [this, &table, &out](int row) { plain(out)[row] = plain(table).rows[step_.tokens[row]]; });
+    for_rows(row_set::all, [this, &table, &out](int row) { plain(out)[row] = plain(table).rows[token_of(row)]; });
   }
 
   void inject(int level, activations& x) override {
@@ -265,10 +286,7 @@ public:
   }
 
   void add_and_normalize(row_set rows, activations& residual, normalization norm, activations& x) override {
-    for_rows(rows, [&residual, &x](int row) {
-      auto& sum = plain(residual)[row];
-      std::ranges::transform(sum, plain(x)[row], sum.begin(), std::plus{});
-    });
+    add(rows, x, residual);
     normalize(rows, residual, norm, x);
   }
 
@@ -278,12 +296,77 @@ public:
              [&in, &weights, bias, &out](int row) { plain(out)[row] = project(plain(in)[row], plain(weights), bias); });
   }
 
+  void linear_by_head(row_set rows, const activations& in, const device_matrix& stack, activations& out) override {
+    for_rows(rows, [&in, &weights = plain(stack), &out](int row) {
+      const std::span from{plain(in)[row]};
+      auto& to = plain(out)[row];
+      for (int head = 0, heads = weights.spec.stack; head < heads; ++head)
+        std::ranges::copy(project(from.subspan(head * from.size() / heads), weights, nullptr, head),
+                          &to[head * to.size() / heads]);
+    });
+  }
+
+  void add(row_set rows, const activations& addend, activations& x) override {
+    for_rows(rows, [&addend, &x](int row) {
+      auto& sum = plain(x)[row];
+      std::ranges::transform(sum, plain(addend)[row], sum.begin(), std::plus{});
+    });
+  }
+
+  void route(row_set rows, const activations& logits, const expert_choice& rule, const device_vector* bias) override {
+    for_rows(rows, [this, &logits, rule, bias](int row) {
+      host::choose_experts(rule, plain(logits)[row].data(), bias == nullptr ? nullptr : plain(*bias).data(),
+                           choices_[row]);
+    });
+  }
+
+  void mix_experts(row_set rows, const activations& in, const expert_weights& experts, activations& out) override {
+    for_rows(rows, [this, &in, experts, &out](int row) {
+      floats sum(plain(out)[row].size());
+      for (const auto [expert, weight] : choices_[row]) {
+        const int index = expert - experts.first;
+        if (index < 0 || index >= plain(*experts.down).spec.stack)
+          continue;
+        const auto inner = project(plain(in)[row], plain(*experts.gate_up), nullptr, index);
+        const auto outputs = project(inner, plain(*experts.down), nullptr, index);
+        for (std::size_t i = 0; i < sum.size(); ++i)
+          sum[i] += weight * outputs[i];
+      }
+      plain(out)[row] = sum;
+    });
+  }
+
+  void rotate_and_store_latent(const activations& queries, activations& latent, const rotary_embedding& rotary,
+                               activations& absorbed, kv_pool& pool, int layer) override {
+    for_rows(row_set::all, [this, &queries, &latent, rotary, &absorbed, &pool, layer](int row) {
+      const auto [kv, position] = locate(row, pool, layer);
+      const auto& shape = kv.shape();
+      const int turned = shape.head_size - shape.latent_size;
+      const auto rotate_into = [&](std::span<const float> from, std::span<float> to) {
+        floats pairs(turned);
+        for (int i = 0; i < turned; ++i)
+          pairs[rotary.interleaved ? i / 2 + i % 2 * (turned / 2) : i] = from.last(turned)[i];
+        rotate(pairs, step_, row, rotary);
+        std::ranges::copy(pairs, to.last(turned).begin());
+      };
+      const std::span entry{plain(latent)[row]};
+      normalize_in_place(entry.first(shape.latent_size), rotary.key_norm);
+      rotate_into(entry, entry);
+      kv.store(position, entry);
+      const std::span from{plain(queries)[row]};
+      for (int end = 1; end <= shape.heads; ++end)
+        rotate_into(from.first(end * from.size() / shape.heads),
+                    std::span{plain(absorbed)[row]}.first(end * shape.head_size));
+    });
+  }
+
   void rotate_and_store(activations& qkv, const rotary_embedding& rotary, kv_pool& pool, int layer) override {
     for_rows(row_set::all, [this, &qkv, rotary, &pool, layer](int row) {
       const auto [kv, position] = locate(row, pool, layer);
-      const auto [heads, kv_heads, size] = kv.shape();
+      const int heads = kv.shape().heads;
+      const int size = kv.shape().head_size;
       const std::span<float> elements{plain(qkv)[row]};
-      for (int head = 0; head < heads + kv_heads; ++head) {
+      for (int head = 0; head < heads + kv.shape().kv_heads; ++head) {
         if (const auto norm = head < heads ? rotary.query_norm : rotary.key_norm; norm.scale != nullptr)
           normalize_in_place(elements.subspan(head * size, size), norm);
         rotate(elements.subspan(head * size, size), step_, row, rotary);
@@ -309,6 +392,7 @@ public:
   void sample(const activations& logits, std::span<sample_result> results) override {
     for_rows(row_set::sampled, [this, &logits, results](int row) {
       results[row] = reference::sample_row(plain(logits)[row], step_.samples[row], step_);
+      drawn_[row] = results[row].chosen.token;
     });
   }
 
@@ -372,10 +456,11 @@ public:
     });
   }
 
-  void fence(fence_callback passed) override { stream_.fence(std::move(passed)); }
-  void synchronize() override { stream_.synchronize(); }
-
 private:
+  std::span<float> row_of(const activations& rows, int row) const override {
+    return plain(const_cast<activations&>(rows))[row];
+  }
+
   template <class Body>
   void for_rows(row_set rows, const Body& body) {
     stream_.enqueue([this, rows, body] {
@@ -391,10 +476,8 @@ private:
   }
 
   attention_shape patch_shape_;
-  step_inputs step_;
   patch_inputs patches_;
-  row_counts counts_;
-  host::stream stream_;
+  std::vector<std::vector<chosen_expert>> choices_;  // For each row.
 };
 
 }  // namespace

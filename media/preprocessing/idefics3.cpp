@@ -2,6 +2,8 @@
 
 #include "media/preprocessing/families.hpp"
 
+#include "base/index_range.hpp"
+
 namespace dynamo::media {
 namespace {
 
@@ -28,8 +30,8 @@ image_size fit_longest_edge(image_size size, int edge) {
 }
 
 image_size fill_whole_tiles(image_size size, int tile) {
-  const auto round_up = [&](int side) { return std::max((side + tile - 1) / tile, 1) * tile; };
-  return scale_to_edge(size, round_up(longer_side(size)), round_up);
+  const auto whole_tiles = [&](int side) { return round_up(std::max(side, 1), tile); };
+  return scale_to_edge(size, whole_tiles(longer_side(size)), whole_tiles);
 }
 
 class idefics3_processor final : public image_processor {

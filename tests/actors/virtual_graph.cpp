@@ -198,13 +198,13 @@ replica_id virtual_graph::add_worker(pb::Role role, const pb::WorkerSettings& se
                                must(simulated ? make_sim_executor(timing, wanted, timer) : make_echo_executor(wanted))};
   if (simulated) {
     hardware.tiers = must(make_sim_tiers(settings, timing, hardware.device->info().kv, timer));
-    hardware.transport = make_sim_transport(timing, timer);
+    hardware.transports = std::make_unique<rank_transports>(make_sim_transport(timing, timer));
   } else {
     // Copies have a queue of their own, as if they came from a replica 0.
     hardware.tiers = tiers.make(settings.tiers(), *hardware.device, [this, id = added.record.id()](auto task) {
       queues_[{id, 0}].push_back(std::move(task));
     });
-    hardware.transport = std::make_unique<transport>(*this, added.record.id());
+    hardware.transports = std::make_unique<rank_transports>(std::make_unique<transport>(*this, added.record.id()));
   }
   added.memory = {hardware.device->kv_memory(), hardware.tiers.host_memory()};
   if (takes_images) {

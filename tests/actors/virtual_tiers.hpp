@@ -27,7 +27,7 @@ public:
     tier_set tiers{.sizes = must(size_host_tier(settings, kv))};
     tiers.memory = must(map_pages(tiers.sizes.slots * tiers.sizes.block_bytes));
     const host_blocks blocks{tiers.host_memory(), tiers.sizes.block_bytes};
-    tiers.host = std::make_unique<host>(host_copier{{kv.layers, kv.blocks}, device.kv_memory(), blocks.memory}, later);
+    tiers.host = std::make_unique<host>(host_copier{block_map{kv}, device.kv_memory(), blocks.memory}, later);
     if (settings.disk_bytes() > 0)
       tiers.disk = {std::make_unique<store>(*this, disks[disks.size()], blocks, later),
                     static_cast<int>(settings.disk_bytes() / blocks.block_bytes)};

@@ -122,16 +122,16 @@ def shapes() -> dict[str, list[int]]:
     }
 
 
-def safetensors(seed: int) -> bytes:
+def safetensors(tensors: dict[str, list[int]], seed: int) -> bytes:
     generator = random.Random(seed)
     header, data = {}, b""
-    for name, shape in shapes().items():
+    for name, shape in tensors.items():
         mean = 1 if "norm" in name and name.endswith("weight") else 0
         spread = 0.1 if len(shape) == 1 else 1.5 / math.sqrt(math.prod(shape[1:]))
         values = [generator.gauss(mean, spread) for _ in range(math.prod(shape))]
         if name == "lm_head.weight":
             # Only visible ASCII can lead, so greedy output is valid text with no end.
-            values = [value * (33 <= index // TEXT < 127) for index, value in enumerate(values)]
+            values = [value * (33 <= index // shape[1] < 127) for index, value in enumerate(values)]
         stored = b"".join(struct.pack("<f", value)[2:] for value in values)
         header[name] = {"dtype": "BF16", "shape": shape, "data_offsets": [len(data), len(data) + len(stored)]}
         data += stored
@@ -149,5 +149,5 @@ def write_tiny_qwen(folder: Path, seed: int = 0) -> Path:
     }
     for name, document in documents.items():
         (folder / name).write_text(json.dumps(document))
-    (folder / "model.safetensors").write_bytes(safetensors(seed))
+    (folder / "model.safetensors").write_bytes(safetensors(shapes(), seed))
     return folder

@@ -51,10 +51,13 @@ std::string describe_replica(const pb::Replica& replica) {
   const auto& load = replica.load();
   const bool has_model = runs_model(replica.role());
   const bool has_rank = has_model && replica.pid() != 0;
+  auto ranks = fmt::format("{}", fmt::join(replica.rank_pids(), ","));
+  if (ranks.empty() && has_rank)
+    ranks = std::to_string(replica.pid());
   return fmt::format(R"({{"id":{},{}"pid":{},"rank_pids":[{}],"state":"{}",{}"active_requests":{},{})"
                      R"("kv":{{"used_blocks":{},"cached_blocks":{},"total_blocks":{}{}}}}})",
                      replica.id(), replica.host().empty() ? "" : fmt::format(R"("host":{},)", quote(replica.host())),
-                     replica.pid(), has_rank ? std::to_string(replica.pid()) : "", state_name(replica.state()),
+                     replica.pid(), ranks, state_name(replica.state()),
                      has_model ? describe_weights(replica.weights()) : "", load.active_requests(),
                      load.has_encoder() ? describe_tower(load.encoder()) : "", load.used_blocks(), load.cached_blocks(),
                      load.total_blocks(), is_worker(replica.role()) ? describe_tiers(load) : "");
@@ -78,7 +81,12 @@ std::string describe_node(const node_view& node, const replica_counts& wanted) {
                      fmt::join(replicas, ","));
 }
 
-std::string describe_graph(const pb::GraphSpec& spec, const pb::Topology& topology, const replica_counts& wanted) {
+std::string describe_graph(const pb::GraphSpec& spec, const pb::Topology& topology, const replica_counts& by_hosts) {
+  // Each host that a replica spans has counted it.
+  auto wanted = by_hosts;
+  for (const auto& node : spec.nodes())
+    if (const auto hosts = node.worker().parallel().hosts(); hosts > 1)
+      wanted[node.name()] /= hosts;
   std::vector<std::string> nodes;
   for (const auto& node : view_graph(spec, topology))
     nodes.push_back(describe_node(node, wanted));

@@ -8,9 +8,9 @@
 namespace dynamo::openai {
 
 /// The body of `GET /v1/graph`.
-std::string describe_graph(const pb::GraphSpec& spec, const pb::Topology& topology, const replica_counts& wanted);
+std::string describe_graph(const pb::GraphSpec& spec, const pb::Topology& topology, const replica_counts& by_hosts);
 
 /// One of its `nodes`.
-std::string describe_node(const node_view& node, const replica_counts& wanted);
+std::string describe_node(const node_view& node, const replica_counts& by_hosts);
 
 }  // namespace dynamo::openai

@@ -40,7 +40,7 @@ private:
 }  // namespace
 
 absl::StatusOr<host_sizes> size_host_tier(const pb::TierSettings& settings, const kv_layout& kv) {
-  const std::uint64_t block_bytes = block_map{kv.layers, kv.blocks}.block_bytes();
+  const std::uint64_t block_bytes = block_map{kv}.block_bytes();
   for (const auto& [key, bytes] : {std::pair{"a host_cache", settings.host_bytes()},
                                    {"a disk_cache", settings.disk_bytes()},
                                    {"an object_cache", settings.object_bytes()}})
@@ -67,7 +67,7 @@ absl::StatusOr<host_sizes> size_host_tier(const pb::TierSettings& settings, cons
 
 absl::StatusOr<tier_set> open_tiers(const pb::TierSettings& settings, const std::string& node, executor& device) {
   const auto& kv = device.info().kv;
-  block_map map{kv.layers, kv.blocks};
+  block_map map{kv};
   DYNAMO_ASSERT(map.device_bytes() == device.kv_memory().size());
   tier_set tiers;
   DYNAMO_ASSIGN_OR_RETURN(tiers.sizes, size_host_tier(settings, kv));
@@ -91,10 +91,10 @@ absl::StatusOr<tier_set> open_tiers(const pb::TierSettings& settings, const std:
 }
 
 transfer_result host_copier::copy(const block_medium::batch& blocks, bool down) const {
-  std::vector<bulk_copy> pieces;
+  rank_copies pieces;
   for (const auto& block : blocks)
     map.add_copies(map, map.place_of_slot(block.there), block.here, pieces);
-  for (const auto& piece : pieces) {
+  for (const auto& piece : pieces[{}]) {
     auto* on_host = &slots[piece.from - map.device_bytes()];
     auto* on_device = &device[piece.to];
     std::memcpy(down ? on_host : on_device, down ? on_device : on_host, piece.bytes);

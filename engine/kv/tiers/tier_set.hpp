@@ -34,7 +34,7 @@ struct tier_set {
   std::span<std::byte> host_memory() const { return {memory.get(), memory ? sizes.slots * sizes.block_bytes : 0}; }
 };
 
-/// `device` must outlive them.
+/// `device` must outlive them. The host tier's medium is one for a pool in this process's host memory.
 absl::StatusOr<tier_set> open_tiers(const pb::TierSettings& settings, const std::string& node, executor& device);
 
 /// Copies between a pool in host memory and the host tier, on the caller's thread.

@@ -61,6 +61,10 @@ TEST_CASE("what cannot be computed is refused by name") {
       {R"({"architectures": ["LlamaForSequenceClassification"], "model_type": "llama"})", "SequenceClassification"},
       {R"({"architectures": ["a\nb"]})", R"("a\nb")"},
       {R"({"quantization_config": {"quant_method": "awq"}})", "quantised checkpoints (\"awq\")"},
+      {R"({"quantization_config": {"quant_method": "fp8"}})", "weight_block_size of [128, 128]"},
+      {R"({"architectures": ["MixtralForCausalLM"], "num_experts_per_tok": 9})", "9 cannot be chosen"},
+      {R"({"architectures": ["DeepseekV3ForCausalLM"], "n_group": 7})", "7 equal groups of 256"},
+      {R"({"architectures": ["DeepseekV3ForCausalLM"], "scoring_func": "softmax"})", "scoring_func sigmoid"},
       {R"({"rope_scaling": {"rope_type": "longrope"}})", "scaling type \"longrope\""},
       {R"({"rope_parameters": {"rope_type": "dynamic", "factor": 2}})", "scaling type \"dynamic\""},
       {R"({"rope_scaling": {"rope_type": "llama3", "factor": 8}})", "low_freq_factor"},
@@ -97,8 +101,12 @@ TEST_CASE("published configurations are read or refused") {
   const auto qwen = must(load("Qwen--Qwen3-0.6B"));
   CHECK((qwen.head_size == 128 && qwen.qk_norm && qwen.tied_embeddings && !qwen.qkv_bias));
   CHECK(must(load("meta-llama--Meta-Llama-3.1-70B")).context_length == 131072);
-  CHECK(fails_with(load("Qwen--Qwen3-30B-A3B").status(), "Qwen3MoeForCausalLM"));
-  CHECK(fails_with(load("deepseek-ai--DeepSeek-V3").status(), "DeepseekV3ForCausalLM"));
+  const auto moe = must(load("Qwen--Qwen3-30B-A3B")).mixture.value();
+  CHECK((moe.choice.experts == 128 && moe.choice.active == 8 && moe.choice.normalized && moe.size == 768));
+  const auto deepseek = must(load("deepseek-ai--DeepSeek-V3"));
+  CHECK((deepseek.head_size == 192 && deepseek.context_length == 163840 && deepseek.rope.amplitude == 1));
+  CHECK(deepseek.latent.value().score_scale == doctest::Approx(0.135234));
+  CHECK((!deepseek.has_experts(2) && deepseek.has_experts(3) && deepseek.mixture.value().choice.groups == 8));
 }
 
 }  // namespace dynamo::test

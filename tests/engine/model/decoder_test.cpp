@@ -16,8 +16,9 @@ namespace {
 using logit_rows = std::vector<std::vector<float>>;
 
 /// The largest differences from transformers' float32 logits that docs/kernels.md promises.
-float tiny_tolerance(dtype kv) {
-  return kv == dtype::f32 ? 2e-5F : 5e-3F;
+float tiny_tolerance(dtype kv, bool has_experts = false) {
+  const float in_f16 = has_experts ? 5e-2F : 5e-3F;  // Rounding may tip an earlier token's choice of an expert.
+  return kv == dtype::f32 ? 2e-5F : in_f16;
 }
 
 float real_tolerance(dtype kv) {
@@ -30,10 +31,9 @@ logit_rows compute_logits(backend& device, const std::filesystem::path& folder, 
   const auto config = must(load_model_config(folder));
   const int length = static_cast<int>(prompt.size());
   const int most_samples = static_cast<int>(positions.size());
-  const attention_shape shape{config.heads, config.kv_heads, config.head_size};
-  auto model = must(decoder::make(must(pack_in_memory(folder, device, {2})), device, {chunk, most_samples}));
-  REQUIRE(device.reserve({chunk, 1, most_samples, length, config.vocab_size, shape}).ok());
-  const auto pool = must(device.make_kv_pool({kv, config.layers, shape, 16, std::uint64_t{128} << 20U}));
+  const auto limits = limits_of(config, {}, chunk, most_samples);
+  auto model = must(decoder::make(must(pack_in_memory(folder, device, {2})), device, limits));
+  const auto pool = must(device.make_kv_pool({kv, config.layers, limits.attention, 16, std::uint64_t{128} << 20U}));
   std::vector<std::int32_t> ascending(length);
   std::iota(ascending.begin(), ascending.end(), 0);
 
@@ -91,7 +91,7 @@ TEST_CASE("a tiny model of each family matches transformers on every back end") 
     const auto check = [&](const std::unique_ptr<backend>& device, dtype kv) {
       INFO(model.name << " on " << device->description() << " with KV in " << name_of(kv));
       const auto logits = compute_logits(*device, folder.path(), kv, model.prompt, model.positions);
-      CHECK(largest_error(logits, model.logits) < tiny_tolerance(kv));
+      CHECK(largest_error(logits, model.logits) < tiny_tolerance(kv, model.config.find("expert") != std::string::npos));
     };
     check(make_reference_backend(), dtype::f32);
     for (const auto& instruction_set : cpu_instruction_sets())
@@ -130,7 +130,7 @@ TEST_CASE("the real model matches transformers, on a long prompt too") {
 }
 
 TEST_CASE("logits have the same bits whatever the chunks and threads, on every instruction set") {
-  for (const auto* name : {"llama2", "mistral", "qwen3_yarn"}) {
+  for (const auto* name : {"llama2", "mistral", "qwen3_yarn", "qwen3_moe", "deepseek"}) {
     const auto model = tiny_model::named(name);
     const scratch_folder folder;
     model.save(folder);
@@ -174,13 +174,27 @@ TEST_CASE("a weight that is missing, misshapen, quantised or left over fails the
   CHECK(fails_with(load_changed([](auto& m) { m.tensors.erase("lm_head.weight"); }), "lacks the weight lm_head"));
   CHECK(fails_with(load_changed([&](auto& m) { m.tensors[key].shape = {72, 36}; }),
                    "shape [72, 36], but config.json implies [36, 72]"));
-  CHECK(fails_with(load_changed([&](auto& m) { m.tensors[key].type = "F8_E4M3"; }), "as \"F8_E4M3\""));
+  CHECK(fails_with(load_changed([&](auto& m) { m.tensors[key].type = "F8_E5M2"; }), "as \"F8_E5M2\""));
   CHECK(fails_with(load_changed([&](auto& m) { m.tensors[key].type = "F16"; }), "different dtypes"));
   CHECK(fails_with(load_changed([](auto& m) { m.configure(R"({"num_hidden_layers": 1})"); }), "\"model.layers.1."));
   CHECK(fails_with(load_changed([](auto& m) { m.configure(R"({"vocab_size": 4000000})"); }), "implies [4000000, 72]"));
   CHECK(load_changed([](auto& m) {
           m.tensors["model.layers.0.self_attn.rotary_emb.inv_freq"] = {"F32", {1}, "1234"};
         }).ok());
+}
+
+TEST_CASE("fp8 weights need their scales, which the fingerprint follows, and DeepSeek's extra layer is passed over") {
+  const std::string key = "model.layers.1.mlp.experts.3.down_proj.weight_scale_inv";
+  auto model = tiny_model::named("deepseek_fp8");
+  const auto fingerprint = must(fingerprint_of(model));
+  model.tensors["model.layers.2.eh_proj.weight"] = {"F32", {1}, "1234"};
+  CHECK(must(fingerprint_of(model)) == fingerprint);
+  model.tensors[key].bytes[6] ^= 1;
+  CHECK(must(fingerprint_of(model)) != fingerprint);
+  model.tensors[key].shape = {1, 2};
+  CHECK(fails_with(fingerprint_of(model).status(), "implies [2, 1]"));
+  model.tensors.erase(key);
+  CHECK(fails_with(fingerprint_of(model).status(), "lacks the weight " + key));
 }
 
 TEST_CASE("the fingerprint follows every tensor and the arithmetic, and not the files") {

@@ -11,22 +11,36 @@ namespace dynamo::test {
 namespace {
 
 /// The twin of `weights` in scripts/expected/logits.py.
-tensor_data make_tensor(const std::string& name, const std::string& type, const std::vector<std::uint64_t>& shape) {
-  const int bits = std::map<std::string, int>{{"BF16", 8}, {"F16", 11}, {"F32", 24}}.at(type);
-  const std::size_t width = type == "F32" ? 4 : 2;
-  const bool is_norm = name.find("norm") != std::string::npos;
-  const bool is_f16 = type == "F16";
+std::vector<float> make_values(const std::string& name, const std::vector<std::uint64_t>& shape, int bits) {
+  const bool is_positive = name.find("norm") != std::string::npos || name.ends_with("scale_inv");
   std::uint64_t state = 0;
   for (const unsigned char byte : name)
     state = state * 131 + byte;
-
-  tensor_data tensor{type, shape, std::string(std::reduce(shape.begin(), shape.end(), width, std::multiplies{}), '\0')};
-  for (std::size_t offset = 0; offset < tensor.bytes.size(); offset += width) {
+  std::vector<float> values(std::reduce(shape.begin(), shape.end(), std::size_t{1}, std::multiplies{}));
+  for (auto& value : values) {
     state = state * 6364136223846793005 + 1442695040888963407;
-    const auto value = static_cast<float>(is_norm ? 0.5 + std::ldexp(state >> (65 - bits), -bits)
-                                                  : std::ldexp(state >> (64 - bits), -bits - 1) - 0.25);
-    const std::uint32_t stored = is_f16 ? float_to_f16(value) : std::bit_cast<std::uint32_t>(value) >> (32 - 8 * width);
-    std::memcpy(&tensor.bytes[offset], &stored, width);
+    value = static_cast<float>(is_positive ? 0.5 + std::ldexp(state >> (65 - bits), -bits)
+                                           : std::ldexp(state >> (64 - bits), -bits - 1) - 0.25);
+  }
+  return values;
+}
+
+tensor_data make_tensor(const std::string& name, const std::string& type, const std::vector<std::uint64_t>& shape) {
+  const bool is_scale = name.ends_with("scale_inv");
+  const auto [bits, width] = std::map<std::string, std::pair<int, int>>{
+      {"F8_E4M3", {4, 1}},
+      {"BF16", {8, 2}},
+      {"F16", {11, 2}},
+      {"F32", {24, 4}}}.at(type);
+  const bool is_f16 = type == "F16";
+  tensor_data tensor{type, shape};
+  for (const float value : make_values(name, shape, is_scale ? 4 : bits)) {
+    auto stored = std::bit_cast<std::uint32_t>(is_scale ? value / 2 : value) >> (32 - 8 * width);
+    if (is_f16)
+      stored = float_to_f16(value);
+    if (width == 1)
+      stored = (stored & 0x80U) | float_to_f16(std::abs(value) / 256) >> 7U;
+    tensor.bytes.append(reinterpret_cast<const char*>(&stored), width);
   }
   return tensor;
 }
@@ -42,8 +56,14 @@ std::vector<tiny_model> read_models(const std::string& file) {
                                                  .prompt = input["tokens"],
                                                  .positions = input["positions"],
                                                  .logits = entry["logits"]});
-    for (const auto& [name, shape] : entry["shapes"].items())
-      model.tensors[name] = make_tensor(name, entry["dtype"], shape);
+    for (const auto& [name, shape] : entry["shapes"].items()) {
+      const bool is_f8 = entry["config"].contains("quantization_config") && name.find("proj") != std::string::npos;
+      model.tensors[name] = make_tensor(name, is_f8 ? "F8_E4M3" : entry["dtype"].get<std::string>(), shape);
+      const auto squares = [](const json& size) { return (size.get<std::uint64_t>() + 127) / 128; };
+      if (is_f8)
+        model.tensors[name + "_scale_inv"] =
+            make_tensor(name + "_scale_inv", "F32", {squares(shape[0]), squares(shape[1])});
+    }
   }
   return models;
 }

@@ -93,8 +93,7 @@ std::vector<floats> compute_logits(const packed_model& weights, backend& device,
   const auto& config = weights.config();
   const int length = static_cast<int>(prompt.tokens.size());
   const attention_shape shape{config.heads, config.kv_heads, config.head_size};
-  auto model = must(decoder::make(weights, device, {chunk, 8}));
-  REQUIRE(device.reserve({chunk, 1, 8, length, config.vocab_size, shape}).ok());
+  auto model = must(decoder::make(weights, device, limits_of(config, {}, chunk, 8)));
   const auto pool = must(device.make_kv_pool({dtype::f32, config.layers, shape, 16, std::uint64_t{16} << 20U}));
 
   std::vector<floats> rows;
@@ -303,7 +302,7 @@ TEST_CASE("the fingerprint follows the tower's weights and arithmetic") {
 TEST_CASE("a vision model that cannot be computed is refused by name") {
   const std::array<const char*, 3> cases[] = {
       {"qwen3_vl", R"({"architectures": ["Qwen3VLMoeForConditionalGeneration"]})", "Qwen3VLMoeFor"},
-      {"qwen3_vl", R"({"quantization_config": {"quant_method": "fp8"}})", "quantised checkpoints"},
+      {"qwen3_vl", R"({"quantization_config": {"quant_method": "awq"}})", "quantised checkpoints"},
       {"qwen3_vl", R"({"text_config": {"rope_scaling": {"mrope_section": [6, 6]}}})", "mrope_section"},
       {"qwen3_vl", R"({"text_config": {"num_hidden_layers": 2}})", "fewer than the decoder's layers"},
       {"qwen3_vl", R"({"vision_config": {"deepstack_visual_indexes": [0, 3]}})", "ascending layers"},

@@ -17,14 +17,15 @@ inline constexpr int unlimited = 1 << 20;
 
 /// A scheduler on the echo engine, which answers wrongly if a block is misplaced.
 struct echo_engine {
-  explicit echo_engine(int blocks, int chunk = 0, int max_batch = 8, int context_length = 1000)
+  explicit echo_engine(int blocks, int chunk = 0, int max_batch = 8, int context_length = 1000, int groups = 1)
       : core{{.block_size = 4,
               .total_blocks = blocks,
               .context_length = context_length,
               .vocab_size = 50000,
               .max_batch = max_batch,
               .prefill_chunk = chunk,
-              .largest_auto_chunk = 4096}},
+              .largest_auto_chunk = 4096,
+              .groups = groups}},
         device{must(make_echo_executor({.kv_cache_bytes = blocks * 4096UL, .block_size = 4}))} {}
 
   /// From now on steps take `slowdown` times these costs, and the scheduler believes in the costs themselves.
@@ -48,6 +49,11 @@ struct echo_engine {
     const auto tokens = static_cast<int>(plan->tokens.size());
     REQUIRE(tokens <= core.limits().max_step_tokens());
     REQUIRE(std::ssize(plan->sequences) <= core.limits().max_batch);
+    const int group_size = core.limits().total_blocks / core.limits().groups;
+    for (const auto& sequence : plan->sequences)
+      for (int index = 0; index * 4 < sequence.first_position + sequence.token_count; ++index)
+        REQUIRE(plan->block_tables[sequence.first_block + index] / group_size ==
+                plan->block_tables[sequence.first_block] / group_size);
     meanwhile();
     now += from_seconds(step_seconds(plan->work()));
     device->launch(*plan, [&](const auto& results) {

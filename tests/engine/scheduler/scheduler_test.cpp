@@ -169,7 +169,9 @@ TEST_CASE("under pressure every sequence that is not cancelled gets exactly its 
   for (unsigned seed = 0; seed < 30; ++seed) {
     CAPTURE(seed);
     std::mt19937 random{seed};
-    echo_engine engine{20 + static_cast<int>(seed), static_cast<int>(random() % 12), 1 + static_cast<int>(seed % 8)};
+    const int groups = 1 + static_cast<int>(seed % 3);
+    echo_engine engine{groups * (20 + static_cast<int>(seed / 2)), static_cast<int>(random() % 12),
+                       1 + static_cast<int>(seed % 8), 1000, groups};
     std::map<sequence_id, std::vector<token_id>> expected;
     const auto disturb = [&] {
       const sequence_id id = 1 + random() % 60;
@@ -212,7 +214,7 @@ TEST_CASE("penalties, biases and min_tokens become edits that follow from the to
   using edits = std::map<token_id, std::pair<float, float>>;
   const auto edits_of = [](const token_rules& rules) {
     batch_plan plan;
-    rules.request_sample(0, plan);
+    rules.request_sample(0, 0, plan);
     edits result;
     for (const auto& edit : plan.edits)
       result[edit.token] = {edit.penalty, edit.bias};

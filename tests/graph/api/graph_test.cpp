@@ -30,15 +30,16 @@ stage pass_all(const settings& /*keys*/) {
 }  // namespace
 
 TEST_CASE("a built graph equals the file that says the same") {
-  const auto built = graph{}
-                         .model("HuggingFaceTB/SmolLM2-135M-Instruct")
-                         .edge("gateway -> router")
-                         .node("gateway", "gateway")
-                         .node("router", "router")
-                         .node("prefill", "prefill", {{"placement", "process"}})
-                         .node("decode", "decode", {{"placement", "process"}, {"replicas", "9"}})
-                         .edge("router -> prefill -> decode")
-                         .set("decode", "replicas", "2");
+  const auto built =
+      graph{}
+          .model("HuggingFaceTB/SmolLM2-135M-Instruct")
+          .edge("gateway -> router")
+          .node("gateway", "gateway")
+          .node("router", "router")
+          .node("prefill", "prefill", {{"placement", "process"}})
+          .node("decode", "decode", {{"placement", "process"}, {"replicas", "9"}, {"kv_cache", "512MiB"}})
+          .edge("router -> prefill -> decode")
+          .set("decode", "replicas", "2");
   const auto loaded = graph::load(source_path("configs/disaggregated.yaml"));
   CHECK(api_access::spec(built).SerializeAsString() == api_access::spec(loaded).SerializeAsString());
 }

@@ -11,7 +11,7 @@ namespace {
 class sampler_rig {
 public:
   sampler_rig(backend& device, floats logits) : device_{device}, logits_{std::move(logits)} {
-    REQUIRE(device.reserve({.vocab_size = vocab_size(), .attention = {1, 1, 2}}).ok());
+    REQUIRE(device.reserve({.samples = 1 << 16, .vocab_size = vocab_size(), .attention = {1, 1, 2}}).ok());
   }
 
   std::vector<sample_result> sample(const std::vector<sample_request>& requests) {

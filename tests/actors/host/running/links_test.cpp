@@ -111,7 +111,7 @@ TEST_CASE("a message larger than a socket's buffers arrives whole over TLS") {
   const linked_pair pair{with_new_certificates(folder.path())};
   pair.second->run([](node_context& context) {
     tell<pb::ToWorker>(context, 1, [](auto& message) {
-      message.mutable_kv_hello()->mutable_memory()->set_ucx_key(std::string(16 << 20, 'k'));
+      message.mutable_kv_hello()->add_ways()->mutable_memory()->set_ucx_key(std::string(16 << 20, 'k'));
     });
     send_number(context, 1, 1);
   });
@@ -186,7 +186,7 @@ TEST_CASE("a host ends although its peer reads nothing") {
   pair.relay.stall(true);
   pair.second->run([](node_context& context) {
     tell<pb::ToWorker>(context, 1, [](auto& message) {
-      message.mutable_kv_hello()->mutable_memory()->set_ucx_key(std::string(32 << 20, 'k'));
+      message.mutable_kv_hello()->add_ways()->mutable_memory()->set_ucx_key(std::string(32 << 20, 'k'));
     });
   });
   pair.younger.host.reset();

@@ -1,0 +1,17 @@
+# The CUDA module alone, against the headers and libraries that `scripts/gpu-check.sh --prepare` has put into BUNDLE.
+cmake_minimum_required(VERSION 3.25)
+project(dynamo_gpu_check LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_BUILD_TYPE Release)
+find_package(Threads REQUIRED)
+foreach(library IN ITEMS absl::statusor fmt::fmt)
+  string(REGEX MATCH "^[a-z]+" prefix ${library})
+  file(GLOB files ${BUNDLE}/lib/lib${prefix}*)
+  add_library(${library} INTERFACE IMPORTED)
+  target_include_directories(${library} INTERFACE ${BUNDLE}/include)
+  target_link_libraries(${library} INTERFACE ${files})
+endforeach()
+set(NCCL_INCLUDE_DIR ${BUNDLE}/include CACHE PATH "")
+set(DYNAMO_CUDA ON CACHE STRING "")
+include(../../cmake/cuda.cmake)
