@@ -34,8 +34,8 @@ STARTED_AT = time.time()
 SETTINGS = ROOT / ".clang-tidy"
 DRIVER = {ROOT / "scripts/lint_tidy.py", ROOT / "scripts/source_groups.py"}
 COMPLAINT = re.compile(r"^(.+?):(\d+):\d+: (?:fatal )?error: ", re.MULTILINE)
-# What cmake/cold_build.cmake adds.
-COLD_BUILD_FLAG = " -Wno-subobject-linkage"
+# What cmake/cold_build.cmake adds, and the sanitizers, whose headers clang may lack.
+IDLE_FLAGS = re.compile(r" (-Wno-subobject-linkage|-f(no-)?sanitize\S*|--param=\S*)")
 JOINED_SOURCE = re.compile(r'^#include "(.+)"$', re.MULTILINE)
 # The kernels are checked as the tests compile them, for the CPU.
 SOURCE_SUFFIXES = (".cpp", ".cu")
@@ -65,8 +65,7 @@ def read_units(build: Path, files: set[Path], jobs: int) -> list[Unit]:
     """The project's translation units that may bear on `files`."""
     has_headers = any(file.suffix not in SOURCE_SUFFIXES for file in files)
     entries = [
-        entry
-        | {"file": source, "command": entry["command"].replace(COLD_BUILD_FLAG, "").replace(entry["file"], source)}
+        entry | {"file": source, "command": IDLE_FLAGS.sub("", entry["command"]).replace(entry["file"], source)}
         for entry in json.loads((build / "compile_commands.json").read_text())
         for source in sources_in(entry["file"])
         if real_path(source) in files or (has_headers and source.endswith(SOURCE_SUFFIXES))

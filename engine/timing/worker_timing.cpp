@@ -39,12 +39,14 @@ step_timer timer_of(const step_costs& costs) {
   return [costs](const step_work& work) { return costs.of(work); };
 }
 
-/// Where the native engine can read a model, its reading holds, with each family's defaults.
+/// Where the native engine can read a dense model, its reading holds, with each family's defaults.
 absl::StatusOr<model_shape> shape_in(const std::filesystem::path& folder, pb::Engine engine) {
   auto shape = load_model_shape(folder);
   const auto config = load_model_config(folder);
   if (!config.ok())
     return engine == pb::NATIVE ? config.status() : shape;
+  if (config->mixture || config->latent)
+    return shape;
   const auto is_windowed = [](int window) { return window > 0; };
   return model_shape{.name = shape.ok() ? shape->name : "the model",
                      .layers = config->layers,

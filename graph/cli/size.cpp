@@ -135,28 +135,29 @@ absl::Status run_size(const arguments& given) {
 }  // namespace
 
 tool size_tool() {
-  return {.name = "size",
-          .summary = "Find the layout that serves most within latency targets, and write its graph",
-          .usage = size_usage,
-          .examples = size_examples,
-          .flags = {{"--model", "MODEL", "A built-in name, a Hugging Face name, a folder or a config.json"},
-                    {"--gpu", "GPU", "a100, h100, h200, b200, gb200 or cpu"},
-                    {"--gpus", "N", "The most GPUs to use, or workers on a CPU (default 8)"},
-                    {"--isl", "N", "Prompt tokens (default 4000)"},
-                    {"--osl", "N", "Output tokens (default 1000)"},
-                    {"--trace", "FILE", "Size for this trace in place of --isl and --osl"},
-                    {"--ttft", "TIME", "The target for the first token; a bare number is ms (default 2s)"},
-                    {"--ttft-slowdown", "X", "Allow a prompt X times its unloaded time, if that is more"},
-                    {"--itl", "TIME", "The target for the mean time between tokens (default 30ms)"},
-                    {"--engine", "ENGINE", "What runs the graph: sim (default for a GPU) or native (for a CPU)"},
-                    {"--profile", "FILE", "Time each worker by what 'dynamo-run profile' measured"},
-                    {"--weight-dtype", "TYPE", "bf16, fp8 or fp4 (default: the model's)"},
-                    {"--kv-dtype", "TYPE", "f16 (the default), f32 or fp8"},
-                    {"--kv-cache", "SIZE", "The KV pool of each worker on a CPU (default 2GiB)"},
-                    {"--output", "FILE", "Write the graph here (default: sized.yaml, or the next free name)"},
-                    {"--report", "FILE", "Write a page with the Pareto frontier, as HTML"},
-                    {"--json", "", "Print the result as JSON"}},
-          .run = run_size};
+  return {
+      .name = "size",
+      .summary = "Find the layout that serves most within latency targets, and write its graph",
+      .usage = size_usage,
+      .examples = size_examples,
+      .flags = {{"--model", "MODEL", "A built-in name, a Hugging Face name, a folder or a config.json"},
+                {"--gpu", "GPU", "a100, h100, h200, b200, gb200 or cpu"},
+                {"--gpus", "N", "The most GPUs to use, or workers on a CPU (default 8)"},
+                {"--isl", "N", "Prompt tokens (default 4000)"},
+                {"--osl", "N", "Output tokens (default 1000)"},
+                {"--trace", "FILE", "Size for this trace in place of --isl and --osl"},
+                {"--ttft", "TIME", "The target for the first token; a bare number is ms (default 2s)"},
+                {"--ttft-slowdown", "X", "Allow a prompt X times its unloaded time, if that is more"},
+                {"--itl", "TIME", "The target for the mean time between tokens (default 30ms)"},
+                {"--engine", "ENGINE", "What runs the graph: sim (default for a GPU) or native (default for a CPU)"},
+                {"--profile", "FILE", "Time each worker by what 'dynamo-run profile' measured"},
+                {"--weight-dtype", "TYPE", "bf16, fp8 or fp4 (default: the model's)"},
+                {"--kv-dtype", "TYPE", "f16 (the default), f32 or fp8"},
+                {"--kv-cache", "SIZE", "The KV pool of each worker on a CPU (default 2GiB)"},
+                {"--output", "FILE", "Write the graph here (default: sized.yaml, or the next free name)"},
+                {"--report", "FILE", "Write a page with the Pareto frontier, as HTML"},
+                {"--json", "", "Print the result as JSON"}},
+      .run = run_size};
 }
 
 }  // namespace dynamo::cli

@@ -56,7 +56,8 @@ std::vector<parallel_layout> layouts_of(const problem& given, int gpus) {
   if (!given.is_parallel)
     return {{}};
   std::vector<parallel_layout> found;
-  for (const int pipeline : pipeline_degrees) {
+  for (const int pipeline :
+       std::span{pipeline_degrees}.first(given.engine.has_pipelines ? pipeline_degrees.size() : 1)) {
     for (int data = 1; data <= (given.model.has_experts() ? most_replica_gpus : 1); data *= 2) {
       for (int tensor = 1; tensor <= most_tensor_degree; ++tensor) {
         for (int expert = 1; expert <= tensor * data; expert *= 2) {

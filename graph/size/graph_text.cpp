@@ -34,14 +34,23 @@ std::string exact_size(std::uint64_t bytes) {
   return fmt::format("{}B", bytes);
 }
 
-std::string worker_text(const problem& given, std::string_view kind, const pool& workers) {
+/// An NVL72 rack has four GPUs to a host, and the others eight.
+int hosts_for(int ranks, const hardware& gpu) {
+  int hosts = 1;
+  while (ranks % hosts != 0 || ranks / hosts > (gpu.links_replicas ? 4 : 8))
+    ++hosts;
+  return hosts;
+}
+
+std::string worker_text(const problem& given, const engine_abilities& engine, std::string_view kind,
+                        const pool& workers) {
   const auto& common = given.worker;
   std::string text = fmt::format("  {}:\n", kind);
   add_key(text, "kind", kind);
-  add_key(text, "engine", given.engine.name);
+  add_key(text, "engine", engine.name);
   add_key(text, "replicas", workers.replicas);
-  add_key(text, "placement", given.engine.placement);
-  if (!given.engine.is_real) {
+  add_key(text, "placement", engine.placement);
+  if (!engine.is_real) {
     add_key(text, "gpu", common.sim().gpu());
     add_key(text, "sim_model", yaml_string(common.sim().model()));
   }
@@ -53,28 +62,31 @@ std::string worker_text(const problem& given, std::string_view kind, const pool&
     if (degree > 1)
       add_key(text, fmt::format("{}_parallel", form), degree);
   }
+  if (engine.is_real) {
+    add_key(text, "device", given.timed_engine.is_real ? "cpu" : "cuda");
+    if (const int hosts = hosts_for(workers.layout.gpus(), given.gpu); hosts > 1)
+      add_key(text, "hosts", hosts);
+  }
   add_key(text, "max_batch", workers.max_batch);
   add_key(text, "prefill_chunk", workers.prefill_chunk > 0 ? std::to_string(workers.prefill_chunk) : "auto");
   add_key(text, "block_size", common.block_size());
   add_key(text, "kv_dtype", common.kv_dtype());
   if (common.kv_cache_bytes() > 0)
     add_key(text, "kv_cache", exact_size(common.kv_cache_bytes()));
-  if (const auto profile = parse_profile(common.profile());
-      profile.ok() && profile->threads > 0 && given.engine.is_real)
+  if (const auto profile = parse_profile(common.profile()); profile.ok() && profile->threads > 0 && engine.is_real)
     add_key(text, "threads", std::lround(profile->threads));
   if (const auto profile = parse_json(common.profile()); profile.ok())
     add_key(text, "profile", dump_json(*profile));
   return text;
 }
 
-}  // namespace
-
-std::string graph_text(const problem& given, const estimate& chosen, std::span<const std::string> comments) {
+std::string text_for(const problem& given, const engine_abilities& engine, const estimate& chosen,
+                     std::span<const std::string> comments) {
   std::string text;
   for (const auto& line : comments)
     text += fmt::format("# {}\n", graph_file::printable(line));
   text += "version: 1\n";
-  if (given.engine.is_real)
+  if (engine.is_real)
     text += fmt::format("model: {}\n", yaml_string(given.model_source));
   const double sequences =
       std::clamp(std::ceil(sequence_headroom * chosen.expected.concurrency(given.load) / 1024) * 1024, least_sequences,
@@ -91,9 +103,19 @@ std::string graph_text(const problem& given, const estimate& chosen, std::span<c
   add_key(text, "kind", "router");
   add_key(text, "max_queue", static_cast<int>(sequences));
   if (chosen.what.prefill)
-    text += worker_text(given, "prefill", *chosen.what.prefill);
-  text += worker_text(given, "decode", chosen.what.decode);
+    text += worker_text(given, engine, "prefill", *chosen.what.prefill);
+  text += worker_text(given, engine, "decode", chosen.what.decode);
   return text + fmt::format("edges:\n  - gateway -> router -> {}decode\n", chosen.what.prefill ? "prefill -> " : "");
+}
+
+}  // namespace
+
+std::string graph_text(const problem& given, const estimate& chosen, std::span<const std::string> comments) {
+  return text_for(given, given.engine, chosen, comments);
+}
+
+std::string trial_text(const problem& given, const estimate& chosen) {
+  return text_for(given, given.timed_engine, chosen, {});
 }
 
 absl::StatusOr<pb::GraphSpec> read_back(const problem& given, const std::string& text, const plan& part) {

@@ -20,7 +20,6 @@ namespace {
 namespace fs = std::filesystem;
 using graph_file::quote;
 
-// Without --engine, the first that suits the device is taken.
 constexpr auto engines = std::to_array<engine_abilities>({
     {.name = "native",
      .kind = pb::NATIVE,
@@ -31,15 +30,17 @@ constexpr auto engines = std::to_array<engine_abilities>({
      .caveat = "Workers on one host share its cores, and the figures hold only if each has as many as were timed."},
     {.name = "sim",
      .kind = pb::SIM,
-     .has_gpus = true,
-     .is_parallel = true,
+     .has_pipelines = true,
      .least_block = 64,
      .most_block = 256,
      .placement = "thread",
      .caveat =
-         "This version has no engine for GPUs, so the graph's workers are simulated: they take the predicted time "
-         "and answer with nonsense."},
+         "The graph's workers are simulated: they take the predicted time and answer with nonsense. --engine native "
+         "writes a graph that runs the model."},
 });
+
+constexpr std::string_view gpu_caveat =
+    "The times are those of a well-tuned engine on that GPU. The native engine's own have not been measured on one.";
 
 constexpr std::uint64_t default_cpu_kv_bytes = std::uint64_t{2} << 30;
 constexpr double blocks_of_a_sequence = 32;
@@ -49,14 +50,13 @@ absl::Status choose_engine_and_device(const question& asked, problem& into) {
     return invalid("expected a device, such as --gpu h200 or --gpu cpu, or a worker's --profile");
   DYNAMO_ASSIGN_OR_RETURN(into.gpu, asked.gpu.empty() ? generic_cpu() : find_hardware(asked.gpu));
   const bool is_gpu = into.gpu.name != generic_cpu().name;
-  into.engine = *std::ranges::find(engines, is_gpu, &engine_abilities::has_gpus);
-  if (!asked.engine.empty()) {
-    DYNAMO_ASSIGN_OR_RETURN(into.engine, find_engine(asked.engine));
-  }
-  if (is_gpu && !into.engine.has_gpus)
-    return invalid("the engine {} runs on no GPU in this version; use --gpu cpu, or --engine sim", into.engine.name);
+  const char* usual = is_gpu ? "sim" : "native";
+  DYNAMO_ASSIGN_OR_RETURN(into.engine, find_engine(asked.engine.empty() ? usual : asked.engine));
+  if (is_gpu && into.engine.is_real)
+    into.engine.caveat = gpu_caveat;
+  into.timed_engine = is_gpu ? engines.back() : into.engine;
   // A profile times one replica as it was.
-  into.is_parallel = into.engine.is_parallel && is_gpu && asked.profile.empty();
+  into.is_parallel = is_gpu && asked.profile.empty();
   return absl::OkStatus();
 }
 
@@ -102,12 +102,16 @@ absl::Status find_real_model(const std::string& name, problem& into) {
   into.model_name = is_path ? path.filename().string() : name;
   into.model = {.name = into.model_name, .context_length = config->context_length};
   into.model_folder = found.folder;
+  if (into.timed_engine.is_real)
+    return absl::OkStatus();
+  DYNAMO_RETURN_IF_ERROR(find_simulated_model(found.folder.string(), into));
+  into.model_name = is_path ? path.filename().string() : name;
   return absl::OkStatus();
 }
 
 absl::Status choose_worker_settings(const question& asked, problem& into) {
   auto& worker = into.worker;
-  worker.set_engine(into.engine.kind);
+  worker.set_engine(into.timed_engine.kind);
   DYNAMO_ASSIGN_OR_RETURN(const auto profile, graph_file::profile_source({"--profile", asked.profile}));
   worker.set_profile(profile.text);
   const auto formats = into.engine.is_real ? graph_file::names{"f16", "f32"} : graph_file::names{"f16", "f32", "fp8"};

@@ -19,10 +19,9 @@ namespace dynamo::sizing {
 struct engine_abilities {
   std::string_view name;
   pb::Engine kind = pb::SIM;
-  bool has_gpus = false;
-  bool is_parallel = false;  ///< A replica may span devices.
-  bool is_real = false;      ///< It computes the model, so it needs all of its files.
-  int least_block = 0;       ///< The range of `block_size` that suits it.
+  bool has_pipelines = false;
+  bool is_real = false;  ///< It computes the model, so it needs all of its files.
+  int least_block = 0;   ///< The range of `block_size` that suits it.
   int most_block = 0;
   std::string_view placement;
   std::string_view caveat;  ///< For whoever starts the graph.
@@ -62,12 +61,13 @@ struct question {
 
 struct problem {
   engine_abilities engine;
+  engine_abilities timed_engine;  ///< The simulator knows a GPU only as that of a sim worker.
   hardware gpu;
   int gpus = 1;  ///< The most that may be used. A worker on a CPU counts as one.
   bool is_parallel = false;
 
   std::string model_name;
-  model_shape model;         ///< A real engine's has only its name and context length.
+  model_shape model;         ///< A real engine's on a CPU has only its name and context length.
   std::string model_source;  ///< These two are a real engine's.
   std::filesystem::path model_folder;
   pb::WorkerSettings worker;  ///< What all candidates have in common.

@@ -94,7 +94,7 @@ public:
 
   /// From the load that `guess` has on the whole candidate. Unless `may_rise`, it ends there if that passes.
   outcome run(const performance& guess, double concurrency, bool may_rise) {
-    DYNAMO_ASSIGN_OR_RETURN(graph_, read_back(given_, graph_text(given_, setting_.candidate), setting_.part));
+    DYNAMO_ASSIGN_OR_RETURN(graph_, read_back(given_, trial_text(given_, setting_.candidate), setting_.part));
     if (given_.trace)
       return find_speedup(*given_.trace, guess.rate / setting_.scale, concurrency / setting_.scale);
     return find_clients(guess.rate / setting_.scale, concurrency / setting_.scale, may_rise);

@@ -135,6 +135,18 @@ def test_a_native_winner_runs_the_real_model(run, tmp_path, real_model):
         assert "Paris" in reply.choices[0].message.content
 
 
+def test_a_native_winner_for_gpus_is_a_graph_of_ranks(run, tmp_path):
+    large = {"num_hidden_layers": 80, "hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64}
+    (tmp_path / "model").mkdir()
+    for name, content in {"config.json": CONFIG | large, "tokenizer.json": {}, "model.safetensors": {}}.items():
+        (tmp_path / "model" / name).write_text(json.dumps(content))
+    answer = size(run, *SMALL, "--model", "./model", "--engine", "native")
+    graph = (tmp_path / answer["graph"]).read_text()
+    assert all(key in graph for key in ("engine: native", "device: cuda", "tensor_parallel: "))
+    assert "sim_model" not in graph
+    run("check", answer["graph"])
+
+
 def test_only_a_named_file_is_overwritten_and_answers_repeat(run, tmp_path):
     (tmp_path / "sized.yaml").write_text("mine")
     first = size(run, *SMALL)
@@ -152,7 +164,7 @@ def test_only_a_named_file_is_overwritten_and_answers_repeat(run, tmp_path):
         ("--itl 1ms", 1, "the fastest ITL"),
         ("--isl 200000", 1, "the context of Llama-3.1-70B holds 131072"),
         ("--engine vllm", 2, "'vllm' is not supported"),
-        ("--engine native", 2, "runs on no GPU"),
+        ("--engine native", 2, "give its hub name"),
         ("--gpu cpu", 2, "give its hub name"),
         ("--gpu cpu --model config.json", 2, "needs tokenizer.json and safetensors weights"),
         ("--gpu h300", 2, "unknown gpu 'h300'"),

@@ -1,7 +1,6 @@
 // Memory, and the three ways of sharing it.
 #include <cuda.h>
 #include <fcntl.h>
-#include <sanitizer/asan_interface.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -13,6 +12,10 @@
 #include <mutex>
 
 #include "machine.hpp"
+
+// The linter has no <sanitizer/asan_interface.h>.
+extern "C" void __asan_poison_memory_region(const volatile void* address, std::size_t bytes);
+extern "C" void __asan_unpoison_memory_region(const volatile void* address, std::size_t bytes);
 
 namespace dynamo::stand_in {
 namespace {
@@ -72,8 +75,8 @@ std::byte* reserve(const allocation& facts) {
   const std::size_t all = whole(facts.bytes) + 2 * page;
   auto* start =
       static_cast<std::byte*>(::mmap(nullptr, all, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)) + page;
-  ASAN_POISON_MEMORY_REGION(start - page, page);
-  ASAN_POISON_MEMORY_REGION(start + facts.bytes, all - page - facts.bytes);
+  __asan_poison_memory_region(start - page, page);
+  __asan_poison_memory_region(start + facts.bytes, all - page - facts.bytes);
   std::memset(start, 0xFF, std::min<std::size_t>(facts.bytes, 1 << 20));
   protect(start, facts.bytes, facts.gpu);
   const std::lock_guard lock{books().mutex};
@@ -87,7 +90,7 @@ cudaError_t release(void* address) {
   const auto found = books().live.find(address);
   require(found != books().live.end(), "memory is freed that was not allocated");
   const std::size_t all = whole(found->second.bytes) + 2 * page;
-  ASAN_UNPOISON_MEMORY_REGION(found->first - page, all);
+  __asan_unpoison_memory_region(found->first - page, all);
   ::munmap(found->first - page, all);
   if (found->second.file >= 0)
     ::close(found->second.file);
@@ -334,7 +337,7 @@ cudaError_t cudaIpcGetMemHandle(cudaIpcMemHandle_t* handle, void* address) {
   }
   map_file(address, made, PROT_READ | PROT_WRITE);
   protect(address, own.bytes, own.gpu);
-  ASAN_POISON_MEMORY_REGION(static_cast<std::byte*>(address) + own.bytes, made.bytes - own.bytes);
+  __asan_poison_memory_region(static_cast<std::byte*>(address) + own.bytes, made.bytes - own.bytes);
   own.file = made.file;
   std::memcpy(handle, &made, sizeof made);
   return cudaSuccess;

@@ -3,6 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/json.hpp"
+#include "engine/timing/worker_timing.hpp"
 #include "support/environment.hpp"
 
 namespace dynamo::test {
@@ -27,6 +28,18 @@ double billions_in(const char* name) {
 }
 
 }  // namespace
+
+TEST_CASE("a folder that the native engine can run is timed with its experts") {
+  const auto step_seconds = [](const char* fields) {
+    const scratch_folder folder;
+    folder.write("config.json", mistral_with(fields).dump());
+    pb::WorkerSettings settings;
+    settings.set_kv_dtype("f16");
+    return must(timing_of(settings, folder.path())).step_seconds({1, 1});
+  };
+  CHECK(step_seconds(R"({"model_type": "mixtral", "num_local_experts": 8, "num_experts_per_tok": 2})") >
+        1.5 * step_seconds(R"({"model_type": "mistral"})"));
+}
 
 TEST_CASE("the built-in shapes are those of the published configs") {
   const auto folder = shared_path("data/model-configs");
