@@ -9,8 +9,8 @@ namespace dynamo {
 namespace {
 
 bool are_alike(const pb::Replica& a, const pb::Replica& b) {
-  return a.node() == b.node() && a.role() == b.role() && a.model() == b.model() &&
-         a.load().total_blocks() == b.load().total_blocks() && check_same_format(a.kv_format(), b.kv_format()).ok();
+  return a.node() == b.node() && a.role() == b.role() && a.model() == b.model() && pool_tokens(a) == pool_tokens(b) &&
+         check_same_format(a.kv_format(), b.kv_format()).ok();
 }
 
 /// Edges go by name, and a reload may give a name to a node of another kind while the old one drains.

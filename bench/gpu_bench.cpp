@@ -171,7 +171,7 @@ absl::Status measure_speed(const cuda_module& cuda, bool is_tiny) {
                                  .gpu = gpu_share{}};
   DYNAMO_ASSIGN_OR_RETURN(const auto device, make_native_executor(weights, options, {}));
   const auto report = [](const std::string& what, double seconds, double least, const char* limit, double target) {
-    fmt::print("{:<40}{:>8.2f} ms, {:.0f}% of the {} (target {:.0f}%: {})\n", what, 1000 * seconds,
+    fmt::print("{:<48}{:>8.2f} ms, {:.0f}% of the {} (target {:.0f}%: {})\n", what, 1000 * seconds,
                100 * least / seconds, limit, 100 * target, least / seconds >= target ? "met" : "MISSED");
   };
 
@@ -183,12 +183,14 @@ absl::Status measure_speed(const cuda_module& cuda, bool is_tiny) {
       2.0 * prompt * ((config.layers - 1) * (layer + 1.0 * prompt * config.heads * config.head_size) + qkv);
   DYNAMO_ASSIGN_OR_RETURN(const double prefill, time_steps(*device, plan_of(1, prompt, 0, prompt), is_tiny ? 1 : 4));
   report(fmt::format("Prefill of {} tokens", prompt), prefill, operations / matrix_rate, "matrix rate", prefill_target);
-  for (const int streams : {1, batch}) {
+  for (const auto& [streams, top_p] : {std::pair{1, 1.0F}, {batch, 1.0F}, {batch, 0.9F}}) {
+    auto plan = plan_of(streams, context, context - 1, context);
+    for (auto& sample : plan.samples)
+      sample = {.row = sample.row, .temperature = top_p < 1 ? 1.0F : 0, .top_p = top_p};
     const double bytes = 2 * (config.layers * layer + table) + static_cast<double>(token_bytes) * streams * context;
-    DYNAMO_ASSIGN_OR_RETURN(const double step,
-                            time_steps(*device, plan_of(streams, context, context - 1, context), is_tiny ? 2 : 50));
-    report(fmt::format("Decode step of {} at a context of {}", streams, context), step, bytes / bandwidth,
-           "bandwidth limit", decode_target);
+    DYNAMO_ASSIGN_OR_RETURN(const double step, time_steps(*device, plan, is_tiny ? 2 : 50));
+    report(fmt::format("Decode step of {} at a context of {}{}", streams, context, top_p < 1 ? ", top-p" : ""), step,
+           bytes / bandwidth, "bandwidth limit", decode_target);
   }
   return absl::OkStatus();
 }

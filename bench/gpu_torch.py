@@ -84,7 +84,7 @@ def main() -> None:
     cases |= {f"Decode step of {n} at a context of {context}": (n, context - 1, context, 50) for n in (1, batch)}
     with torch.inference_mode():
         for name, (streams, first, end, steps) in cases.items():
-            print(f"{name:<40}{1000 * best_seconds(model.step(streams, first, end), steps, not tiny):>8.2f} ms")
+            print(f"{name:<48}{1000 * best_seconds(model.step(streams, first, end), steps, not tiny):>8.2f} ms")
 
 
 if __name__ == "__main__":

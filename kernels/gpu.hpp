@@ -22,7 +22,7 @@ struct gpu_facts {
 /// What a GPU back end has a slower way of doing too.
 struct fast_paths {
   bool library_products = true;     ///< cuBLASLt, for bf16 weights.
-  bool library_f8_products = true;  ///< The same for f8, from Hopper on. Inputs are rounded to f8 too.
+  bool library_f8_products = true;  ///< The same for f8, on Hopper. Inputs are rounded to f8 too.
   bool tensor_attention = true;
 };
 
@@ -36,6 +36,9 @@ struct gpu_memory {
 class gpu_backend : public backend {
 public:
   virtual absl::StatusOr<gpu_memory> memory() const = 0;
+
+  /// Those that some operation has taken. A GPU or a shape may not suit one.
+  virtual fast_paths paths_taken() const = 0;
 
   /// Keeps the operations that `queue` queues, from `begin_step` to `sample`, without running them. They are for a step
   /// that has that many runs, each of one row that is sampled.

@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <deque>
 #include <list>
 #include <map>
 #include <string>
@@ -18,8 +19,6 @@ namespace dynamo {
 namespace {
 
 constexpr int polls_in_a_turn = 16;
-// One batch is fetched from the device while the one before is on its way.
-constexpr int staged_answers = 2;
 // A piece that fits one segment of its transport spares UCX a copy.
 constexpr std::size_t tcp_piece = 252 << 10;
 constexpr std::size_t other_piece = 8 << 10;
@@ -77,21 +76,18 @@ struct operations {
 };
 
 struct pending_read {
-  label header;
   std::vector<bulk_copy> pieces;
-  std::size_t unanswered = 0;
+  std::size_t asked = 0;
+  std::size_t unanswered = 0;  ///< Of all its pieces.
+  std::size_t batch = 0;       ///< The pieces in one request.
+  std::deque<label> headers;
   staged_copies landed;  ///< Pieces that have yet to go to the device.
   bulk_transport::completion done;
   operations work;
 };
 
-/// Pieces that are sent together. Those from a device wait here until they are gone.
 struct pending_answer {
-  ucp_ep_h to = nullptr;
   std::vector<label> headers;
-  std::vector<std::span<const std::byte>> pieces;
-  bool is_on_device = false;
-  bool has_begun = false;
   staged_copies staged;
   operations work;
 };
@@ -151,10 +147,13 @@ public:
       for (const auto& copy : copies)
         read.work.get(endpoint_, key_, source.address() + copy.from, memory_.ranges.at(copy.to, copy.bytes));
     } else {
-      read.header.read = id;
       read.pieces = cut_into_pieces(copies, largest_piece_);
       read.unanswered = read.pieces.size();
-      read.work.send(endpoint_, request_message, read.header, std::as_bytes(std::span{read.pieces}));
+      // A source holds a copy of what it sends from a GPU, so it is asked for a batch at a time.
+      const bool is_staged =
+          !ways.ranges(0).on_device().empty() && !copies.empty() && copies.front().from < ways.ranges(0).bytes();
+      read.batch = is_staged ? staged_copies::usual_bytes / largest_piece_ : read.pieces.size();
+      ask_for_more(id, read);
     }
     return absl::OkStatus();
   }
@@ -177,7 +176,10 @@ public:
     bool idle = false;
     for (int i = 0; i < polls_in_a_turn && !idle; ++i)
       idle = ucp_worker_progress(worker_) == 0;
-    const bool has_sent = send_answers();
+    answers_.remove_if([](const pending_answer& answer) { return answer.work.in_flight == 0; });
+    bool has_sent = false;
+    for (auto& [id, read] : reads_)
+      has_sent = ask_for_more(id, read) || has_sent;
     std::erase_if(reads_, [](const auto& entry) {
       const auto& read = entry.second;
       const bool over = read.work.in_flight == 0 && (read.unanswered == 0 || read.work.status != UCS_OK);
@@ -212,47 +214,38 @@ private:
   void on_request(const label& header, void* body, std::size_t bytes, const ucp_am_recv_param_t& arrival) {
     if ((arrival.recv_attr & UCP_AM_RECV_ATTR_FIELD_REPLY_EP) == 0)
       return;
-    std::size_t batch_bytes = 0;
+    std::vector<std::span<const std::byte>> pieces;
+    bool is_on_device = false;  // All are, or none.
     for (std::size_t i = 0; i < bytes / sizeof(bulk_copy); ++i) {
       bulk_copy copy;
       std::memcpy(&copy, static_cast<const std::byte*>(body) + i * sizeof copy, sizeof copy);
       const auto piece = memory_.ranges.find(copy.from, copy.bytes);
-      if (!piece)
+      if (!piece || (i > 0 && is_on_device != memory_.ranges.is_on_device(copy.from)))
         return;
-      const bool is_on_device = memory_.ranges.is_on_device(copy.from);
-      if (i == 0 || is_on_device != answers_.back().is_on_device ||
-          (is_on_device && batch_bytes >= staged_copies::usual_bytes)) {
-        answers_.push_back({.to = arrival.reply_ep, .is_on_device = is_on_device});
-        batch_bytes = 0;
-      }
-      batch_bytes += copy.bytes;
-      answers_.back().headers.push_back({.read = header.read, .piece = i});
-      answers_.back().pieces.emplace_back(*piece);
+      is_on_device = memory_.ranges.is_on_device(copy.from);
+      pieces.emplace_back(*piece);
     }
-    send_answers();
+    auto& answer = answers_.emplace_back();
+    if (is_on_device && !answer.staged.download(memory_.ranges.device(), pieces).ok())
+      std::ranges::fill(pieces, std::span<const std::byte>{});  // Pieces of the wrong size fail the read at once.
+    answer.headers.resize(pieces.size());
+    for (std::size_t i = 0; i < pieces.size() && answer.work.status == UCS_OK; ++i) {
+      answer.headers[i] = {.read = header.read, .piece = header.piece + i};
+      answer.work.send(arrival.reply_ep, piece_message, answer.headers[i], pieces[i]);
+    }
   }
 
-  /// True if it has begun any.
-  bool send_answers() {
-    const auto has_failed = [](const pending_answer& answer) { return answer.work.status != UCS_OK; };
-    const bool reader_is_gone = std::ranges::any_of(answers_, has_failed);
-    answers_.remove_if(
-        [&](const pending_answer& answer) { return answer.has_begun ? answer.work.in_flight == 0 : reader_is_gone; });
-    bool has_sent = false;
-    int staged = 0;
-    for (auto& answer : answers_) {
-      if (answer.is_on_device && ++staged > staged_answers)
-        continue;
-      if (std::exchange(answer.has_begun, true))
-        continue;
-      has_sent = true;
-      // Pieces of the wrong size fail the read at once.
-      if (answer.is_on_device && !answer.staged.download(memory_.ranges.device(), answer.pieces).ok())
-        std::ranges::fill(answer.pieces, std::span<const std::byte>{});
-      for (std::size_t i = 0; i < answer.pieces.size() && answer.work.status == UCS_OK; ++i)
-        answer.work.send(answer.to, piece_message, answer.headers[i], answer.pieces[i]);
+  /// Keeps two batches under way. True if it has asked for any.
+  bool ask_for_more(std::uint64_t id, pending_read& read) {
+    const auto before = read.asked;
+    const auto answered = read.pieces.size() - read.unanswered;
+    while (read.work.status == UCS_OK && read.asked < read.pieces.size() && read.asked - answered <= read.batch) {
+      const auto some =
+          std::span{read.pieces}.subspan(read.asked, std::min(read.batch, read.pieces.size() - read.asked));
+      read.work.send(endpoint_, request_message, read.headers.emplace_back(label{id, read.asked}), std::as_bytes(some));
+      read.asked += some.size();
     }
-    return has_sent;
+    return read.asked > before;
   }
 
   void on_piece(const label& header, void* body, std::size_t bytes, const ucp_am_recv_param_t& /*arrival*/) {

@@ -21,9 +21,15 @@ constexpr std::array<path_switch, 4> switches{{{"", nullptr},
                                                {"cuBLASLt in f8", &fast_paths::library_f8_products},
                                                {"attention on tensor cores", &fast_paths::tensor_attention}}};
 
-absl::StatusOr<float> run_check(const cuda_module& cuda, int gpu, const kernel_check& check, fast_paths paths) {
-  DYNAMO_ASSIGN_OR_RETURN(const auto device, cuda.make_backend(gpu, paths));
-  return compare_with_reference(check, *device);
+check_finding run_check(const cuda_module& cuda, int gpu, const kernel_check& check, fast_paths paths) {
+  const auto device = cuda.make_backend(gpu, paths);
+  if (!device.ok())
+    return {check.name, "", device.status()};
+  auto error = compare_with_reference(check, **device);
+  const auto& [name, is_on] = switches[static_cast<std::size_t>(check.path)];
+  // A path may also fail before it gets to run.
+  const bool is_its_verdict = is_on != nullptr && paths.*is_on && ((*device)->paths_taken().*is_on || !error.ok());
+  return {check.name, is_its_verdict ? name : "", std::move(error)};
 }
 
 }  // namespace
@@ -32,7 +38,7 @@ std::vector<kernel_check> decoder_checks(const model_config& config, const kv_sp
   std::vector checks{check_rows(), check_attention(pool), check_sampling()};
   for (const auto type : {dtype::bf16, dtype::f8}) {
     checks.push_back(check_products(type));
-    if (config.latent)
+    if (config.latent || type == dtype::f8)  // Wide f8 matrices take the same kernel.
       checks.push_back(check_products_by_head(type));
     if (config.mixture)
       checks.push_back(check_experts(config.mixture->choice, type));
@@ -59,19 +65,15 @@ std::vector<kernel_check> all_checks() {
 gpu_verdict check_gpu(const cuda_module& cuda, int gpu, std::span<const kernel_check> checks, bool thorough) {
   gpu_verdict verdict;
   for (const auto& check : checks) {
-    const auto& [name, is_on] = switches[static_cast<std::size_t>(check.path)];
-    auto plain = verdict.paths;
-    if (is_on != nullptr && verdict.paths.*is_on) {
-      const bool passes =
-          verdict.findings.emplace_back(check_finding{check.name, name, run_check(cuda, gpu, check, verdict.paths)})
-              .error.ok();
-      verdict.paths.*is_on = passes;
+    const auto* found = &verdict.findings.emplace_back(run_check(cuda, gpu, check, verdict.paths));
+    if (!found->path.empty() && (thorough || !found->error.ok())) {
+      const auto is_on = switches[static_cast<std::size_t>(check.path)].is_on;
+      verdict.paths.*is_on = found->error.ok();
+      auto plain = verdict.paths;
       plain.*is_on = false;
-      if (passes && !thorough)
-        continue;
+      found = &verdict.findings.emplace_back(run_check(cuda, gpu, check, plain));
     }
-    const auto error =
-        verdict.findings.emplace_back(check_finding{check.name, "", run_check(cuda, gpu, check, plain)}).error.status();
+    const auto error = found->error.status();
     if (!error.ok())
       verdict.status.Update(
           make_error(error.code(), "GPU {} fails its check of {}: {}", gpu, check.name, message_of(error)));

@@ -31,17 +31,22 @@ void block_table::hash_full_blocks() {
         hash_block(hashes_.empty() ? root_ : hashes_.back(), tokens().subspan(first, size_), first, images_));
 }
 
-void block_table::choose_group() {
+void block_table::choose_group(absl::FunctionRef<int(int group)> spare) {
   DYNAMO_ASSERT(blocks_.empty());
+  if (pool_.groups() == 1)
+    return;
   // Every step waits for the fullest group, but a block that is computed costs more than one that is attended to.
-  constexpr int cost_of_computing = 4;
-  const auto cost_in = [this](int group) {
-    const int fresh = missing_blocks() - pool_.run_of(reusable(), group);
-    return std::pair{fresh > pool_.available(group), std::int64_t{cost_of_computing} * fresh - pool_.available(group)};
-  };
-  group_ = 0;
-  for (int group = 1; group < pool_.groups(); ++group)
-    group_ = cost_in(group) < cost_in(group_) ? group : group_;
+  constexpr std::int64_t cost_of_computing = 4;
+  std::vector<std::pair<bool, std::int64_t>> costs;
+  for (int group = 0; group < pool_.groups(); ++group) {
+    const auto cached = reusable().first(pool_.run_of(reusable(), group));
+    const auto is_held = [&](const block_hash& hash) { return pool_.holders(pool_.find(hash, group).value()) > 0; };
+    const bool lacks_room =
+        missing_blocks() - std::ranges::count_if(cached, is_held) + spare(group) > pool_.available(group);
+    costs.emplace_back(lacks_room,
+                       cost_of_computing * (missing_blocks() - std::ssize(cached)) - pool_.available(group));
+  }
+  group_ = static_cast<int>(std::ranges::min_element(costs) - costs.begin());
 }
 
 void block_table::set_use(const block_use& use) {

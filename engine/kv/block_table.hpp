@@ -1,5 +1,7 @@
 #pragma once
 
+#include <absl/functional/function_ref.h>
+
 #include <algorithm>
 #include <span>
 #include <utility>
@@ -29,8 +31,9 @@ public:
 
   int group() const { return group_; }
 
-  /// For a table that holds no block. Chooses the group of the pool in which it costs least and has room.
-  void choose_group();
+  /// For a table that holds no block. Chooses the group of the pool in which it costs least and has room, with `spare`
+  /// blocks left over.
+  void choose_group(absl::FunctionRef<int(int group)> spare);
 
   /// Blocks that it must still be given before every token has a slot, and `more` tokens after them.
   int missing_blocks(int more = 0) const {

@@ -290,17 +290,17 @@ absl::StatusOr<model_config> load_model_config(const fs::path& folder) {
 
 bool is_within_limits(const model_config& config) {
   const auto fits = [](int size, int most) { return size >= 1 && size <= most; };
-  if (const auto& latent = config.latent;
-      latent &&
-      !(config.kv_heads == 1 && fits(latent->query_rank + 1, max_width) && fits(latent->kv_rank, max_head_size) &&
-        fits(latent->rope_size, config.head_size - 1) && fits(latent->value_size, max_head_size)))
-    return false;
-  if (const auto& mixture = config.mixture;
-      mixture && !(can_choose(mixture->choice) && fits(mixture->size, max_width) &&
-                   fits(mixture->shared_size + 1, max_width + 1) && std::ssize(mixture->layers) == config.layers))
-    return false;
-  return fits(config.context_length, max_positions) && fits(config.vocab_size, max_width) &&
-         fits(config.layers, max_layers) && fits(config.hidden_size, max_width) &&
+  const auto& latent = config.latent;
+  const auto& mixture = config.mixture;
+  const bool latent_fits =
+      !latent ||
+      (config.kv_heads == 1 && fits(latent->query_rank + 1, max_width) && fits(latent->kv_rank, max_head_size) &&
+       fits(latent->rope_size, config.head_size - 1) && fits(latent->value_size, max_head_size));
+  const bool mixture_fits =
+      !mixture || (can_choose(mixture->choice) && fits(mixture->size, max_width) &&
+                   fits(mixture->shared_size + 1, max_width + 1) && std::ssize(mixture->layers) == config.layers);
+  return latent_fits && mixture_fits && fits(config.context_length, max_positions) &&
+         fits(config.vocab_size, max_width) && fits(config.layers, max_layers) && fits(config.hidden_size, max_width) &&
          fits(config.intermediate_size, max_width) && fits(config.heads, max_heads) &&
          fits(config.kv_heads, max_heads) && fits(config.head_size, max_head_size) &&
          config.heads % config.kv_heads == 0 && 2 * std::ssize(config.rope.frequencies) == config.rope_size() &&

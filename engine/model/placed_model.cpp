@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <thread>
 #include <utility>
 
 #include "base/log.hpp"
@@ -30,12 +31,27 @@ absl::StatusOr<std::unique_ptr<backend>> open_cpu(const cpu_share& cpu) {
   return make_cpu_backend({cpu.threads, cpu.cores, cpu.may_spin});
 }
 
-/// What is left of a rank's share of its GPU.
-std::uint64_t room_on_gpu(const gpu_memory& memory, int sharers) {
-  const auto total = static_cast<double>(memory.total);
-  const double share = total * usable_gpu_memory / sharers - static_cast<double>(memory.own);
-  const double free = static_cast<double>(memory.free) - total * (1 - usable_gpu_memory) / 2;
-  return static_cast<std::uint64_t>(std::max(std::min(share, free), 0.0));
+/// What is left for KV of a rank's share of its GPU, and of the memory that is free.
+struct gpu_room {
+  gpu_room(const gpu_memory& memory, int sharers) {
+    const auto total = static_cast<double>(memory.total);
+    share = std::max(total * usable_gpu_memory / sharers - static_cast<double>(memory.own), 0.0);
+    free = std::max(static_cast<double>(memory.free) - total * (1 - usable_gpu_memory) / 2, 0.0);
+  }
+
+  bool is_crowded() const { return free < share / 2; }
+  std::uint64_t bytes() const { return static_cast<std::uint64_t>(std::min(share, free)); }
+
+  double share;
+  double free;
+};
+
+absl::Status lack_of_memory(const std::string& fault, const gpu_share& gpu, const gpu_memory& memory) {
+  const char* remedy =
+      gpu.sharers > 1 ? "other replicas share it, as an old one does during a reload, so use more GPUs or set kv_cache"
+                      : "spread the model over more GPUs";
+  return make_error(absl::StatusCode::kResourceExhausted, "GPU {} {}: {} of its {} are free; {}", gpu.index, fault,
+                    format_bytes(memory.free), format_bytes(memory.total), remedy);
 }
 
 absl::StatusOr<std::uint64_t> least_among(rank_group* group, std::uint64_t offer) {
@@ -111,11 +127,14 @@ absl::Status placed_model::open_device(const packed_model& weights, const execut
   DYNAMO_ASSIGN_OR_RETURN(auto gpu, open_checked_gpu(options.gpu->index, decoder_checks(weights.config(), spec)));
   gpu_ = gpu.get();
   device_ = std::move(gpu);
-  DYNAMO_ASSIGN_OR_RETURN(const auto memory, gpu_->memory());
+  // A predecessor's pool lives on until those who read from it have seen it leave.
+  DYNAMO_ASSIGN_OR_RETURN(auto memory, gpu_->memory());
+  for (int tries = 0; tries < 30 && gpu_room{memory, options.gpu->sharers}.is_crowded(); ++tries) {
+    std::this_thread::sleep_for(std::chrono::milliseconds{100});
+    DYNAMO_ASSIGN_OR_RETURN(memory, gpu_->memory());
+  }
   if (const auto bytes = weights.image().payload.size() - weights.vision_bytes(); bytes > memory.free)
-    return make_error(absl::StatusCode::kResourceExhausted,
-                      "the weights take {}, and GPU {} has {} free of {}; spread the model over more GPUs",
-                      format_bytes(bytes), options.gpu->index, format_bytes(memory.free), format_bytes(memory.total));
+    return lack_of_memory(fmt::format("has no room for {} of weights", format_bytes(bytes)), *options.gpu, memory);
   return absl::OkStatus();
 }
 
@@ -124,13 +143,17 @@ absl::Status placed_model::make_pool(const packed_model& weights, const executor
   if (options.gpu && options.gpu->fills_memory) {
     DYNAMO_ASSIGN_OR_RETURN(auto memory, gpu_->memory());
     memory.own += weights.vision_bytes();
-    spec.max_bytes = room_on_gpu(memory, options.gpu->sharers);
-    if (!lay_out_pool(spec, "").ok())
-      return make_error(absl::StatusCode::kResourceExhausted,
-                        "GPU {} has no room left for KV: of its {}, {} are free, and this worker, one of {} on it, has "
-                        "taken {}; spread the model over more GPUs, or set kv_cache",
-                        options.gpu->index, format_bytes(memory.total), format_bytes(memory.free), options.gpu->sharers,
-                        format_bytes(memory.own));
+    const gpu_room room{memory, options.gpu->sharers};
+    spec.max_bytes = room.bytes();
+    // What is free beside another replica's pool would be this one's for life.
+    if (!lay_out_pool(spec, "").ok() || (room.is_crowded() && options.gpu->sharers > 1))
+      return lack_of_memory(
+          fmt::format("has no room left for KV beside the {} that this worker has taken", format_bytes(memory.own)),
+          *options.gpu, memory);
+    if (room.is_crowded())
+      log_event(spdlog::level::warn,
+                fmt::format("other processes hold much of GPU {}, so the KV pool is small", options.gpu->index),
+                {{"pool", format_bytes(spec.max_bytes)}});
   }
   // The tokens of all groups together must be countable too.
   const std::uint64_t token_bytes =

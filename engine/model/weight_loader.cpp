@@ -10,6 +10,7 @@
 #include <set>
 #include <utility>
 
+#include "base/log.hpp"
 #include "engine/model/tensor_rows.hpp"
 #include "kernels/cpu/thread_pool.hpp"
 
@@ -211,8 +212,13 @@ private:
       else
         from.places.push_back(place);
     }
-    if (entry.type == dtype::f8 && !(device_.keeps_f8() && entry.can_stay_f8()))
-      entry.type = dtype::bf16;
+    if (entry.type != dtype::f8 || (device_.keeps_f8() && entry.can_stay_f8()))
+      return absl::OkStatus();
+    entry.type = dtype::bf16;
+    if (device_.keeps_f8() && entry.name.ends_with("down") && !std::exchange(has_warned_, true))
+      log_event(spdlog::level::warn,
+                "fp8 weights that this layout does not slice at multiples of 128 take twice the memory, as bf16",
+                {{"weight", entry.name}});
     return absl::OkStatus();
   }
 
@@ -258,6 +264,7 @@ private:
   std::filesystem::path folder_;
   checkpoint tensors_;
   const matrix_packer& device_;
+  bool has_warned_ = false;
   std::set<std::string> claimed_;
   std::map<std::string, std::vector<float>> vectors_;
   std::map<std::string, source> sources_;

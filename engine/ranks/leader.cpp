@@ -182,8 +182,9 @@ private:
     if (const int tensor = info_.kv.spread.tensor; !has_failed && rank % tensor == 0)
       step.results[rank / tensor] = *std::move(results);
     --step.unheard;
-    // A failure need not wait for ranks that may be waiting for the one that has failed.
-    while (!steps_.empty() && (steps_.front()->unheard == 0 || !steps_.front()->status.ok())) {
+    if (has_failed)
+      calls_->group().abort();  // The others may be waiting for the one that has failed.
+    while (!steps_.empty() && steps_.front()->unheard == 0) {
       const auto over = std::move(steps_.front());
       steps_.pop_front();
       over->done(outcome_of(*over));

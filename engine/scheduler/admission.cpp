@@ -44,7 +44,7 @@ void scheduler::admit(time_point now) {
       next.yields_left = is_owed ? 0 : next.yields_left;
       continue;
     }
-    const bool freed_blocks = has_place && !next.idle && preempt_paused();
+    const bool freed_blocks = has_place && !next.idle && preempt_paused(next.kv.group());
     if (!freed_blocks && !make_room_for(*first, running))
       return;
   }
@@ -61,7 +61,7 @@ std::optional<sequence_id> scheduler::idle_in_the_way() const {
 /// Takes all the blocks or none, so that two prompts never starve each other half admitted. False if it must stay
 /// in the queue.
 bool scheduler::try_admit(sequence& next) {
-  next.kv.choose_group();
+  choose_group(next);
   const int cached = next.kv.reuse_cached();
   const bool imports = next.what == duty::import_kv;
   next.leader = first_to_need(next, [&](const sequence& who) {
@@ -130,9 +130,14 @@ void scheduler::release_followers(sequence& leader) {
   leader.followers.clear();
 }
 
-bool scheduler::preempt_paused() {
+void scheduler::choose_group(sequence& next) const {
+  next.kv.choose_group([&](int group) { return next.blocks_to_start(running_in(group)) - next.kv.missing_blocks(); });
+}
+
+bool scheduler::preempt_paused(int group) {
   // A sequence pauses when a step completes, so a paused one is in no step.
-  const auto found = std::ranges::find_if(admitted_, &sequence::paused);
+  const auto found =
+      std::ranges::find_if(admitted_, [&](const sequence* who) { return who->paused() && who->kv.group() == group; });
   if (found == admitted_.end())
     return false;
   preempt(**found);
@@ -150,7 +155,7 @@ int scheduler::running_in(int group) const {
 
 /// Preempts the least urgent sequence, if `next` lacks room and those less urgent have enough between them.
 bool scheduler::make_room_for(sequence& next, int running) {
-  next.kv.choose_group();
+  choose_group(next);
   const int group = next.kv.group();
   std::vector<sequence*> lesser;
   std::ranges::copy_if(admitted_, std::back_inserter(lesser), [&](const sequence* who) {
@@ -206,7 +211,7 @@ void scheduler::grow_running() {
       ++next;  // It sits this step out.
       continue;
     }
-    if (!preempt_paused()) {
+    if (!preempt_paused(group)) {
       auto* victim = *next;  // Or the newest of those with no better claim.
       for (auto* who : admitted_)
         if (who->can_be_preempted() && who->kv.group() == group && claim(who) <= claim(victim))

@@ -236,7 +236,8 @@ const batch_plan* scheduler::plan_ahead(time_point now) {
       return nullptr;
     if (!goes_on_after_step(*who))
       continue;
-    if ((blocks[who->kv.group()] += who->kv.missing_blocks(1)) > pool_.available(who->kv.group()))
+    blocks[who->kv.group()] += who->kv.missing_blocks(1);
+    if (blocks[who->kv.group()] > pool_.available(who->kv.group()))
       return nullptr;
     least = std::min(least, who->rank);
     has_streams = true;

@@ -151,7 +151,8 @@ private:
   sequence* first_to_need(const sequence& next, const std::function<bool(const sequence&)>& test) const;
   void start_restore(sequence& who);
   void release_followers(sequence& leader);
-  bool preempt_paused();
+  void choose_group(sequence& next) const;
+  bool preempt_paused(int group);
   int blocks_to_come(int group) const;
   int running_in(int group) const;
   bool make_room_for(sequence& next, int running);

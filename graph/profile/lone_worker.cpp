@@ -42,7 +42,7 @@ absl::StatusOr<std::size_t> choose_node(const description& written, const resolv
   return index;
 }
 
-/// What the supervisor would give its first replica. 0 if it computes nothing here.
+/// What the supervisor would give each rank of its first replica. 0 if it computes nothing here.
 absl::StatusOr<std::uint32_t> threads_for(pb::GraphSpec graph, std::size_t index) {
   auto& node = *graph.mutable_nodes(static_cast<int>(index));
   node.set_replicas(std::max(node.replicas(), 1U));
@@ -50,7 +50,9 @@ absl::StatusOr<std::uint32_t> threads_for(pb::GraphSpec graph, std::size_t index
   DYNAMO_ASSIGN_OR_RETURN(const auto all, local_nodes(graph, {}));
   DYNAMO_RETURN_IF_ERROR(rehearsal.begin_trial(plan_host(graph, all)));
   const auto orders = rehearsal.step(std::chrono::steady_clock::now()).launch;
-  return std::ranges::find(orders, node.name(), [](const pb::Launch& order) { return order.node().name(); })->threads();
+  const auto of_all_ranks =
+      std::ranges::find(orders, node.name(), [](const pb::Launch& order) { return order.node().name(); })->threads();
+  return computes(node) ? std::max<std::uint32_t>(of_all_ranks / local_ranks(node), 1) : 0;
 }
 
 /// Its made-up prompts must not displace what real ones have left in the tiers that outlast a worker.

@@ -141,6 +141,8 @@ void run_child() {
     fmt::print(stderr, "{} is for processes that a supervisor starts\n", child_flag);
     std::_Exit(2);
   }
+  // Otherwise NCCL connects in the middle of a step, where it could wait for a dead rank or find the memory taken.
+  ::setenv("NCCL_RUNTIME_CONNECT", "0", /*replace=*/0);
   const auto status = serve(order.launch());
   if (!status.ok())
     tell_failure(status);

@@ -61,6 +61,11 @@ void reconciler::on_spawned(replica_id id, int pid) {
     spot->record.set_pid(pid);
 }
 
+void reconciler::on_partnered(replica_id id, replica_id partnership) {
+  if (auto* spot = find(id).spot)
+    spot->partnership = partnership;
+}
+
 void reconciler::on_started(const pb::Replica& record) {
   auto* spot = find(record.id()).spot;
   if (spot == nullptr || spot->stage >= phase::started)
@@ -81,7 +86,11 @@ void reconciler::on_ready(replica_id id, time_point now) {
 }
 
 void reconciler::on_drained(replica_id id) {
-  if (auto* spot = find(id).spot; spot != nullptr && spot->rank == standing::draining) {
+  const auto [owner, spot] = find(id);
+  // Its partner on another host may have drained within the grace.
+  if (spot != nullptr && spot->obeys_signal != time_point::max())
+    obey_signal(*owner, *spot, {});
+  if (spot != nullptr && spot->rank == standing::draining) {
     log_life(spdlog::level::info, spot->record, "has drained");
     end_life(*spot);
   }
@@ -241,6 +250,7 @@ void reconciler::end_life(slot& spot, time_point next_launch) {
   spot.record.clear_load();
   spot.record.clear_rank_pids();
   spot.record.clear_follows();
+  spot.partnership = 0;
   spot.record.clear_weights();
   spot.record.clear_weights_key();
 }
@@ -265,18 +275,21 @@ void reconciler::fail_slow_loads(time_point now) {
                   now);
 }
 
+void reconciler::obey_signal(node& owner, slot& spot, time_point now) {
+  spot.obeys_signal = time_point::max();
+  if (stopping_ || spot.rank == standing::draining)
+    return;
+  auto& successor = owner.slots.emplace_back(spot);
+  successor.stage = phase::vacant;
+  successor.gpus.clear();
+  end_life(successor);
+  retire(spot, now);
+}
+
 void reconciler::serve_timers(node& owner, time_point now) {
   for (auto& spot : owner.slots) {
-    if (spot.obeys_signal <= now) {
-      spot.obeys_signal = time_point::max();
-      if (!stopping_ && spot.rank != standing::draining) {
-        auto& successor = owner.slots.emplace_back(spot);
-        successor.stage = phase::vacant;
-        successor.gpus.clear();
-        end_life(successor);
-        retire(spot, now);
-      }
-    }
+    if (spot.obeys_signal <= now)
+      obey_signal(owner, spot, now);
     if (spot.stage != phase::ready || spot.due > now)
       continue;
     if (spot.rank == standing::draining) {
@@ -299,7 +312,8 @@ void reconciler::resize(node& owner, time_point now) {
       ++old;
   }
   // The least advanced go first, and of equals the newest, whose caches are coldest.
-  std::ranges::stable_sort(current, std::greater{}, &slot::stage);
+  std::ranges::stable_sort(current, std::greater{},
+                           [](const slot* spot) { return std::pair{spot->stage, spot->partnership}; });
   for (; current.size() > owner.wanted; current.pop_back())
     retire(*current.back(), now);
 
@@ -334,6 +348,7 @@ void reconciler::roll(node& owner, time_point now) {
   }
   if (outgoing.empty())
     return;
+  std::ranges::stable_sort(outgoing, std::greater{}, &slot::partnership);
   // Old replicas may be able to work only with one another, so one of each stays until every successor serves.
   const bool new_graph_serves = std::ranges::all_of(nodes_, [&](const auto& entry) {
     const node& other = entry.second;

@@ -60,6 +60,10 @@ public:
   void drain_all();
 
   void on_spawned(replica_id id, int pid);
+
+  /// Of replicas that span hosts, every host lets the lowest partnership go first, so that they agree.
+  void on_partnered(replica_id id, replica_id partnership);
+
   void on_started(const pb::Replica& record);
   void on_ready(replica_id id, time_point now);
   void on_drained(replica_id id);
@@ -91,6 +95,7 @@ private:
     standing rank = standing::current;
     cpu_share cpu;  // Of all its ranks here.
     std::vector<int> gpus;
+    replica_id partnership = 0;
     backoff restarts;
     phase stage = phase::vacant;
     pb::Replica record;
@@ -130,6 +135,7 @@ private:
 
   void end_life(slot& spot, time_point next_launch = {});
   void retire(slot& spot, time_point now);
+  void obey_signal(node& owner, slot& spot, time_point now);
   void fail_slow_loads(time_point now);
   void serve_timers(node& owner, time_point now);
   void resize(node& owner, time_point now);

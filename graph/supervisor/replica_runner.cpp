@@ -103,7 +103,8 @@ std::optional<replica_event> replica_runner::act_on(const rank_meeting::news& ne
     case kind::formed: {
       order.set_rank(news.place * local_ranks(order.node()));
       const auto pid = start_processes(order, now);
-      return pid.ok() ? std::nullopt : std::optional{failure(news.share, pid.status(), false)};
+      event.partnership = meeting_.find(news.share)->members(0);
+      return pid.ok() ? event : failure(news.share, pid.status(), false);
     }
     case kind::carded: {
       const auto found = children_.find(news.share);
@@ -126,8 +127,6 @@ std::optional<replica_event> replica_runner::act_on(const rank_meeting::news& ne
       event.message.set_terminated(true);
       return event;
     case kind::left:
-      if (!meeting_.find(news.share)->leaving() || news.place == 0)
-        break;
       event.message.set_drained(true);
       return event;
     case kind::broken:

@@ -19,8 +19,9 @@ namespace dynamo {
 struct replica_event {
   replica_id from = 0;
   pb::ToSupervisor message;
-  bool last = false;  ///< Its process has exited, or the thread that built it is done.
-  int member = 0;     ///< Which of its processes here.
+  bool last = false;           ///< Its process has exited, or the thread that built it is done.
+  int member = 0;              ///< Which of its processes here.
+  replica_id partnership = 0;  ///< Set when it has found partners on other hosts. They get the same.
 };
 
 /// Runs one host's replicas as threads and child processes. Only the destructor waits for any of them, and not for

@@ -151,6 +151,8 @@ void supervisor::run() {
 
 void supervisor::handle(const replica_event& event, time_point now) {
   runner_->observe(event);
+  if (event.partnership != 0)
+    wanted_.on_partnered(event.from, event.partnership);
   switch (event.message.body_case()) {
     case pb::ToSupervisor::kStarted:
       wanted_.on_started(event.message.started());

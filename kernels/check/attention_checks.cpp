@@ -166,8 +166,7 @@ kernel_check check_attention(const kv_spec& pool) {
   shape.heads = sharing * shape.kv_heads;
   return {fmt::format("{}attention in {}, heads of {}", shape.latent_size > 0 ? "latent " : "", name_of(spec.type),
                       shape.head_size),
-          spec.type == dtype::f16 ? relies_on::tensor_attention : relies_on::nothing, attention_tolerance,
-          [spec](trial& run) {
+          relies_on::tensor_attention, attention_tolerance, [spec](trial& run) {
             if (attention_scenario scenario{run, spec}; run.is_ready())
               scenario.play();
           }};

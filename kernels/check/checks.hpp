@@ -20,7 +20,8 @@ kernel_check check_experts(const expert_choice& rule, dtype type);
 /// shape.
 kernel_check check_attention(const kv_spec& pool);
 
-kernel_check check_sampling();
+/// For a vocabulary of 100 or more.
+kernel_check check_sampling(int vocab = 2500, std::uint64_t seed = 0);
 
 /// All that only a vision tower uses.
 kernel_check check_patches(int head_size);

@@ -7,9 +7,8 @@
 namespace dynamo {
 namespace {
 
-void run_sampling(trial& run) {
-  constexpr int vocab = 2500;
-  constexpr int words = divide_up(vocab, 32);
+void run_sampling(trial& run, int vocab, std::uint64_t seed) {
+  const int words = divide_up(vocab, 32);
   constexpr float infinity = std::numeric_limits<float>::infinity();
   const std::vector<sample_request> requests{
       {},
@@ -34,11 +33,11 @@ void run_sampling(trial& run) {
   for (int row = 0; row < rows; ++row) {
     auto& request = step.samples.emplace_back(requests[row]);
     request.row = row;
-    request.seed = 1000 + row;
+    request.seed = 1000 * seed + row;
     request.position = 7 * row;
   }
   step.edits = {
-      {.token = 5, .penalty = 2, .bias = 9}, {.token = 2499, .bias = -infinity}, {.token = 77, .penalty = 0.5F}};
+      {.token = 5, .penalty = 2, .bias = 9}, {.token = vocab - 1, .bias = -infinity}, {.token = 77, .penalty = 0.5F}};
   step.masks.assign(words, 0x9249F0F0);
   step.masks.resize(std::size_t{2} * words);               // The second bans all.
   auto values = run.values(std::size_t(rows) * vocab, 6);  // Many are equal.
@@ -70,8 +69,8 @@ void run_sampling(trial& run) {
 
 }  // namespace
 
-kernel_check check_sampling() {
-  return {"sampling", relies_on::nothing, 1e-4F, run_sampling};
+kernel_check check_sampling(int vocab, std::uint64_t seed) {
+  return {"sampling", relies_on::nothing, 1e-4F, [=](trial& run) { run_sampling(run, vocab, seed); }};
 }
 
 }  // namespace dynamo

@@ -13,7 +13,7 @@ namespace dynamo::cuda {
 namespace {
 
 constexpr int least_capability = 80;
-constexpr int least_f8_capability = 90;
+constexpr int f8_scaling_capability = 90;  // cuBLASLt has scales for 128 x 128 blocks on Hopper alone.
 
 rows_view dense_floats(const void* data, int columns) {
   return {static_cast<std::byte*>(const_cast<void*>(data)), columns, columns, /*is_full=*/true};
@@ -31,7 +31,7 @@ public:
         stream_{std::move(own)},
         maker_{index, stream_.get()},
         products_{index, paths},
-        attention_{facts_.multiprocessors, paths.tensor_attention},
+        attention_{paths.tensor_attention},
         queue_{index, stream_.get()} {}
 
   ~cuda_backend() override {
@@ -62,10 +62,10 @@ public:
   }
 
   absl::Status reserve(const step_limits& limits) override {
-    const int wide = wide_tile_queries(limits.attention, /*is_full=*/false);
-    DYNAMO_RETURN_IF_ERROR(queue_.reserve(maker_, limits, std::max(wide, narrow_tile_queries)));
+    const auto tiling = tile_sizes::of(limits.attention, facts_.multiprocessors);
+    DYNAMO_RETURN_IF_ERROR(queue_.reserve(maker_, limits, tiling));
     DYNAMO_RETURN_IF_ERROR(products_.reserve(maker_, std::max(limits.tokens, limits.samples)));
-    DYNAMO_RETURN_IF_ERROR(attention_.reserve(maker_, limits.attention));
+    DYNAMO_RETURN_IF_ERROR(attention_.reserve(maker_, limits.attention, tiling));
     DYNAMO_RETURN_IF_ERROR(experts_.reserve(maker_, limits));
     DYNAMO_ASSIGN_OR_RETURN(drawn_, maker_.scratch<token_id>(limits.samples));
     DYNAMO_ASSIGN_OR_RETURN(spare_logits_, maker_.scratch<float>(std::size_t(limits.samples) * limits.vocab_size));
@@ -259,6 +259,12 @@ public:
               {view_of(from), dense_floats(queue_.stage_for(std::as_writable_bytes(to)), columns), columns});
   }
 
+  fast_paths paths_taken() const override {
+    auto paths = products_.taken();
+    paths.tensor_attention = attention_.has_used_tensor_cores();
+    return paths;
+  }
+
   absl::Status record(int rows, absl::FunctionRef<void()> queue) override { return queue_.record(rows, queue); }
   bool replay(const step_inputs& step, std::span<sample_result> results) override {
     return queue_.replay(step, results);
@@ -320,7 +326,7 @@ absl::StatusOr<std::unique_ptr<gpu_backend>> make_cuda_backend(int gpu, fast_pat
     return make_error(absl::StatusCode::kFailedPrecondition,
                       "{} has compute capability {}.{}, and 8.0 is the least; set 'device: cpu' to do without it",
                       facts.name, facts.capability / 10, facts.capability % 10);
-  paths.library_f8_products = paths.library_f8_products && facts.capability >= least_f8_capability;
+  paths.library_f8_products = paths.library_f8_products && facts.capability == f8_scaling_capability;
   DYNAMO_ASSIGN_OR_RETURN(auto stream, make_stream(gpu, /*is_urgent=*/false));
   return std::make_unique<cuda_backend>(gpu, std::move(facts), paths, std::move(stream));
 }

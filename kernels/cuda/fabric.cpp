@@ -53,15 +53,14 @@ absl::StatusOr<memory_owner> map_handle(int gpu, CUmemGenericAllocationHandle ha
   auto result = DYNAMO_DRIVER(cuMemAddressReserve, &address, bytes, zero, CUdeviceptr{0}, 0ULL);
   if (result == CUDA_SUCCESS)
     result = DYNAMO_DRIVER(cuMemMap, address, bytes, zero, handle, 0ULL);
-  // NOLINTNEXTLINE(performance-no-int-to-ptr)
-  auto memory =
-      own_on_gpu(gpu, reinterpret_cast<std::byte*>(address), [=, is_mapped = result == CUDA_SUCCESS](std::byte*) {
-        if (is_mapped)
-          DYNAMO_DRIVER(cuMemUnmap, address, bytes);
-        if (address != 0)
-          DYNAMO_DRIVER(cuMemAddressFree, address, bytes);
-        DYNAMO_DRIVER(cuMemRelease, handle);
-      });
+  auto* start = reinterpret_cast<std::byte*>(address);  // NOLINT(performance-no-int-to-ptr)
+  auto memory = own_on_gpu(gpu, start, [=, is_mapped = result == CUDA_SUCCESS](std::byte*) {
+    if (is_mapped)
+      DYNAMO_DRIVER(cuMemUnmap, address, bytes);
+    if (address != 0)
+      DYNAMO_DRIVER(cuMemAddressFree, address, bytes);
+    DYNAMO_DRIVER(cuMemRelease, handle);
+  });
   DYNAMO_RETURN_IF_ERROR(check_driver(result, "map"));
   const CUmemAccessDesc access{properties_on(gpu).location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
   DYNAMO_RETURN_IF_ERROR(check_driver(DYNAMO_DRIVER(cuMemSetAccess, address, bytes, &access, std::size_t{1}), "reach"));

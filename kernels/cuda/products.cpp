@@ -10,6 +10,10 @@ namespace {
 /// What NVIDIA recommends from Hopper on.
 constexpr std::size_t workspace_bytes = std::size_t{32} << 20U;
 
+/// Where cuBLASLt cannot take f8, our kernel reads the least for a few rows, but has only a block for each 128 outputs.
+/// Many rows, or few outputs, are quicker with a copy in bf16.
+constexpr int least_rows_to_fill_gpu = 4096;
+
 /// Prompts bring steps of every size.
 constexpr std::size_t most_plans = 4096;
 
@@ -44,8 +48,11 @@ void multiply_rows(launch_queue& queue, const product_work& work) {
 }
 
 void product_runner::expect(const matrix_view& weights) {
-  if (weights.stack > 1 || !suits_library(weights, {}))
+  const bool is_widened = weights.scales != nullptr && paths_.library_products && !suits_library(weights, {});
+  if (weights.stack > 1 || (!is_widened && !suits_library(weights, {})))
     return;
+  if (is_widened)
+    largest_widened_ = std::max(largest_widened_, std::size_t(weights.rows) * weights.stride);
   has_matrices_ = true;
   widest_gated_ = std::max(widest_gated_, weights.gated ? weights.rows : 0);
   widest_f8_input_ = std::max(widest_f8_input_, weights.scales != nullptr ? weights.columns : 0);
@@ -62,6 +69,7 @@ absl::Status product_runner::reserve(buffer_maker& maker, int rows) {
     return absl::OkStatus();
   DYNAMO_ASSIGN_OR_RETURN(workspace_, maker.scratch<std::byte>(workspace_bytes));
   DYNAMO_ASSIGN_OR_RETURN(ungated_, maker.scratch_rows(rows, widest_gated_));
+  DYNAMO_ASSIGN_OR_RETURN(widened_, maker.scratch<std::uint16_t>(largest_widened_));
   const std::size_t inputs = std::size_t(round_up(rows, 4)) * widest_f8_input_;
   DYNAMO_ASSIGN_OR_RETURN(quantized_, maker.scratch<std::uint8_t>(inputs));
   DYNAMO_ASSIGN_OR_RETURN(input_scales_, maker.scratch<float>(inputs / scale_block));
@@ -107,6 +115,8 @@ absl::StatusOr<product_runner::library_plan> product_runner::make_plan(int rows,
   int found = 0;
   const auto status = cublasLtMatmulAlgoGetHeuristic(library_.get(), operation, plan.weights.get(), plan.in.get(),
                                                      plan.out.get(), plan.out.get(), preference, 1, &best, &found);
+  if (status != CUBLAS_STATUS_NOT_SUPPORTED)
+    DYNAMO_RETURN_IF_ERROR(check_library(status));
   if (status == CUBLAS_STATUS_SUCCESS && found > 0 && best.state == CUBLAS_STATUS_SUCCESS)
     plan.algorithm = best.algo;
   return plan;
@@ -134,6 +144,15 @@ absl::Status product_runner::run(launch_queue& queue, int rows, const rows_view&
     DYNAMO_ASSIGN_OR_RETURN(plan, plan_for(padded_rows, weights, raw));
   }
   if (plan == nullptr || !plan->algorithm) {
+    if (is_f8 && (rows > tall_tile_rows || (rows > 0 && weights.rows < least_rows_to_fill_gpu)) &&
+        std::size_t(weights.rows) * weights.stride <= largest_widened_) {
+      auto wide = weights;
+      wide.data = reinterpret_cast<std::byte*>(widened_);
+      wide.scales = nullptr;
+      wide.stride = in.stride;
+      widen(queue, {weights, {reinterpret_cast<std::byte*>(widened_), wide.stride}});
+      return run(queue, rows, in, wide, bias, out);
+    }
     multiply_rows(queue, {in, weights, bias, out, rows});
     return absl::OkStatus();
   }
@@ -141,6 +160,7 @@ absl::Status product_runner::run(launch_queue& queue, int rows, const rows_view&
     quantize(queue, {in, rows, padded_rows, quantized_, input_scales_});
     DYNAMO_RETURN_IF_ERROR(set_scales(plan->operation.get(), weights.scales, input_scales_));
   }
+  (is_f8 ? taken_.library_f8_products : taken_.library_products) = true;
   const float one = 1;
   const float zero = 0;
   DYNAMO_RETURN_IF_ERROR(check_library(

@@ -24,6 +24,8 @@ public:
   absl::Status run(launch_queue& queue, int rows, const rows_view& in, const matrix_view& weights, const float* bias,
                    const rows_view& out);
 
+  const fast_paths& taken() const { return taken_; }
+
 private:
   template <class Handle>
   using owner = std::shared_ptr<std::remove_pointer_t<Handle>>;
@@ -42,12 +44,15 @@ private:
 
   int gpu_;
   fast_paths paths_;
+  fast_paths taken_{false, false, false};
   bool has_matrices_ = false;
+  std::size_t largest_widened_ = 0;
   int widest_gated_ = 0;
   int widest_f8_input_ = 0;
   owner<cublasLtHandle_t> library_;
   std::byte* workspace_ = nullptr;
   rows_view ungated_;
+  std::uint16_t* widened_ = nullptr;
   std::uint8_t* quantized_ = nullptr;
   float* input_scales_ = nullptr;
   std::map<std::tuple<int, int, int, bool, bool>, library_plan> plans_;

@@ -3,24 +3,18 @@
 #include <algorithm>
 #include <numeric>
 
-namespace dynamo::cuda {
+#include "base/index_range.hpp"
 
-void step_image::prepare(const attention_shape& shape, int wide_queries) {
-  sharing_ = shape.heads / shape.kv_heads;
-  wide_queries_ = wide_queries;
-}
+namespace dynamo::cuda {
 
 void step_image::clear() {
   [](auto&... arrays) { (arrays.clear(), ...); }(rows_, narrow_, wide_, sampled_, sampled_rows_, requests_, parts_);
-  longest_ = 0;
   bytes_ = 0;
 }
 
-void step_image::add_tiles(std::vector<query_tile>& to, int tile_queries, query_tile run, int rows) const {
-  for (; run.first_query < rows * sharing_; run.first_query += tile_queries) {
-    run.queries = std::min(rows * sharing_ - run.first_query, tile_queries);
-    to.push_back(run);
-  }
+void step_image::split() {
+  has_splits_ = {split_tiles(narrow_, sizes_.sharing, sizes_.narrow), split_tiles(wide_, sizes_.sharing, sizes_.wide),
+                 split_tiles(sampled_, sizes_.sharing, sizes_.narrow)};
 }
 
 void step_image::plan(const step_inputs& step, int block_shift, int rows) {
@@ -32,24 +26,25 @@ void step_image::plan(const step_inputs& step, int block_shift, int rows) {
                        {position_on(0, step, row), position_on(1, step, row), position_on(2, step, row)},
                        (block << block_shift) + position % (1 << block_shift)});
     }
-    const bool is_narrow = run.rows == 1 || run.rows * sharing_ <= narrow_tile_queries;
-    add_tiles(is_narrow ? narrow_ : wide_, is_narrow ? narrow_tile_queries : wide_queries_,
-              {run.first_row, run.first_row, run.first_position, run.first_block}, run.rows);
-    longest_ = std::max(longest_, run.first_position + run.rows);
+    const bool is_narrow = run.rows == 1 || run.rows * sizes_.sharing <= narrow_tile_queries;
+    add_tiles(is_narrow ? narrow_ : wide_, {run.first_row, run.first_row, run.first_position, run.first_block},
+              run.rows, sizes_.sharing, is_narrow ? sizes_.narrow : sizes_.wide);
   }
   for (const auto& request : step.samples) {
     const auto& run = *std::prev(std::ranges::upper_bound(step.runs, request.row, {}, &token_run::first_row));
-    add_tiles(sampled_, narrow_tile_queries,
+    add_tiles(sampled_,
               {request.row, static_cast<int>(requests_.size()), run.first_position + request.row - run.first_row,
                run.first_block},
-              1);
+              1, sizes_.sharing, sizes_.narrow);
     sampled_rows_.push_back(request.row);
     requests_.push_back(request);
   }
+  split();
   if (rows > 0) {
     rows_.resize(rows);
-    narrow_.resize(narrow_.size() / step.runs.size() * rows);
+    narrow_.resize(rows * divide_up(sizes_.sharing, narrow_tile_queries) + sizes_.narrow.enough);
     sampled_.resize(narrow_.size());
+    has_splits_.fill(true);
     sampled_rows_.resize(rows);
     requests_.resize(rows, {.row = -1});
   }
@@ -62,11 +57,11 @@ void step_image::plan(const patch_inputs& step) {
     for (int row = first; row < first + rows; ++row)
       rows_.push_back(
           {0, {0, step.heights.empty() ? 0 : step.heights[row], step.widths.empty() ? 0 : step.widths[row]}, row});
-    add_tiles(wide_, wide_queries_,
-              {.first_row = first, .first_output_row = first, .first_block = first, .seen_by_all = rows}, rows);
-    longest_ = std::max(longest_, rows);
+    add_tiles(wide_, {.first_row = first, .first_output_row = first, .first_block = first, .seen_by_all = rows}, rows,
+              sizes_.sharing, sizes_.wide);
     first += rows;
   }
+  split();
   own_blocks_.resize(rows_.size());
   std::iota(own_blocks_.begin(), own_blocks_.end(), 0);
   place(own_blocks_, {}, step.blends);
@@ -109,9 +104,9 @@ void step_image::write(std::byte* to) const {
 }
 
 step_view step_image::view(const std::byte* on_device) const {
-  step_view view{.narrow = {nullptr, static_cast<int>(narrow_.size()), narrow_tile_queries, longest_},
-                 .wide = {nullptr, static_cast<int>(wide_.size()), wide_queries_, longest_},
-                 .sampled = {nullptr, static_cast<int>(sampled_.size()), narrow_tile_queries, longest_},
+  step_view view{.narrow = {nullptr, static_cast<int>(narrow_.size()), narrow_tile_queries, has_splits_[0]},
+                 .wide = {nullptr, static_cast<int>(wide_.size()), sizes_.wide.queries, has_splits_[1]},
+                 .sampled = {nullptr, static_cast<int>(sampled_.size()), narrow_tile_queries, has_splits_[2]},
                  .embeddings = reinterpret_cast<const float*>(on_device + parts_.back().offset),
                  .origin = on_device};
   auto next = parts_.begin();

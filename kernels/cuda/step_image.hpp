@@ -1,9 +1,10 @@
 #pragma once
 
+#include <array>
 #include <span>
 #include <vector>
 
-#include "kernels/cuda/device/launches.hpp"
+#include "kernels/cuda/tiling.hpp"
 
 namespace dynamo::cuda {
 
@@ -11,7 +12,7 @@ struct tile_list {
   const query_tile* tiles = nullptr;
   int count = 0;
   int tile_queries = 0;
-  int longest = 0;  ///< No tile sees more positions.
+  bool has_splits = false;
 };
 
 /// A step's inputs on the device.
@@ -34,8 +35,7 @@ struct step_view {
 /// the view lies depends on the number of rows alone, so a recording can be replayed on any such step.
 class step_image {
 public:
-  /// `wide_queries` is the size of a prompt's tiles.
-  void prepare(const attention_shape& shape, int wide_queries);
+  void prepare(const tile_sizes& sizes) { sizes_ = sizes; }
 
   /// A step of streams may be padded to `rows`.
   void plan(const step_inputs& step, int block_shift, int rows = 0);
@@ -54,14 +54,13 @@ private:
   };
 
   void clear();
-  void add_tiles(std::vector<query_tile>& to, int tile_queries, query_tile run, int rows) const;
+  void split();
   void place(std::span<const block_id> blocks, const step_inputs& step, std::span<const row_blend> blends);
 
   template <class T>
   std::size_t add_part(std::span<const T> values);
 
-  int sharing_ = 1;
-  int wide_queries_ = 0;
+  tile_sizes sizes_;
   std::vector<row_facts> rows_;
   std::vector<query_tile> narrow_;
   std::vector<query_tile> wide_;
@@ -69,7 +68,7 @@ private:
   std::vector<int> sampled_rows_;
   std::vector<sample_request> requests_;
   std::vector<block_id> own_blocks_;
-  int longest_ = 0;
+  std::array<bool, 3> has_splits_{};  // Of those three lists.
   std::vector<part> parts_;
   std::size_t bytes_ = 0;
 };

@@ -17,9 +17,8 @@ bool is_all_streams(const step_inputs& step) {
 
 }  // namespace
 
-absl::Status step_queue::reserve(buffer_maker& maker, const step_limits& limits, int wide_queries) {
-  context_length_ = limits.context_length;
-  image_.prepare(limits.attention, wide_queries);
+absl::Status step_queue::reserve(buffer_maker& maker, const step_limits& limits, const tile_sizes& tiling) {
+  image_.prepare(tiling);
   // Room for block tables as long as the context, at the smallest block size, and for some thousands of edits.
   const std::size_t bytes =
       (std::size_t{1} << 20U) + std::size_t(limits.sequences) * (limits.context_length + (32 << 10));
@@ -34,11 +33,10 @@ void step_queue::set_block_size(int block_size) {
 }
 
 void step_queue::begin(const step_inputs& step) {
-  image_.plan(step, block_shift_);
+  image_.plan(step, block_shift_, is_recording_ ? static_cast<int>(step.runs.size()) : 0);
   if (!is_recording_)
     return note(upload());
   view_ = image_.view(usual_.data());
-  view_.narrow.longest = view_.sampled.longest = context_length_;
 }
 
 void step_queue::begin(const patch_inputs& step) {

@@ -17,7 +17,7 @@ class step_queue : public launch_queue {
 public:
   step_queue(int gpu, cudaStream_t own) : launch_queue{own}, gpu_{gpu}, fences_{gpu, own} {}
 
-  absl::Status reserve(buffer_maker& maker, const step_limits& limits, int wide_queries);
+  absl::Status reserve(buffer_maker& maker, const step_limits& limits, const tile_sizes& tiling);
   void set_block_size(int block_size);
 
   /// After an error the view may be stale, so no more kernels are launched.
@@ -57,7 +57,6 @@ private:
 
   int gpu_;
   absl::Status status_;
-  int context_length_ = 0;
   int block_shift_ = 0;
   step_image image_;
   step_view view_;

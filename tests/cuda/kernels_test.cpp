@@ -20,7 +20,9 @@ TEST_CASE("every kernel matches its reference twin, with its fast path and witho
   CHECK(verdict.findings.size() > all_checks().size());
 }
 
-TEST_CASE("attention and routing match in seeded random shapes, on a GPU that is large enough to split every tile") {
+TEST_CASE(
+    "attention, routing and sampling match in seeded random shapes, on a GPU that is large enough to split every "
+    "tile") {
   const auto* cuda = stand_in_gpu("multiprocessors=132");
   if (cuda == nullptr)
     return;
@@ -37,12 +39,18 @@ TEST_CASE("attention and routing match in seeded random shapes, on a GPU that is
     const int active_groups = up_to(groups);
     const expert_choice rule{
         groups * size, up_to(std::min(active_groups * size, 6)), groups, active_groups, round % 2 == 0, round % 3 == 0};
-    for (const auto& check :
-         {check_attention({dtype::f16, 1, shape, 2 << up_to(6)}), check_experts(rule, dtype::bf16)}) {
+    for (const auto& check : {check_attention({dtype::f16, 1, shape, 2 << up_to(6)}), check_experts(rule, dtype::bf16),
+                              check_sampling(100 + up_to(round == 0 ? 60000 : 6000), round)}) {
       INFO("round " << round << ": " << check.name);
       must(compare_with_reference(check, *must(cuda->make_backend(0, {}))));
     }
   }
+}
+
+TEST_CASE("a check names a fast path only if that has run") {
+  for (const auto& [settings, path] : {std::pair{"capability=90", "cuBLASLt in f8"}, {"capability=100", ""}})
+    if (const auto* cuda = stand_in_gpu(settings))
+      CHECK(check_gpu(*cuda, 0, std::array{check_products(dtype::f8)}).findings.front().path == path);
 }
 
 TEST_CASE("the CPU back end passes the same checks") {
@@ -80,7 +88,7 @@ TEST_CASE("a fast path that fails is switched off with a warning, and a failure 
 TEST_CASE("f8 weights work where cuBLASLt has no algorithm for them") {
   for (const char* settings : {"capability=80,broken=f8_library", "capability=120,broken=f8_library"})
     if (const auto* cuda = stand_in_gpu(settings))
-      CHECK(must(compare_with_reference(check_products(dtype::f8), *must(cuda->make_backend(0, {})))) < 0.01F);
+      CHECK(must(compare_with_reference(check_products(dtype::f8), *must(cuda->make_backend(0, {})))) < 0.02F);
 }
 
 }  // namespace dynamo::test

@@ -17,10 +17,10 @@ executor_options on_gpu() {
   return options;
 }
 
-/// Three streams, so that a recording for four is padded.
+/// Three streams, so that a recording for four is padded. One grows long enough to be split.
 std::vector<pb::Sequence> three_sequences(const tiny_model& model) {
   std::vector<pb::Sequence> sequences;
-  for (const int length : {70, 1, 9}) {
+  for (const int length : {126, 1, 9}) {
     const auto first = model.prompt.begin() + length;
     sequences.emplace_back(make_sequence(length, {first, first + length}, 6)).mutable_sampling()->set_top_logprobs(20);
   }
@@ -106,6 +106,8 @@ TEST_CASE("the pool takes the worker's share of the memory, and too little memor
   // The workspaces take 34 MiB.
   CHECK(must(open({.fills_memory = true}))->kv_memory().size() / 0x1p20 == doctest::Approx(55).epsilon(0.05));
   CHECK(fails_with(open({.sharers = 3, .fills_memory = true}).status(), "GPU 0 has no room left for KV"));
+  const auto crowd = must(open({}, 25 << 20));
+  CHECK(fails_with(open({.sharers = 2, .fills_memory = true}).status(), "other replicas share it"));
   CHECK(fails_with(open({}, 80 << 20).status(), "a kv_cache of 80MiB is more memory than GPU 0 has free"));
   CHECK(fails_with(open({.index = 4}, 1 << 20).status(), "there is no GPU 4: this host has 4"));
 }

@@ -170,4 +170,4 @@ def test_the_real_module_loads_and_the_program_needs_none_of_its_libraries():
 def test_the_benchmark_of_the_gpu_check_runs():
     result = run(BUILD / "tests/gpu_bench-asan", "speed", "--tiny", env=stand_in())
     assert result.returncode == 0, result.stderr
-    assert result.stdout.count("(target ") == 3
+    assert result.stdout.count("(target ") == 4

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from cluster_harness import Cluster, Switch, make_certificates
-from graphs import Stream, busy, nodes, settled, texts
+from graphs import Stream, busy, nodes, scale, settled, texts
 from harness import AGGREGATED, DISAGGREGATED, DYNAMO_RUN, PATIENCE_S, Server, eventually, is_running, settings
 from tiny_models import write_tiny_model
 
@@ -152,23 +152,17 @@ def test_a_layout_that_cannot_work_is_refused(moe, layout, status, reason):
     assert (result.returncode, reason in result.stderr) == (status, True), result.stderr
 
 
+def spanning_graph(model, **layout):
+    decode = {"kind": "decode", "hosts": 2, "kv_dtype": "f32", "device": "cpu", **layout}
+    front = {"gateway": {"kind": "gateway", "served_name": "sim"}, "router": {"kind": "router"}}
+    edges = ["gateway -> router -> decode"]
+    return json.dumps({"version": 1, "model": str(model.folder), "nodes": front | {"decode": decode}, "edges": edges})
+
+
 def test_one_replica_across_network_namespaces(moe, tmp_path):
-    decode = {
-        "kind": "decode",
-        "tensor_parallel": 4,
-        "expert_parallel": 2,
-        "hosts": 2,
-        "kv_dtype": "f32",
-        "device": "cpu",
-    }
-    graph = {
-        "version": 1,
-        "model": str(moe.folder),
-        "nodes": {"gateway": {"kind": "gateway", "served_name": "sim"}, "router": {"kind": "router"}, "decode": decode},
-        "edges": ["gateway -> router -> decode"],
-    }
+    graph = spanning_graph(moe, tensor_parallel=4, expert_parallel=2)
     secure = ["--certs", make_certificates(tmp_path / "certificates")]
-    with Switch() as switch, switch.first.visited(), Cluster(tmp_path, json.dumps(graph), switch.first) as cluster:
+    with Switch() as switch, switch.first.visited(), Cluster(tmp_path, graph, switch.first) as cluster:
         cluster.etcd.start()
         front = cluster.start("gateway,router", *secure, place=switch.first)
         places = [switch.add(), switch.add()]
@@ -192,3 +186,19 @@ def test_one_replica_across_network_namespaces(moe, tmp_path):
         hosts[[place.address for place in places].index(successor["host"]) - 1].stop()
         assert stream.texts() == expected
         settled(front, "decode", 1, without={successor["id"]})
+
+
+def test_hosts_agree_on_the_replica_to_give_up(moe, tmp_path):
+    with Cluster(tmp_path, spanning_graph(moe, tensor_parallel=2, replicas=2)) as cluster:
+        cluster.etcd.start()
+        front = cluster.start("gateway,router")
+        cluster.start("decode")
+        cluster.start("decode")
+        front.await_ready(decode=2)
+        for _ in range(5):
+            before = {replica["id"] for replica in settled(front, "decode", 2)}
+            assert scale(front, "decode", 1) < 300
+            assert settled(front, "decode", 1)[0]["id"] in before
+            assert scale(front, "decode", 2) < 300
+        settled(front, "decode", 2)
+        assert not any(" is lost" in host.log() for host in cluster.hosts)

@@ -2,6 +2,7 @@
 #include <nccl.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cstring>
 #include <mutex>
 #include <thread>
@@ -85,18 +86,23 @@ public:
     });
   }
 
-  // NCCL releases its kernels at once, but does not return while a CUDA graph refers to the communicator.
+  // NCCL releases its kernels at once, but does not return while a CUDA graph refers to the communicator, and must not
+  // be called during another call.
   void abort() override {
-    const std::lock_guard lock{mutex_};
-    if (!aborter_.joinable())
-      aborter_ = std::jthread{[group = group_] { DYNAMO_NCCL(ncclCommAbort)(group); }};
+    if (!is_aborted_.exchange(true))
+      aborter_ = std::jthread{[this] {
+        {
+          const std::lock_guard await_call{mutex_};
+        }
+        DYNAMO_NCCL(ncclCommAbort)(group_);
+      }};
   }
 
 private:
   template <class Call>
   absl::Status run(Call call) {
     const std::lock_guard lock{mutex_};
-    if (aborter_.joinable())
+    if (is_aborted_)
       return absl::CancelledError("the ranks have been given up");
     return check_nccl(call(), "queue an operation");
   }
@@ -118,6 +124,7 @@ private:
   ncclComm_t group_;
   cudaStream_t stream_;
   std::mutex mutex_;
+  std::atomic<bool> is_aborted_ = false;
   std::jthread aborter_;
 };
 

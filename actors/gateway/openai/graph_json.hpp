@@ -11,6 +11,6 @@ namespace dynamo::openai {
 std::string describe_graph(const pb::GraphSpec& spec, const pb::Topology& topology, const replica_counts& by_hosts);
 
 /// One of its `nodes`.
-std::string describe_node(const node_view& node, const replica_counts& by_hosts);
+std::string describe_node(const node_view& node, const replica_counts& wanted);
 
 }  // namespace dynamo::openai

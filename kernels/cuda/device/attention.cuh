@@ -5,20 +5,15 @@
 
 namespace dynamo::cuda {
 
-/// Splits start a multiple of this after the first position, so that a short context leaves most of them idle.
-inline constexpr int split_positions = 64;
-
 /// One tile, for one KV head.
 class tile_geometry {
 public:
-  __device__ tile_geometry(const attention_work& work, int index, int tile_count)
-      : work_{work},
-        tile_{work.tiles[index]},
-        index_{index},
-        tiles_{tile_count},
-        sharing_{work.kv.shape.heads / work.kv.shape.kv_heads} {}
+  __device__ tile_geometry(const attention_work& work, int index)
+      : work_{work}, tile_{work.tiles[index]}, sharing_{work.kv.shape.heads / work.kv.shape.kv_heads} {}
 
   __device__ int queries() const { return tile_.queries; }
+  __device__ int split() const { return tile_.split; }
+  __device__ int splits() const { return tile_.splits; }
   __device__ int kv_head() const { return static_cast<int>(blockIdx.y); }
 
   __device__ rows_view query_of(int query) const {
@@ -30,7 +25,7 @@ public:
   }
 
   __device__ float* part_of(int query, int split) const {
-    const int block = (split * tiles_ + index_) * work_.kv.shape.kv_heads + kv_head();
+    const int block = (tile_.first_part + split) * work_.kv.shape.kv_heads + kv_head();
     return work_.parts + (std::size_t(block) * work_.tile_queries + query) * (value_size() + 2);
   }
 
@@ -41,18 +36,24 @@ public:
     return {first, end - first};
   }
 
-  /// One split's share of those that any query sees.
-  __device__ index_range positions_of(int split) const {
+  /// This split's share of those that any query sees.
+  __device__ index_range positions() const {
     const int first = sight_of(0).first;
     const int count = sight_of(tile_.queries - 1).end() - first;
-    const int share = round_up(divide_up(count, work_.splits), split_positions);
-    return {first + split * share, lesser(greater(count - split * share, 0), share)};
+    const int share = round_up(divide_up(count, tile_.splits), split_positions);
+    return {first + split() * share, lesser(greater(count - split() * share, 0), share)};
+  }
+
+  __device__ block_id block_at(int position) const {
+    return work_.blocks[tile_.first_block + (position >> work_.kv.block_shift)];
+  }
+
+  __device__ const std::byte* entry_in(block_id block, int position, bool is_value) const {
+    return find_entry(work_.kv, block, position & ((1 << work_.kv.block_shift) - 1), kv_head(), is_value);
   }
 
   __device__ const std::byte* entry_at(int position, bool is_value) const {
-    const auto& kv = work_.kv;
-    return find_entry(kv, work_.blocks[tile_.first_block + (position >> kv.block_shift)],
-                      position & ((1 << kv.block_shift) - 1), kv_head(), is_value);
+    return entry_in(block_at(position), position, is_value);
   }
 
   __device__ int value_size() const {
@@ -65,8 +66,6 @@ private:
 
   const attention_work& work_;
   query_tile tile_;
-  int index_;
-  int tiles_;
   int sharing_;
 };
 

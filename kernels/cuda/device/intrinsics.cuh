@@ -13,10 +13,12 @@ template <class Arguments>
 cudaError_t launch_kernel(void (*kernel)(Arguments), dim3 blocks, int threads, std::size_t shared_bytes,
                           cudaStream_t stream, Arguments arguments) {
   constexpr std::size_t granted_unasked = 48 << 10;
+  // The limit belongs to the function and not to the launch, so every thread sets the same: what the smallest GPUs
+  // have.
+  constexpr int most_bytes = 99 << 10;
   const auto* function = reinterpret_cast<const void*>(kernel);
   if (shared_bytes > granted_unasked)
-    if (const auto error =
-            cudaFuncSetAttribute(function, cudaFuncAttributeMaxDynamicSharedMemorySize, static_cast<int>(shared_bytes));
+    if (const auto error = cudaFuncSetAttribute(function, cudaFuncAttributeMaxDynamicSharedMemorySize, most_bytes);
         error != cudaSuccess)
       return error;
   void* pointer = &arguments;

@@ -125,6 +125,13 @@ void quantize(launch_queue& queue, const quantize_work& work);
 
 // products.cu
 
+/// One f8 matrix, times its scales, into bf16.
+struct widen_work {
+  matrix_view weights;
+  rows_view out;
+};
+void widen(launch_queue& queue, const widen_work& work);
+
 /// Rows that one matrix of a stack multiplies.
 struct product_tile {
   int matrix = 0;
@@ -214,9 +221,18 @@ struct query_tile {
   int first_query = 0;
   int queries = 0;
   int seen_by_all = 0;  ///< If not 0, every row sees this many positions, and not only those up to its own.
+
+  /// The positions are divided among `splits` copies of the tile. If those are several, each leaves a part to merge.
+  int split = 0;
+  int splits = 1;
+  int first_part = 0;
 };
 
-/// The positions of a tile are divided among `splits` blocks. If those are several, each leaves a part, for the merge.
+inline constexpr int most_splits = 128;
+
+/// Splits start a multiple of this after the first position.
+inline constexpr int split_positions = 64;
+
 struct attention_work {
   rows_view qkv;
   rows_view out;
@@ -226,8 +242,7 @@ struct attention_work {
   int tile_queries;
   int window;
   float scale;
-  int splits;
-  float* parts;  ///< For each split, tile, KV head and query: its values, its highest score, and its total weight.
+  float* parts;  ///< For each part, KV head and query: its values, its highest score, and its total weight.
 };
 void attend_plainly(launch_queue& queue, int tiles, const attention_work& work);
 void merge_splits(launch_queue& queue, int tiles, const attention_work& work);

@@ -4,22 +4,19 @@
 namespace dynamo::cuda {
 namespace {
 
+constexpr int merge_warps = 4;
+
 __device__ float element_of(const kv_view& kv, const std::byte* entry, int index) {
   return kv.is_full ? reinterpret_cast<const float*>(entry)[index]
                     : widen_f16(reinterpret_cast<const std::uint16_t*>(entry)[index]);
 }
 
-__device__ tile_geometry tile_of_block(const attention_work& work) {
-  return {work, static_cast<int>(blockIdx.x) / work.tile_queries, static_cast<int>(gridDim.x) / work.tile_queries};
-}
-
 /// In each round a lane scores one position, and then sums its own elements over all of them.
 __global__ void plain_attention_kernel(attention_work work) {
-  const auto tile = tile_of_block(work);
+  const tile_geometry tile{work, static_cast<int>(blockIdx.x) / work.tile_queries};
   const int query = static_cast<int>(blockIdx.x) % work.tile_queries;
   if (query >= tile.queries())
     return;
-  const auto split = static_cast<int>(blockIdx.z);
   const int lane = lane_index();
   const int size = work.kv.shape.head_size;
   const int values = tile.value_size();
@@ -32,7 +29,7 @@ __global__ void plain_attention_kernel(attention_work work) {
     sums[i] = 0;
   sync_warp();
 
-  const auto seen = tile.positions_of(split).within(tile.sight_of(query));
+  const auto seen = tile.positions().within(tile.sight_of(query));
   float highest = -INFINITY;
   float total = 0;
   for (int first = seen.first; first < seen.end(); first += warp_lanes) {
@@ -59,12 +56,12 @@ __global__ void plain_attention_kernel(attention_work work) {
     sync_warp();
   }
 
-  if (work.splits == 1) {
+  if (tile.splits() == 1) {
     for (int i = lane; i < values; i += warp_lanes)
       store(tile.output_of(query), 0, i, sums[i] / total);
     return;
   }
-  float* part = tile.part_of(query, split);
+  float* part = tile.part_of(query, tile.split());
   for (int i = lane; i < values; i += warp_lanes)
     part[i] = sums[i];
   if (lane == 0) {
@@ -73,25 +70,35 @@ __global__ void plain_attention_kernel(attention_work work) {
   }
 }
 
-/// The values of a part with no weight are not read.
-__global__ void merge_kernel(attention_work work) {
-  const auto tile = tile_of_block(work);
-  const int query = static_cast<int>(blockIdx.x) % work.tile_queries;
-  if (query >= tile.queries())
+/// Each warp takes 32 values of some queries, in the blocks of a tile's first split. The values of a part with no
+/// weight have not been written.
+__global__ void __launch_bounds__(merge_warps* warp_lanes) merge_kernel(attention_work work) {
+  const tile_geometry tile{work, static_cast<int>(blockIdx.x)};
+  if (tile.splits() == 1 || tile.split() > 0)
     return;
   const int values = tile.value_size();
-  float highest = -INFINITY;
-  for (int split = 0; split < work.splits; ++split)
-    highest = greater(highest, tile.part_of(query, split)[values]);
-  for (int i = thread_index(); i < values; i += thread_count()) {
+  float* shares = reinterpret_cast<float*>(shared_memory()) + warp_index() * most_splits;
+  for (int query = warp_index(); query < tile.queries(); query += merge_warps) {
+    float highest = -INFINITY;
+    for (int split = lane_index(); split < tile.splits(); split += warp_lanes)
+      highest = greater(highest, tile.part_of(query, split)[values]);
+    highest = join_lanes(highest, maximizing{});
+    sync_warp();
     float total = 0;
+    for (int split = lane_index(); split < tile.splits(); split += warp_lanes) {
+      shares[split] = quick_exp2(tile.part_of(query, split)[values] - highest);
+      total += shares[split] * tile.part_of(query, split)[values + 1];
+    }
+    total = join_lanes(total, summing{});
+    sync_warp();
+    const int i = static_cast<int>(blockIdx.z) * warp_lanes + lane_index();
+    if (i >= values)
+      continue;
     float sum = 0;
-    for (int split = 0; split < work.splits; ++split) {
-      if (const float* part = tile.part_of(query, split); part[values + 1] > 0) {
-        const float weight = quick_exp2(part[values] - highest);
-        total += weight * part[values + 1];
-        sum += weight * part[i];
-      }
+#pragma unroll 8
+    for (int split = 0; split < tile.splits(); ++split) {
+      const float value = tile.part_of(query, split)[i];
+      sum += shares[split] > 0 ? shares[split] * value : 0;
     }
     store(tile.output_of(query), 0, i, sum / total);
   }
@@ -101,14 +108,14 @@ __global__ void merge_kernel(attention_work work) {
 
 void attend_plainly(launch_queue& queue, int tiles, const attention_work& work) {
   const auto& shape = work.kv.shape;
-  launch(queue, plain_attention_kernel, dim3(tiles * work.tile_queries, shape.kv_heads, work.splits), warp_lanes,
+  launch(queue, plain_attention_kernel, dim3(tiles * work.tile_queries, shape.kv_heads), warp_lanes,
          (warp_lanes + shape.head_size + shape.value_size()) * sizeof(float), work);
 }
 
 void merge_splits(launch_queue& queue, int tiles, const attention_work& work) {
   const auto& shape = work.kv.shape;
-  launch(queue, merge_kernel, dim3(tiles * work.tile_queries, shape.kv_heads), threads_for(shape.value_size(), 128), 0,
-         work);
+  launch(queue, merge_kernel, dim3(tiles, shape.kv_heads, divide_up(shape.value_size(), warp_lanes)),
+         merge_warps * warp_lanes, merge_warps * most_splits * sizeof(float), work);
 }
 
 }  // namespace dynamo::cuda

@@ -12,13 +12,19 @@ namespace {
 constexpr int product_threads = 128;
 constexpr int block_weights = 128;
 constexpr int slab_columns = 64;
-constexpr int stages = 3;
 constexpr int chunk_bytes = 16;
+
+/// In the place of a bf16's bits, those of an f8 make a number that is too small by 2^120.
+__device__ std::uint32_t widen_f8_pair(std::uint32_t bytes) {
+  const std::uint32_t apart = (bytes & 0xFFU) << 8U | (bytes & 0xFF00U) << 16U;
+  return multiply_bf16_pairs((apart & 0x80008000U) | (apart & 0x7F007F00U) >> 4U, 0x7B807B80U);
+}
 
 template <int TileRows, bool IsF8>
 class product_block {
 public:
   static constexpr int weight_width = IsF8 ? 1 : 2;
+  static constexpr int stages = TileRows == tall_tile_rows ? 3 : 8 - 2 * weight_width;  // About 64 KiB.
   static constexpr int input_bytes = TileRows * slab_columns * 2;
   static constexpr int stage_bytes = input_bytes + block_weights * slab_columns * weight_width;
 
@@ -127,12 +133,6 @@ private:
     }
   }
 
-  /// In the place of a bf16's bits, those of an f8 make a number that is too small by 2^120.
-  static __device__ std::uint32_t widen_f8_pair(std::uint32_t bytes) {
-    const std::uint32_t apart = (bytes & 0xFFU) << 8U | (bytes & 0xFF00U) << 16U;
-    return multiply_bf16_pairs((apart & 0x80008000U) | (apart & 0x7F007F00U) >> 4U, 0x7B807B80U);
-  }
-
   __device__ float scale_of(int place, int slab) const {
     const auto& weights = work_.weights;
     const int square_row =
@@ -217,10 +217,34 @@ void launch_product(launch_queue& queue, int tiles, const product_work& work) {
   const dim3 blocks(tiles, divide_up(work.weights.outputs(), work.weights.gated ? block_weights / 2 : block_weights),
                     work.tiles == nullptr ? work.weights.stack : 1);
   launch(queue, product_kernel<TileRows, IsF8>, blocks, product_threads,
-         stages * product_block<TileRows, IsF8>::stage_bytes, work);
+         product_block<TileRows, IsF8>::stages * product_block<TileRows, IsF8>::stage_bytes, work);
+}
+
+/// A thread for each 8 columns.
+__global__ void widen_kernel(widen_work work) {
+  const auto& weights = work.weights;
+  const auto row = static_cast<int>(blockIdx.x);
+  const int column = 8 * (static_cast<int>(blockIdx.y) * product_threads + thread_index());
+  if (column >= weights.columns)
+    return;
+  const float scale = weights.scales[row / scale_block * weights.scale_stride + column / scale_block];
+  const auto narrow = *reinterpret_cast<const two_words*>(weights.data + std::size_t(row) * weights.stride + column);
+  four_words wide{};
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const std::uint32_t pair = widen_f8_pair(narrow.at[i / 2] >> i % 2 * 16);
+    wide.at[i] = bf16_pair(scale * first_of_bf16_pair(pair), scale * second_of_bf16_pair(pair));
+  }
+  *reinterpret_cast<four_words*>(work.out.at(row, column)) = wide;
 }
 
 }  // namespace
+
+void widen(launch_queue& queue, const widen_work& work) {
+  const int eights = divide_up(work.weights.columns, 8);
+  launch(queue, widen_kernel, dim3(work.weights.rows, divide_up(eights, product_threads)),
+         threads_for(eights, product_threads), 0, work);
+}
 
 void multiply(launch_queue& queue, int tiles, int tile_rows, const product_work& work) {
   const bool is_f8 = work.weights.scales != nullptr;

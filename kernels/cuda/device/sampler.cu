@@ -7,6 +7,8 @@ namespace dynamo::cuda {
 namespace {
 
 constexpr int most_sampler_threads = 1024;
+constexpr int most_listed = 2048;
+constexpr std::size_t list_offset = join_bytes + sizeof(std::uint64_t);  // After its length.
 constexpr std::uint64_t above_all_keys = ~std::uint64_t{0};
 
 /// A row's logits, after any edits and mask.
@@ -37,47 +39,75 @@ public:
 
   __device__ token_id draw() {
     if (request_.top_k > 0 && request_.top_k < logits_.size)
-      cut_ = find_cut(static_cast<float>(request_.top_k), /*by_weight=*/false);
+      cut_ = find_cut(request_.top_k, /*by_weight=*/false);
     if (request_.top_p < 1)
-      cut_ = find_cut(request_.top_p * tally_from(cut_, true).amount, /*by_weight=*/true);
+      cut_ = find_cut(static_cast<double>(request_.top_p) * static_cast<double>(tally_from(cut_, true).amount),
+                      /*by_weight=*/true);
     return pick();
   }
 
 private:
   struct tally {
-    float amount;
+    std::uint64_t amount;  // Weights are in fixed point, so that the order of their sum does not matter.
     int tokens;
   };
 
   __device__ float weight_of(float logit) const { return expf((logit - highest_) / request_.temperature); }
 
-  __device__ tally tally_from(std::uint64_t lowest, bool by_weight) const {
-    float weight = 0;
-    int tokens = 0;
+  /// Over all tokens, or if `listed` is not 0, over so many of the list.
+  __device__ tally tally_from(std::uint64_t lowest, bool by_weight, int listed = 0) const {
+    tally own{};
 #pragma unroll 4
-    for (int token = thread_index(); token < logits_.size; token += thread_count()) {
+    for (int index = thread_index(); index < (listed > 0 ? listed : logits_.size); index += thread_count()) {
+      const int token = listed > 0 ? list()[index] : index;
       if (const float logit = logits_[token]; rank_key(logit, token) >= lowest) {
-        weight += by_weight ? weight_of(logit) : 0;
-        ++tokens;
+        own.amount += by_weight ? static_cast<std::uint64_t>(weight_of(logit) * 0x1p40F) : 0;
+        ++own.tokens;
       }
     }
-    tokens = join_block(tokens, summing{});
-    return {by_weight ? join_block(weight, summing{}) : static_cast<float>(tokens), tokens};
+    const int tokens = join_block(own.tokens, summing{});
+    return {by_weight ? join_block(own.amount, summing{}) : tokens, tokens};
+  }
+
+  static __device__ int* list() { return reinterpret_cast<int*>(shared_memory() + list_offset); }
+
+  __device__ void list_tokens(std::uint64_t lowest, std::uint64_t bound) const {
+    auto* length = reinterpret_cast<int*>(shared_memory() + join_bytes);
+    if (thread_index() == 0)
+      *length = 0;
+    sync_block();
+#pragma unroll 4
+    for (int token = thread_index(); token < logits_.size; token += thread_count())
+      if (const auto key = rank_key(logits_[token], token); key >= lowest && key < bound)
+        list()[add_atomically(length, 1)] = token;
+    sync_block();
   }
 
   /// Keeps the fewest tokens that reach the amount, and at least one. It settles one bit at a time, until a single
-  /// token lies between a cut that is known to be enough and one that is not.
-  __device__ std::uint64_t find_cut(float amount, bool by_weight) const {
+  /// token lies between a cut that is known to be enough and one that is not. Once few do, it looks at those alone.
+  __device__ std::uint64_t find_cut(double amount, bool by_weight) const {
     std::uint64_t cut = 0;
+    std::uint64_t too_high = rank_key(highest_, best_) + 1;
     int enough = logits_.size;
-    int too_few = 0;
-    for (std::uint64_t bit = std::uint64_t{1} << (31 + index_bits); bit > 0 && enough - too_few > 1; bit /= 2) {
-      const auto kept = tally_from(cut | bit, by_weight);
-      if (kept.tokens > 0 && kept.amount >= amount) {
+    tally too_little{};
+    tally above_list{};
+    int listed = 0;
+    for (auto bit = std::uint64_t{1} << (31 + index_bits); bit > 0 && enough - too_little.tokens > 1; bit /= 2) {
+      if ((cut | bit) >= too_high)
+        continue;
+      if (listed == 0 && enough - too_little.tokens <= most_listed) {
+        list_tokens(cut, too_high);
+        listed = enough - too_little.tokens;
+        above_list = too_little;
+      }
+      auto kept = tally_from(cut | bit, by_weight, listed);
+      kept = {kept.amount + above_list.amount, kept.tokens + above_list.tokens};
+      if (static_cast<double>(kept.amount) >= amount) {
         cut |= bit;
         enough = kept.tokens;
       } else {
-        too_few = kept.tokens;
+        too_high = cut | bit;
+        too_little = kept;
       }
     }
     return greater(cut, cut_);
@@ -200,7 +230,7 @@ __global__ void __launch_bounds__(most_sampler_threads) sample_kernel(sample_wor
 void sample(launch_queue& queue, int rows, const sample_work& work) {
   // With two warps or more, each round of a pick narrows the tokens down.
   const int threads = threads_for(divide_up(work.logits.columns, 32) + warp_lanes, most_sampler_threads);
-  launch(queue, sample_kernel, dim3(rows), threads, join_bytes, work);
+  launch(queue, sample_kernel, dim3(rows), threads, list_offset + most_listed * sizeof(int), work);
 }
 
 }  // namespace dynamo::cuda

@@ -27,10 +27,11 @@ public:
   }
 
   __device__ attention_team(const attention_work& work, const tile_geometry& tile)
-      : work_{work}, tile_{tile}, positions_{tile.positions_of(static_cast<int>(blockIdx.z))} {}
+      : work_{work}, tile_{tile}, positions_{tile.positions()} {}
 
   __device__ void run() {
     if (positions_.count > 0) {
+      look_up(0);
       fetch(0);
       load_queries();
     }
@@ -62,22 +63,34 @@ private:
   static __device__ std::byte* keys_of(int run) { return shared_memory() + run % 2 * stage_bytes; }
   static __device__ std::byte* values_of(int run) { return keys_of(run) + (is_latent ? 0 : Run * pitch); }
 
+  /// A run ahead, so that no copy waits for its address.
+  __device__ void look_up(int run) {
+#pragma unroll
+    for (int i = 0; i < Run / warp_lanes; ++i)
+      if (const int place = run * Run + i * warp_lanes + lane_index(); place < positions_.count)
+        blocks_[i] = tile_.block_at(positions_.first + place);
+  }
+
   /// What lies past the head or past the positions becomes zeros, since a slot may hold any bits.
-  __device__ void fetch(int run) const {
+  __device__ void fetch(int run) {
     constexpr int chunks = Keys / 8;
     const std::size_t to_values = (std::size_t{2} * work_.kv.shape.head_size) << work_.kv.block_shift;
 #pragma unroll 4
     for (int index = thread_index(); index < Run * chunks; index += thread_count()) {
       const int place = run * Run + index / chunks;
+      // The lanes of a warp are all in the same half of a run.
+      const block_id block = from_lane(index / chunks < warp_lanes ? blocks_[0] : blocks_[Run / warp_lanes - 1],
+                                       index / chunks % warp_lanes);
       const bool exists = place < positions_.count && index % chunks * 8 < work_.kv.shape.head_size;
       const std::byte* from =
-          exists ? tile_.entry_at(positions_.first + place, false) + index % chunks * 16 : work_.kv.data;
+          exists ? tile_.entry_in(block, positions_.first + place, false) + index % chunks * 16 : work_.kv.data;
       const int offset = index / chunks * pitch + index % chunks * 16;
       copy_later(keys_of(run) + offset, from, exists ? 16 : 0);
       if constexpr (!is_latent)
         copy_later(values_of(run) + offset, from + to_values, exists ? 16 : 0);
     }
     close_copies();
+    look_up(run + 1);
   }
 
   __device__ void load_queries() {
@@ -198,7 +211,7 @@ private:
       if (query_in(half) >= tile_.queries())
         continue;
       const auto out = tile_.output_of(query_in(half));
-      float* part = work_.splits == 1 ? nullptr : tile_.part_of(query_in(half), static_cast<int>(blockIdx.z));
+      float* part = tile_.splits() == 1 ? nullptr : tile_.part_of(query_in(half), tile_.split());
       if (part != nullptr && first_value_element() == 0 && lane_index() % 4 == 0) {
         part[values] = highest_[half];
         part[values + 1] = total;
@@ -223,6 +236,7 @@ private:
   const tile_geometry& tile_;
   index_range positions_;
   index_range sights_[2];
+  block_id blocks_[Run / warp_lanes] = {};  // Of the next run to fetch: a position for each lane.
   std::uint32_t queries_[key_steps][4] = {};
   float sums_[2 * value_steps][4] = {};
   float highest_[2] = {-INFINITY, -INFINITY};
@@ -233,7 +247,7 @@ template <int Keys, int Run>
 __global__ void __launch_bounds__(attention_team<Keys, Run>::most_threads)
     tensor_attention_kernel(attention_work work) {
   // The last tiles of a prompt see the most, so they start first.
-  const tile_geometry tile{work, static_cast<int>(gridDim.x - 1 - blockIdx.x), static_cast<int>(gridDim.x)};
+  const tile_geometry tile{work, static_cast<int>(gridDim.x - 1 - blockIdx.x)};
   if (tile.queries() > 0)
     attention_team<Keys, Run>{work, tile}.run();
 }
@@ -242,7 +256,7 @@ template <int Keys, int Run>
 void launch_attention(launch_queue& queue, int tiles, const attention_work& work) {
   using team = attention_team<Keys, Run>;
   const int teams = work.tile_queries / team_queries;
-  launch(queue, tensor_attention_kernel<Keys, Run>, dim3(tiles, work.kv.shape.kv_heads, work.splits),
+  launch(queue, tensor_attention_kernel<Keys, Run>, dim3(tiles, work.kv.shape.kv_heads),
          teams * team::warps * warp_lanes, team::shared_bytes(teams), work);
 }
 

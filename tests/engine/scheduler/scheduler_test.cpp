@@ -164,6 +164,25 @@ TEST_CASE("a stream counts as leaving by the share of its expected output that i
   }
 }
 
+TEST_CASE("a prompt goes to the group that has its prefix, unless it has no room there") {
+  for (const int streams : {0, 2}) {
+    echo_engine engine{40, 0, 8, 1000, /*groups=*/2};
+    engine.add(make_sequence(1, counting(48), 1));
+    engine.run();
+    // Each finds the start of that prompt in the first group, and holds a few blocks more there.
+    for (int stream = 0; stream < streams; ++stream) {
+      auto prompt = counting(12);
+      prompt.resize(24, 900 + stream);
+      engine.add(make_sequence(10 + stream, prompt));
+      engine.step();
+    }
+    engine.add(make_sequence(2, counting(64), 1));
+    engine.core.admit(engine.now);
+    REQUIRE(engine.core.table(2) != nullptr);
+    CHECK(engine.core.table(2)->group() == (streams == 0 ? 0 : 1));
+  }
+}
+
 TEST_CASE("under pressure every sequence that is not cancelled gets exactly its answer") {
   std::uint64_t preemptions = 0;
   for (unsigned seed = 0; seed < 30; ++seed) {
