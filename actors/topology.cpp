@@ -60,6 +60,11 @@ std::vector<const pb::Replica*> topology::after(const pb::Replica& from) const {
   return result;
 }
 
+std::string_view label_of(const pb::Replica& replica, std::string_view name) {
+  const auto found = std::ranges::find(replica.labels(), name, &pb::Label::name);
+  return found == replica.labels().end() ? std::string_view{} : found->value();
+}
+
 absl::Status check_same_format(const pb::KvFormat& prefill, const pb::KvFormat& decode) {
   DYNAMO_RETURN_IF_ERROR(check_same("block_size", prefill.block_size(), decode.block_size()));
   DYNAMO_RETURN_IF_ERROR(check_same("kv_dtype", prefill.dtype(), decode.dtype()));

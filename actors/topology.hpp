@@ -2,6 +2,7 @@
 
 #include <memory>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "base/status.hpp"
@@ -18,6 +19,18 @@ inline bool is_worker(pb::Role role) {
 inline bool runs_model(pb::Role role) {
   return is_worker(role) || role == pb::ENCODE;
 }
+
+/// Those whose mailbox takes `ToWorker`.
+inline bool has_engine(pb::Role role) {
+  return runs_model(role) || role == pb::DIFFUSION;
+}
+
+inline bool is_external(pb::Engine engine) {
+  return engine >= pb::VLLM;
+}
+
+/// Empty if the replica's host has no label of that name.
+std::string_view label_of(const pb::Replica& replica, std::string_view name);
 
 /// How many tokens a worker's KV pool holds.
 inline std::int64_t pool_tokens(const pb::Replica& worker) {

@@ -3,9 +3,29 @@
 #include <algorithm>
 #include <bit>
 
+#include "transport/image_marks.hpp"
+
 namespace dynamo {
 
 static_assert(std::endian::native == std::endian::little && sizeof(block_hash) == 16);
+
+block_chain hash_blocks(const pb::Sequence& sequence, const pb::KvFormat& format) {
+  std::vector<token_id> joined;
+  std::span<const token_id> tokens{sequence.prompt().data(), static_cast<std::size_t>(sequence.prompt_size())};
+  if (!sequence.output().empty()) {
+    joined.assign(tokens.begin(), tokens.end());
+    joined.insert(joined.end(), sequence.output().begin(), sequence.output().end());
+    tokens = joined;
+  }
+  const std::size_t size = format.block_size();
+  block_chain chain;
+  chain.reserve(tokens.size() / size);
+  auto hash = root_hash(format.weights(), sequence.cache_salt());
+  const auto images = mark_images(sequence);
+  for (std::size_t first = 0; first + size < tokens.size(); first += size)
+    chain.push_back(hash = hash_block(hash, tokens.subspan(first, size), static_cast<int>(first), images));
+  return chain;
+}
 
 std::string pack_hashes(std::span<const block_hash> hashes) {
   return {reinterpret_cast<const char*>(hashes.data()), hashes.size_bytes()};

@@ -11,6 +11,9 @@
 
 namespace dynamo {
 
+/// The hashes of the full blocks before the one with the last token, whose logits are needed.
+block_chain hash_blocks(const pb::Sequence& sequence, const pb::KvFormat& format);
+
 std::string pack_hashes(std::span<const block_hash> hashes);
 block_chain unpack_hashes(std::string_view bytes);
 

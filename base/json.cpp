@@ -22,7 +22,7 @@ public:
   bool number_unsigned(number_unsigned_t value) override { return add(value); }
   bool number_float(number_float_t value, const string_t& /*text*/) override { return add(value); }
   bool string(string_t& value) override { return add(std::move(value)); }
-  bool binary(binary_t& /*value*/) override { return false; }
+  bool binary(binary_t& value) override { return add(std::move(value)); }
   bool start_object(std::size_t /*size*/) override { return open(); }
   bool start_array(std::size_t /*size*/) override { return open(); }
 
@@ -101,6 +101,32 @@ absl::StatusOr<json> parse_json(std::string_view text, int max_depth) {
   document_builder builder{max_depth};
   json::sax_parse(text, &builder);
   return builder.take();
+}
+
+absl::StatusOr<json> parse_msgpack(std::string_view bytes) {
+  document_builder builder{default_json_depth};
+  if (!json::sax_parse(bytes, &builder, json::input_format_t::msgpack))
+    return invalid("not valid MessagePack");
+  return builder.take();
+}
+
+const json& member_of(const json& object, const char* name) {
+  static const json absent;
+  const auto found = object.find(name);
+  return found == object.end() ? absent : *found;
+}
+
+const json& element_of(const json& array, std::size_t index) {
+  static const json absent;
+  return array.is_array() && index < array.size() ? array[index] : absent;
+}
+
+std::string text_or_empty(const json& value) {
+  return value.is_string() ? value.get<std::string>() : std::string{};
+}
+
+std::optional<std::int64_t> integer_of(const json& value) {
+  return value.is_number_integer() ? std::optional{value.get<std::int64_t>()} : std::nullopt;
 }
 
 absl::StatusOr<json> read_json_object(const std::filesystem::path& path) {

@@ -7,6 +7,9 @@ namespace dynamo {
 
 using token_id = std::int32_t;
 
+/// Stands for a token of which an external engine has given only the text.
+inline constexpr token_id nameless_token = -1;
+
 /// Index of a block in one worker's KV pool.
 using block_id = std::int32_t;
 

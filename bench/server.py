@@ -49,8 +49,8 @@ class Server:
     def __init__(self, graph: Path, *settings: str) -> None:
         if not PROGRAM.exists():
             raise BenchmarkError(f"{PROGRAM} is missing; build it with `scripts/run.sh --version`")
-        self._port = free_port()
-        self._command = [str(PROGRAM), str(graph), "--http-port", str(self._port)]
+        self.port = free_port()
+        self._command = [str(PROGRAM), str(graph), "--http-port", str(self.port)]
         self._command += [word for setting in settings for word in ("--set", setting)]
 
     def __enter__(self) -> Self:
@@ -130,12 +130,12 @@ class Server:
     def _send(
         self, method: str, path: str, body: dict[str, Any] | None, receive_buffer: int = 0
     ) -> Iterator[http.client.HTTPResponse]:
-        with closing(http.client.HTTPConnection("127.0.0.1", self._port)) as connection:
+        with closing(http.client.HTTPConnection("127.0.0.1", self.port)) as connection:
             connection.sock = socket.socket()
             connection.sock.settimeout(SILENCE_LIMIT_SECONDS)
             if receive_buffer:
                 connection.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, receive_buffer)
-            connection.sock.connect(("127.0.0.1", self._port))
+            connection.sock.connect(("127.0.0.1", self.port))
             connection.request(method, path, json.dumps(body) if body else None, {"Content-Type": "application/json"})
             with connection.getresponse() as response:
                 if response.status != 200:

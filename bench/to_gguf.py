@@ -1,7 +1,7 @@
-"""Usage: to_gguf.py MODEL_FOLDER f16|bf16 OUTPUT
+"""Usage: to_gguf.py MODEL_FOLDER f32|f16|bf16|q8_0 OUTPUT
 
-Writes a bf16 Llama checkpoint as llama.cpp's converter would, less the tokenizer, which llama-bench does not use. That
-converter needs PyTorch; this one needs only the `gguf` package.
+Writes a bf16 SmolLM2 checkpoint as llama.cpp's converter would. That converter needs PyTorch; this one needs only the
+`gguf` package.
 """
 
 import json
@@ -33,11 +33,27 @@ def interleave_pairs(weights: Any, heads: int) -> Any:
     return weights.reshape(heads, 2, -1, weights.shape[1]).swapaxes(1, 2).reshape(weights.shape)
 
 
+def add_tokenizer(writer: Any, folder: Path, config: dict[str, Any]) -> None:
+    tokenizer = json.loads((folder / "tokenizer.json").read_text())
+    ids, merges = tokenizer["model"]["vocab"], tokenizer["model"]["merges"]
+    special = {token["content"] for token in tokenizer["added_tokens"] if token["special"]}
+    tokens = sorted(ids, key=ids.get)
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("smollm")
+    writer.add_token_list(tokens)
+    writer.add_token_types([gguf.TokenType["CONTROL" if token in special else "NORMAL"] for token in tokens])
+    writer.add_token_merges([pair if isinstance(pair, str) else " ".join(pair) for pair in merges])
+    writer.add_bos_token_id(config["bos_token_id"])
+    writer.add_eos_token_id(config["eos_token_id"])
+    writer.add_add_bos_token(False)
+    writer.add_chat_template(json.loads((folder / "tokenizer_config.json").read_text())["chat_template"])
+
+
 def convert(folder: Path, dtype: str, output: Path) -> None:
     config = json.loads((folder / "config.json").read_text())
     heads = {"q_proj": config["num_attention_heads"], "k_proj": config["num_key_value_heads"]}
     writer = gguf.GGUFWriter(output, "llama")
-    writer.add_tokenizer_model("none")
+    add_tokenizer(writer, folder, config)
     writer.add_vocab_size(config["vocab_size"])
     writer.add_context_length(config["max_position_embeddings"])
     writer.add_block_count(config["num_hidden_layers"])

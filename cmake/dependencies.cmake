@@ -21,6 +21,7 @@ pkg_check_modules(pugixml REQUIRED IMPORTED_TARGET pugixml)
 pkg_check_modules(utf8proc REQUIRED IMPORTED_TARGET libutf8proc)
 pkg_check_modules(webp REQUIRED IMPORTED_TARGET libwebp libwebpdemux)
 pkg_check_modules(xxhash REQUIRED IMPORTED_TARGET libxxhash)
+pkg_check_modules(zmq REQUIRED IMPORTED_TARGET libzmq)
 
 # CAF 0.17 ships neither CMake nor pkg-config files.
 find_library(CAF_CORE caf_core REQUIRED)

@@ -9,6 +9,7 @@ import base64
 import mimetypes
 import sys
 from pathlib import Path
+from typing import Any
 
 import openai
 
@@ -30,7 +31,7 @@ def main() -> None:
 
     client = openai.OpenAI(base_url=f"{args.server}/v1", api_key="unused")
     try:
-        parts = [{"type": "image_url", "image_url": {"url": url_of(image)}} for image in args.images]
+        parts: list[Any] = [{"type": "image_url", "image_url": {"url": url_of(image)}} for image in args.images]
         for chunk in client.chat.completions.create(
             model=client.models.list().data[0].id,
             messages=[{"role": "user", "content": [*parts, {"type": "text", "text": args.ask}]}],

@@ -9,7 +9,8 @@ declare -A packages=(
   [build]="ca-certificates ccache cmake g++ ninja-build pkgconf protobuf-compiler
     libabsl-dev libcaf-dev libcli11-dev libcpp-httplib-dev libcurl4-openssl-dev|libcurl4-gnutls-dev libfmt-dev
     libhwy-dev libjpeg62-turbo-dev libpcre2-dev libpng-dev libprotobuf-dev libpugixml-dev libspdlog-dev libssl-dev
-    libucx-dev libutf8proc-dev libwebp-dev libxxhash-dev libyaml-cpp-dev nlohmann-json3-dev prometheus-cpp-dev"
+    libucx-dev libutf8proc-dev libwebp-dev libxxhash-dev libyaml-cpp-dev libzmq3-dev nlohmann-json3-dev
+    prometheus-cpp-dev"
   [test]="doctest-dev iproute2 python3-venv"
   [lint]="clang-format-19 clang-tidy-19 clang-tools-19 shellcheck"
 )
@@ -86,23 +87,44 @@ fetch_etcd() {
   ) </dev/null >&2 || fail "cannot fetch the package etcd-server"
 }
 
-# Debian has no S3 server, so this one comes from conda-forge. Version 4.18 stalls writes for 15 s after it starts.
-fetch_seaweedfs() {
-  local version=4.09
-  local folder=$root/.cache/seaweedfs-$version
-  if [[ ! -x $folder/bin/weed ]]; then
+# from_conda NAME PROGRAM PACKAGE...
+# Installs what Debian lacks from conda-forge into .cache/NAME, and links the program into .cache/bin.
+from_conda() {
+  local name=$1 program=$2 folder=$root/.cache/$1
+  shift 2
+  if [[ $(cat "$folder/packages.txt" 2>/dev/null) != "$*" ]]; then
     if ! command -v micromamba >/dev/null; then
-      command -v weed >/dev/null ||
-        say "the tests of the object store are skipped unless micromamba or SeaweedFS $version is on the PATH"
+      say "without micromamba on the PATH, $* cannot be installed; tests that do not find it are skipped"
       return 0
     fi
-    say "installing SeaweedFS into $folder"
+    say "installing $* into $folder"
     rm -rf "$folder"
-    micromamba create --quiet --yes --prefix "$folder" --override-channels --channel conda-forge "seaweedfs=$version" \
-      </dev/null >&2 || fail "cannot install SeaweedFS $version from conda-forge"
+    micromamba create --quiet --yes --no-pyc --prefix "$folder" --override-channels --channel conda-forge "$@" \
+      </dev/null >&2 || fail "cannot install $* from conda-forge"
+    echo "$*" >"$folder/packages.txt"
   fi
   mkdir -p "$root/.cache/bin"
-  ln -sfn "../seaweedfs-$version/bin/weed" "$root/.cache/bin/weed"
+  [[ -z $program ]] || ln -sfn "../$name/bin/$program" "$root/.cache/bin/$program"
+}
+
+# The servers that the tests start, beside etcd.
+fetch_test_servers() {
+  from_conda seaweedfs weed seaweedfs=4.09 # Version 4.18 stalls writes for 15 s after it starts.
+  from_conda kubernetes kube-apiserver kubernetes-server=1.34.3
+  from_conda llamacpp llama-server 'llama.cpp=9222=cpu*'
+  from_conda diffusers "" python=3.12 'pytorch-cpu=2.13.0=cpu_generic*' numpy=2.5.4
+  if [[ -x $root/.cache/diffusers/bin/python ]]; then
+    install_requirements "$root/.cache/diffusers" diffusers --no-compile --no-deps --root-user-action=ignore
+  fi
+}
+
+# install_requirements ENVIRONMENT PURPOSE [PIP_OPTION...]
+install_requirements() {
+  local wanted=$root/scripts/requirements/$2.txt installed=$1/installed-$2.txt
+  cmp -s "$wanted" "$installed" && return
+  say "installing $wanted"
+  "$1/bin/python" -m pip install --quiet --disable-pip-version-check "${@:3}" --requirement "$wanted" </dev/null >&2
+  cp "$wanted" "$installed"
 }
 
 # install_python_packages PURPOSE..., each a file in scripts/requirements/
@@ -113,11 +135,7 @@ install_python_packages() {
     "$base" -m venv --clear "$root/.venv" >&2
   fi
   for purpose in "$@"; do
-    local wanted=$root/scripts/requirements/$purpose.txt installed=$root/.venv/installed-$purpose.txt
-    cmp -s "$wanted" "$installed" && continue
-    say "installing $wanted"
-    "$python" -m pip install --quiet --disable-pip-version-check --requirement "$wanted" </dev/null >&2
-    cp "$wanted" "$installed"
+    install_requirements "$root/.venv" "$purpose"
   done
 }
 

@@ -21,7 +21,7 @@ cpp_files=() python_files=() typed_files=() shell_files=()
 for file in "${files[@]}"; do
   case $file in
     *.cpp | *.hpp | *.h | *.cu | *.cuh) cpp_files+=("$file") ;;
-    scripts/*.py | bench/*.py) python_files+=("$file") typed_files+=("$file") ;;
+    scripts/*.py | bench/*.py | examples/*.py) python_files+=("$file") typed_files+=("$file") ;;
     *.py) python_files+=("$file") ;;
     *.sh | .ci/run) shell_files+=("$file") ;;
   esac

@@ -30,7 +30,7 @@ cd "$root"
 export CUDA_VISIBLE_DEVICES=
 install_packages build test
 fetch_etcd
-fetch_seaweedfs
+fetch_test_servers
 configure "$preset" -DDYNAMO_TESTS=ON
 build "$folder"
 

@@ -88,6 +88,11 @@ std::string repair_utf8(std::string_view bytes) {
   return text;
 }
 
+std::string excerpt(std::string_view text) {
+  constexpr std::size_t max_bytes = 200;
+  return "'" + repair_utf8(text.substr(0, max_bytes)) + (text.size() > max_bytes ? "...'" : "'");
+}
+
 std::string take_whole_characters(std::string& bytes) {
   std::string text;
   bytes.erase(0, bytes.size() - append_repaired(bytes, text).size());

@@ -16,6 +16,9 @@ inline bool is_utf8(std::string_view bytes) {
 /// `bytes` with U+FFFD for each ill-formed part, as Python's errors="replace" puts it.
 std::string repair_utf8(std::string_view bytes);
 
+/// Somebody's text in quotes for an error message, repaired, and cut short if it is long.
+std::string excerpt(std::string_view text);
+
 /// Removes and returns the repaired text of `bytes`, but for a last character that further bytes could complete.
 std::string take_whole_characters(std::string& bytes);
 

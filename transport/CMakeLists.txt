@@ -1,4 +1,5 @@
-dynamo_layer(transport USES base PUBLIC protobuf::libprotobuf-lite PRIVATE ucx::ucp ucx::ucs PkgConfig::xxhash OpenSSL::SSL)
+dynamo_layer(transport USES base PUBLIC protobuf::libprotobuf-lite
+  PRIVATE ucx::ucp ucx::ucs PkgConfig::xxhash OpenSSL::SSL CURL::libcurl)
 
 set(generated ${PROJECT_BINARY_DIR}/generated)
 file(MAKE_DIRECTORY ${generated})

@@ -12,6 +12,8 @@
 
 namespace dynamo {
 
+struct media_desk;
+
 /// The graph as the text side of the gateway sees it: sequences go in and tokens come out.
 /// Every method is thread-safe, returns at once, and may be called from an observer.
 class dispatcher {
@@ -42,6 +44,9 @@ public:
 
   /// Why a request for the model with this key would not be served at once.
   virtual absl::Status can_serve(const std::string& model) const = 0;
+
+  /// Runs `task` on the gateway actor, unless that has stopped.
+  virtual void at_media_desk(std::function<void(media_desk&)> task) = 0;
 
   /// The live replicas, with their latest load.
   virtual pb::Topology topology() const = 0;

@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "actors/gateway/media/media_desk.hpp"
+
 namespace dynamo {
 namespace {
 
@@ -17,9 +19,15 @@ absl::Status shutting_down() {
 }  // namespace
 
 gateway_node::gateway_node(std::shared_ptr<node_context> context, const pb::GatewaySettings& settings)
-    : context_{std::move(context)}, tracker_{*context_}, max_sequences_{settings.max_sequences()} {
+    : context_{std::move(context)},
+      tracker_{*context_},
+      media_{std::make_unique<media_desk>(*context_)},
+      max_sequences_{settings.max_sequences()} {
   tracker_.configure(settings);
+  media_->configure(settings);
 }
+
+gateway_node::~gateway_node() = default;
 
 void gateway_node::on_topology() {
   const auto& members = context_->members();
@@ -31,6 +39,8 @@ void gateway_node::on_topology() {
     changed_.notify_all();
   }
   tracker_.on_topology(std::move(view));
+  media_->on_topology();
+  count_media_jobs();
   std::erase_if(cleared_, [&](replica_id id) { return !members.has(id); });
   watch_draining();
   if (!members.proto().linking() && members.find(context_->id())->state() == pb::Replica::STARTING)
@@ -58,10 +68,10 @@ void gateway_node::clear_draining() {
   const auto needed = tracker_.needed(draining);
   const auto clear = [](auto& message) { message.set_cleared(true); };
   for (const auto* replica : draining) {
-    if (needed.contains(replica->id()))
+    if (replica->role() == pb::DIFFUSION ? media_->jobs.has_job_on(replica->id()) : needed.contains(replica->id()))
       continue;
     cleared_.insert(replica->id());
-    if (runs_model(replica->role()))
+    if (has_engine(replica->role()))
       tell<pb::ToWorker>(*context_, replica->id(), clear);
     else
       tell<pb::ToRouter>(*context_, replica->id(), clear);
@@ -90,6 +100,10 @@ void gateway_node::receive(pb::ToGateway& message) {
       break;
     case pb::ToGateway::kImageWanted:
       tracker_.on_image_wanted(from, message.image_wanted());
+      break;
+    case pb::ToGateway::kMedia:
+      media_->receive(from, message.media());
+      count_media_jobs();
       break;
     case pb::ToGateway::BODY_NOT_SET:
       break;
@@ -149,6 +163,20 @@ void gateway_node::set_paused(sequence_id id, bool paused) {
   context_->post([this, id, paused] { tracker_.set_paused(id, paused); });
 }
 
+void gateway_node::at_media_desk(std::function<void(media_desk&)> task) {
+  context_->post([this, task = std::move(task)] {
+    task(*media_);
+    count_media_jobs();
+  });
+}
+
+void gateway_node::count_media_jobs() {
+  const std::lock_guard lock{mutex_};
+  waiting_media_jobs_ = media_->jobs.waiting();
+  if (std::exchange(media_jobs_, media_->jobs.size()) > 0 && media_jobs_ == 0)
+    changed_.notify_all();
+}
+
 pb::Topology gateway_node::topology() const {
   std::unique_lock lock{mutex_};
   const auto view = view_;
@@ -158,8 +186,10 @@ pb::Topology gateway_node::topology() const {
   for (auto& replica : *result.mutable_replicas()) {
     if (const auto load = loads_.find(replica.id()); load != loads_.end())
       *replica.mutable_load() = load->second;
-    if (replica.id() == context_->id())
-      replica.mutable_load()->set_active_requests(in_flight_.size());
+    if (replica.id() == context_->id()) {
+      replica.mutable_load()->set_active_requests(in_flight_.size() + media_jobs_);
+      replica.mutable_load()->set_queued_requests(waiting_media_jobs_);
+    }
     if (draining_)
       replica.set_state(pb::Replica::DRAINING);
   }
@@ -169,7 +199,10 @@ pb::Topology gateway_node::topology() const {
 void gateway_node::configure(const pb::GatewaySettings& settings) {
   const std::lock_guard lock{mutex_};
   max_sequences_ = settings.max_sequences();
-  context_->post([this, settings] { tracker_.configure(settings); });
+  context_->post([this, settings] {
+    tracker_.configure(settings);
+    media_->configure(settings);
+  });
 }
 
 absl::Status gateway_node::can_serve(const std::string& model) const {
@@ -195,13 +228,17 @@ bool gateway_node::await(const std::function<bool(const dynamo::topology&)>& con
 void gateway_node::drain(std::chrono::milliseconds timeout) {
   std::unique_lock lock{mutex_};
   draining_ = true;
-  context_->post([this] { tracker_.drop_idle([](replica_id) { return true; }); });
+  context_->post([this] {
+    tracker_.drop_idle([](replica_id) { return true; });
+    media_->admission = shutting_down();
+  });
   if (!in_flight_.empty())
     spdlog::info("stopping: {} running sequences have {}ms to finish", in_flight_.size(), timeout.count());
-  changed_.wait_for(lock, timeout, [this] { return in_flight_.empty(); });
+  changed_.wait_for(lock, timeout, [this] { return in_flight_.empty() && media_jobs_ == 0; });
   // Also when none is left, since the actor may still be delivering a last token.
   context_->post([this] {
     tracker_.fail_all(shutting_down());
+    media_->jobs.fail_all(shutting_down());
     const std::lock_guard finished{mutex_};
     drained_ = true;
     changed_.notify_all();

@@ -22,6 +22,7 @@ public:
   static constexpr std::size_t max_idle_sequences = 64;
 
   gateway_node(std::shared_ptr<node_context> context, const pb::GatewaySettings& settings);
+  ~gateway_node() override;
 
   void on_topology() override;
   void receive(pb::ToGateway& message) override;
@@ -30,6 +31,7 @@ public:
   void cancel(sequence_id id) override;
   void set_paused(sequence_id id, bool paused) override;
   absl::Status can_serve(const std::string& model) const override;
+  void at_media_desk(std::function<void(media_desk&)> task) override;
   pb::Topology topology() const override;
 
   /// Takes new limits. Thread-safe.
@@ -48,12 +50,14 @@ private:
   void note_load(replica_id from, const pb::Load& load);
   void free_place(sequence_id id);
   std::vector<const pb::Replica*> uncleared() const;
+  void count_media_jobs();
   void watch_draining();
   void clear_draining();
 
   // These belong to the actor.
   std::shared_ptr<node_context> context_;
   sequence_tracker tracker_;
+  std::unique_ptr<media_desk> media_;
   std::set<replica_id> cleared_;
   bool clearing_due_ = false;
 
@@ -62,6 +66,8 @@ private:
   std::size_t max_sequences_;
   absl::flat_hash_set<sequence_id> in_flight_;
   absl::flat_hash_set<sequence_id> idle_in_flight_;
+  std::size_t media_jobs_ = 0;
+  std::size_t waiting_media_jobs_ = 0;
   bool draining_ = false;
   bool drained_ = false;
   std::shared_ptr<const service_view> view_ = std::make_shared<const service_view>();

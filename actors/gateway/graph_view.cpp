@@ -24,7 +24,8 @@ void add_health(pb::NodeHealth& total, const pb::NodeHealth& of_host) {
 std::vector<node_view> view_graph(const pb::GraphSpec& spec, const pb::Topology& topology) {
   std::vector<node_view> nodes;
   for (const auto& node : spec.nodes())
-    nodes.push_back({node.name(), node.kind(), node.role(), model_name(spec, node.model())});
+    nodes.push_back({node.name(), node.kind(), node.role(),
+                     node.role() == pb::DIFFUSION ? node.model() : model_name(spec, node.model())});
   const auto node_of = [&](const pb::Replica& replica) -> node_view& {
     if (const auto known = std::ranges::find(nodes, replica.node(), &node_view::name); known != nodes.end())
       return *known;

@@ -119,7 +119,9 @@ void sequence_tracker::on_update(replica_id from, pb::SequenceUpdate& update) {
   if (update.finish() == pb::MOVED) {
     if (drop_if_idle(*entry, not_worth_another_attempt()))
       return;
-    if (entry->current.heard)
+    if (entry->current.heard && context_.members().find(from)->has_fronted())
+      ++entry->new_moves;  // An external engine's KV stays where it is.
+    else if (entry->current.heard)
       entry->kv_source = from;
     entry->sequence.clear_pinned_prefill_worker();
     entry->sequence.clear_pinned_decode_worker();
@@ -137,8 +139,11 @@ void sequence_tracker::on_update(replica_id from, pb::SequenceUpdate& update) {
   if (const auto source = std::exchange(entry->kv_source, 0); source != 0 && source != from)
     ++entry->new_moves;
   entry->setbacks = 0;
-  for (const auto& token : update.tokens())
+  for (const auto& token : update.tokens()) {
     entry->sequence.add_output(token.id());
+    if (!token.text().empty())
+      entry->sequence.mutable_output_text()->append(token.text());
+  }
   deliver(*entry, update);
 }
 

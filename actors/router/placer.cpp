@@ -1,9 +1,10 @@
 #include "actors/router/placer.hpp"
 
 #include <algorithm>
+#include <iterator>
 #include <utility>
 
-#include "transport/image_marks.hpp"
+#include "actors/worker_status.hpp"
 
 namespace dynamo {
 namespace {
@@ -11,28 +12,13 @@ namespace {
 constexpr double outputs_remembered = 64;
 constexpr double first_guess_of_output = 128;
 
+/// A prefill worker in the decode worker's NVLink domain is taken if it is expected to cost at most this many times the
+/// policy's choice.
+constexpr double near_allowance = 2;
+
 void add_once(std::vector<const replica_group*>& groups, const replica_group* group) {
   if (std::ranges::find(groups, group) == groups.end())
     groups.push_back(group);
-}
-
-/// The hashes of the full blocks before the one with the last token, whose logits are needed.
-block_chain hash_blocks(const pb::Sequence& sequence, const pb::KvFormat& format) {
-  std::vector<token_id> joined;
-  std::span<const token_id> tokens{sequence.prompt().data(), static_cast<std::size_t>(sequence.prompt_size())};
-  if (!sequence.output().empty()) {
-    joined.assign(tokens.begin(), tokens.end());
-    joined.insert(joined.end(), sequence.output().begin(), sequence.output().end());
-    tokens = joined;
-  }
-  const std::size_t size = format.block_size();
-  block_chain chain;
-  chain.reserve(tokens.size() / size);
-  auto hash = root_hash(format.weights(), sequence.cache_salt());
-  const auto images = mark_images(sequence);
-  for (std::size_t first = 0; first + size < tokens.size(); first += size)
-    chain.push_back(hash = hash_block(hash, tokens.subspan(first, size), static_cast<int>(first), images));
-  return chain;
 }
 
 }  // namespace
@@ -169,9 +155,23 @@ std::optional<placer::choice> placer::choose_disaggregated(prospect best) {
   const auto prefill = choose(pb::Candidate::PREFILL, groups);
   if (!prefill)
     return std::nullopt;
-  return choice{
-      prefill->first, decode->first,
-      predict_seconds(pb::Candidate::PREFILL, prefill->first) + predict_seconds(pb::Candidate::DECODE, decode->first)};
+  const auto first = prefer_near(prefill->first, decode->first);
+  return choice{first, decode->first,
+                predict_seconds(pb::Candidate::PREFILL, first) + predict_seconds(pb::Candidate::DECODE, decode->first)};
+}
+
+candidate placer::prefer_near(const candidate& chosen, const candidate& decode) {
+  const auto domain = decode.worker->link_domain;
+  if (domain == 0 || chosen.worker->link_domain == domain)
+    return chosen;
+  std::vector<candidate> near;
+  std::ranges::copy_if(std::span{options_}.first(option_count_), std::back_inserter(near),
+                       [domain](const candidate& option) { return option.worker->link_domain == domain; });
+  if (near.empty())
+    return chosen;
+  const auto& best = policy_->pick(near);
+  const auto seconds = [](const candidate& option) { return predict_seconds(pb::Candidate::PREFILL, option); };
+  return seconds(best) <= near_allowance * seconds(chosen) ? best : chosen;
 }
 
 std::size_t placer::gather(worker_task part, const replica_group& group, prospect best, std::span<candidate> options,
@@ -225,7 +225,7 @@ std::optional<std::pair<candidate, const replica_group*>> placer::choose(worker_
     count += gather(part, *group, best, std::span{options_}.subspan(count), explains ? &full : nullptr);
     ends.push_back(count);
   }
-  const auto options = std::span{options_}.first(count);
+  const auto options = std::span{options_}.first(option_count_ = count);
   policy_->score(part, options, workers_);
   if (explains) {
     policy_->score(part, full, workers_);

@@ -87,6 +87,8 @@ private:
                      std::vector<candidate>* full);
   /// Nothing if none has the blocks for the job.
   std::optional<std::pair<candidate, const replica_group*>> choose(worker_task part, const group_list& groups);
+  /// Follows the choice of a prefill worker, and may overrule it.
+  candidate prefer_near(const candidate& chosen, const candidate& decode);
   std::optional<choice> choose_disaggregated(prospect best);
   const outlook& outlook_for(const pb::Replica& worker);
   double expected_output() const;
@@ -112,6 +114,7 @@ private:
   std::deque<outlook> outlooks_;
   std::vector<holding> spare_holdings_;
   std::vector<candidate> options_;
+  std::size_t option_count_ = 0;
   pb::Routing routing_;
 };
 

@@ -16,6 +16,14 @@ constexpr std::chrono::milliseconds comparison_period{250};
 /// An urgent prompt still waits for the step that is under way.
 constexpr double tokens_under_way = 256;
 
+/// Where no NVLink domain spans hosts, each host is one.
+std::uint32_t link_domain_of(const pb::Replica& worker) {
+  auto name = label_of(worker, "nvlink");
+  if (name.empty())
+    name = label_of(worker, "host");
+  return name.empty() ? 0 : static_cast<std::uint32_t>(root_hash(name, {}).low) | 1U;
+}
+
 }  // namespace
 
 void worker_table::on_topology(const topology& members) {
@@ -50,6 +58,7 @@ void worker_table::on_topology(const topology& members) {
     view.id = replica.id();
     view.slot = entry->second;
     view.pulls = replica.peer_pull();
+    view.link_domain = link_domain_of(replica);
     view.draining = replica.state() == pb::Replica::DRAINING;
     view.max_batch = static_cast<int>(replica.max_batch());
     view.total_blocks = static_cast<int>(replica.load().total_blocks());

@@ -26,7 +26,8 @@ struct worker_view {
   worker_slot slot = 0;
   bool heard = false;  ///< It has sent a status, so it knows this router.
   bool draining = false;
-  bool pulls = false;  ///< It takes prefixes from its peers.
+  bool pulls = false;             ///< It takes prefixes from its peers.
+  std::uint32_t link_domain = 0;  ///< Equal for workers that NVLink joins. 0 if that is unknown.
   int max_batch = 0;
   int total_blocks = 0;
   int free_blocks = 0;

@@ -130,8 +130,13 @@ absl::Status stage_node::process(pb::Sequence& sequence) {
   int max_tokens = asked_tokens;
   DYNAMO_RETURN_IF_ERROR(inspect_(sequence.request_id(), prompt, max_tokens));
   sequence.mutable_stop()->set_max_tokens(std::clamp(max_tokens, 1, asked_tokens));
+  if (max_tokens < asked_tokens)
+    sequence.mutable_stop()->clear_is_open_ended();
   if (prompt == text.prompt())
     return absl::OkStatus();
+  if (!sequence.conversation().empty())
+    return absl::PermissionDeniedError(
+        "a stage has changed the prompt, but the engine renders this chat itself and would not see that");
 
   DYNAMO_ASSIGN_OR_RETURN(const auto* vocabulary, tokenizer_of(sequence.model()));
   DYNAMO_ASSIGN_OR_RETURN(const auto tokens, encode_again(*vocabulary, sequence, prompt));

@@ -55,9 +55,7 @@ void router_feed::tell_planners(const backlog& on_hand) {
 
 pb::BlockEvents router_feed::take_changes() {
   pb::BlockEvents batch;
-  for (const auto& [tier, pool] : pools_)
-    for (const auto& run : pool->take_changes())
-      *batch.add_events() = to_proto(run, tier);
+  cache_.take_changes(batch);
   event_number_ += batch.events().empty() ? 0 : 1;
   batch.set_number(event_number_);
   return batch;
@@ -67,23 +65,18 @@ pb::BlockEvents router_feed::snapshot() const {
   pb::BlockEvents batch;
   batch.set_number(event_number_);
   batch.set_snapshot(true);
-  for (const auto& [tier, pool] : pools_)
-    if (pool->stored() > 0)
-      *batch.add_events() = to_proto(block_run{.stored = true, .hashes = pool->contents()}, tier);
+  cache_.list_blocks(batch);
   return batch;
 }
 
 pb::WorkerStatus router_feed::describe(const backlog& on_hand) const {
   pb::WorkerStatus status;
   *status.mutable_backlog() = to_proto(on_hand);
-  status.mutable_backlog()->set_free_blocks(pools_.front().second->free());
   auto& costs = *status.mutable_costs() = to_proto(steps_.costs());
   costs.set_has_prompts(steps_.has_seen_prompt());
   costs.set_has_steps(steps_.has_seen_step());
   costs.set_transfer_token(imports_.seconds_per_unit(context_.now()));
-  costs.set_host_token(cache_.seconds_per_token(pb::HOST));
-  costs.set_disk_token(cache_.seconds_per_token(pb::DISK));
-  costs.set_peer_token(cache_.seconds_per_token(pb::PEER));
+  cache_.describe(status);
   return status;
 }
 

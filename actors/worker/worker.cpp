@@ -48,7 +48,8 @@ worker::worker(std::shared_ptr<node_context> context, const pb::WorkerSettings& 
       transports_{std::move(hardware.transports)},
       life_{*context_},
       jobs_{*context_},
-      routers_{*context_, cache_, steps_},
+      pools_{cache_},
+      routers_{*context_, pools_, steps_},
       watchdog_{*context_, std::chrono::milliseconds{settings.step_timeout_ms()}, "step_timeout"},
       links_{*context_,      home_,           *transports_,
              engine_.pool(), device_->info(), std::chrono::milliseconds{settings.kv_lease_ms()}},
@@ -200,6 +201,7 @@ void worker::receive(pb::ToWorker& message) {
     case pb::ToWorker::kWeightsAsk:  // These three are served before they get here.
     case pb::ToWorker::kWeightsOffer:
     case pb::ToWorker::kWeightsDone:
+    case pb::ToWorker::kMedia:
     case pb::ToWorker::BODY_NOT_SET:
       break;
   }

@@ -11,7 +11,7 @@
 #include "actors/worker/kv_exporter.hpp"
 #include "actors/worker/kv_importer.hpp"
 #include "actors/worker/kv_loans.hpp"
-#include "actors/worker/router_feed.hpp"
+#include "actors/worker/pool_feed.hpp"
 #include "engine/executor.hpp"
 #include "engine/kv/rank_transports.hpp"
 #include "engine/scheduler/scheduler.hpp"
@@ -84,6 +84,7 @@ private:
   std::unique_ptr<rank_transports> transports_;
   lifecycle life_;
   job_book jobs_;
+  pool_feed pools_;
   router_feed routers_;
   watchdog watchdog_;
   kv_links links_;

@@ -44,8 +44,9 @@ constexpr int largest_gpu_chunk = 8192;
 int largest_chunk(const pb::WorkerSettings& settings) {
   if (settings.prefill_chunk() > 0)
     return static_cast<int>(settings.prefill_chunk());
-  return settings.engine() == pb::SIM || settings.device().kind() == pb::Device::CUDA ? largest_gpu_chunk
-                                                                                      : largest_cpu_chunk;
+  return settings.engine() == pb::SIM || settings.has_external() || settings.device().kind() == pb::Device::CUDA
+             ? largest_gpu_chunk
+             : largest_cpu_chunk;
 }
 
 timetable::timetable(const pb::Sequence& request, time_point now)

@@ -16,7 +16,7 @@ std::optional<model_parts> needed_parts(const pb::Model& model, std::span<const 
                                         bool in_cluster) {
   std::optional<model_parts> parts;
   for (const auto* node : local) {
-    if (node->role() == pb::ROUTER || (runs_model(node->role()) && node->model() != model.key()))
+    if (node->role() == pb::ROUTER || (has_engine(node->role()) && node->model() != model.key()))
       continue;
     if (in_cluster && streams_weights(*node))
       continue;

@@ -14,6 +14,7 @@
 #include "graph/file/keys.hpp"
 #include "graph/supervisor/child_main.hpp"
 #include "graph/supervisor/gpus.hpp"
+#include "graph/supervisor/probe_server.hpp"
 #include "graph/supervisor/replica.hpp"
 #include "graph/supervisor/supervisor.hpp"
 
@@ -43,6 +44,16 @@ node_list runnable_nodes(const pb::GraphSpec& spec, const cluster_options& where
   auto local = require(local_nodes(spec, where.only), error_kind::bad_graph);
   if (!can_start_children && std::ranges::count(local, pb::PROCESS, &pb::NodeSpec::placement) > 0)
     throw error{error_kind::failed, "placement: process needs a call to dynamo::init at the top of main"};
+  const bool is_planned = std::ranges::any_of(spec.nodes(), [](const pb::NodeSpec& node) {
+    return node.role() == pb::PLANNER && !node.planner().advise_only();
+  });
+  for (const auto& node : spec.nodes())
+    if (hosts_of(node) > 1 && is_planned && !where.is_on_kubernetes())
+      throw error{
+          error_kind::bad_graph,
+          fmt::format(
+              "the replicas of {} span hosts, which a planner can scale only on Kubernetes; give it advise_only",
+              node.name())};
   for (const auto* node : local)
     if (hosts_of(*node) > 1 && where.discovery.empty())
       throw error{error_kind::bad_graph,
@@ -53,7 +64,8 @@ node_list runnable_nodes(const pb::GraphSpec& spec, const cluster_options& where
 
 host_plan plan_with_devices(const pb::GraphSpec& spec, const node_list& local) {
   auto plan = plan_host(spec, local);
-  require(settle_devices(plan, count_gpus, can_start_children), error_kind::failed);
+  require(settle_devices(plan, count_gpus, can_start_children, static_cast<int>(visible_gpus().size())),
+          error_kind::failed);
   return plan;
 }
 
@@ -85,12 +97,16 @@ struct server::state {
               .discovery = options.discovery,
               .advertise = options.advertise,
               .certificates = options.certificates.string(),
-              .insecure = options.insecure} {}
+              .insecure = options.insecure,
+              .labels = options.labels,
+              .probe_port = options.probe_port} {}
 
   void start(pb::GraphSpec spec) {
     const auto local = runnable_nodes(spec, where);
     network = network_for(spec, where);
     plan_with_devices(spec, local);  // It may refuse, which should not wait for a download.
+    if (where.probe_port != 0)
+      probes = require(probe_server::start(network.host(), where.probe_port), error_kind::failed);
     // First, so that a port in use is reported before a long download.
     const scaler set_count = [this](const std::string& node, std::uint32_t count) { return scale(node, count); };
     const count_reader wanted = [this] { return replicas->counts(); };
@@ -103,7 +119,11 @@ struct server::state {
     const auto make_gateway = [this](const std::string& name, std::shared_ptr<node_context> context) {
       return std::ranges::find(gateways, name, &gateway::name)->service->make_node(std::move(context));
     };
-    replicas = require(supervisor::create(where, network, make_gateway), error_kind::failed);
+    const auto on_readiness = [this](bool ready) {
+      if (probes)
+        probes->set_ready(ready);
+    };
+    replicas = require(supervisor::create(where, network, make_gateway, on_readiness), error_kind::failed);
     require(replicas->begin_trial(plan_with_devices(spec, local)), error_kind::failed);
     const auto catalogs = prepare(spec, error_kind::failed);
     const auto started = require(replicas->await_trial(), error_kind::failed);
@@ -141,15 +161,16 @@ struct server::state {
 
   absl::Status scale(const std::string& node, std::uint32_t count) {
     const std::lock_guard lock{mutex};
-    const auto found = roles.find(node);
-    if (found == roles.end())
+    const auto found = nodes.find(node);
+    if (found == nodes.end())
       return make_error(absl::StatusCode::kNotFound, "the graph has no node {}", graph_file::quote(node));
-    if (found->second == pb::GATEWAY)
+    if (found->second.role() == pb::GATEWAY)
       return invalid("the node '{}' is a gateway, which has one replica", node);
-    if (found->second == pb::PLANNER && count > 1)
+    if (found->second.role() == pb::PLANNER && count > 1)
       return invalid("the node '{}' is a planner, which has 1 replica, or 0 to turn it off", node);
-    if (count > graph_file::max_replicas)
-      return invalid("replicas must be from 0 to {}", graph_file::max_replicas);
+    if (const auto limit = replica_limit(found->second); count > limit)
+      return invalid("replicas must be from 0 to {}{}", limit,
+                     limit < graph_file::max_replicas ? ", one for each of the node's urls" : "");
     if (stopping.stop_requested())
       return absl::FailedPreconditionError("the server is shutting down");
     return replicas->scale(node, count);
@@ -203,9 +224,9 @@ struct server::state {
   void adopt(const pb::GraphSpec& spec, const catalog_list& catalogs) {
     {
       const std::lock_guard lock{mutex};
-      roles.clear();
+      nodes.clear();
       for (const auto& node : spec.nodes())
-        roles[node.name()] = node.role();
+        nodes[node.name()] = node;
     }
     for (std::size_t i = 0; i < gateways.size(); ++i)
       gateways[i].service->commit(catalogs[i]);
@@ -239,8 +260,9 @@ struct server::state {
   std::once_flag stopped;
   std::stop_source stopping;
   std::mutex reloading;
-  std::mutex mutex;  // Guards `roles`.
-  std::map<std::string, pb::Role> roles;
+  std::mutex mutex;  // Guards `nodes`.
+  std::map<std::string, pb::NodeSpec> nodes;
+  std::shared_ptr<probe_server> probes;
   std::vector<gateway> gateways;
   std::unique_ptr<supervisor> replicas;  // Ends first, since its threads make the gateways' nodes.
 };

@@ -20,7 +20,7 @@ constexpr auto usage = R"(
 Usage: dynamo-run GRAPH [in=INPUT] [OPTIONS]
        dynamo-run [in=INPUT] [out=ENGINE] [MODEL] [OPTIONS]
        dynamo-run check GRAPH [--dot | --json] [OPTIONS]
-       dynamo-run simulate|size|profile ...   (each has its own --help)
+       dynamo-run simulate|size|profile|render|doctor ...   (each has its own --help)
        dynamo-run certs DIR
 
   GRAPH                       A graph file
@@ -29,7 +29,8 @@ Usage: dynamo-run GRAPH [in=INPUT] [OPTIONS]
   in=text                     Chat in the terminal
   in=stdin                    Answer standard input as one message
   in=batch:FILE               Answer each {"text": ...} line of FILE
-  out=native|sim|echo         Run this engine in a generated graph (the default is native)
+  out=ENGINE                  Run a generated graph: native (the default), sim, echo, or with
+                              --set decode.urls=URL one of vllm, sglang, trtllm, llamacpp, openai
 )";
 
 constexpr auto examples = R"(Examples:
@@ -56,7 +57,10 @@ CLI::Option* add_repeatable(CLI::App& app, const std::string& flag, const std::s
 
 void add_value(CLI::App& app, arguments& given, const std::string& flag, const std::string& value,
                const std::string& help) {
-  add_repeatable(app, flag, value, help)->each([&given, flag](const std::string& text) { given.values[flag] = text; });
+  add_repeatable(app, flag, value, help)->each([&given, flag](const std::string& text) {
+    given.values[flag] = text;
+    given.repeats[flag].push_back(text);
+  });
 }
 
 void add_graph_overrides(CLI::App& app, arguments& given) {
@@ -77,9 +81,12 @@ void add_cluster_options(CLI::App& app, arguments& given) {
         const std::vector<std::string> nodes = absl::StrSplit(text, ',');
         given.only.insert(given.only.end(), nodes.begin(), nodes.end());
       });
-  add_value(app, given, "--discovery", "URL", "Find the other hosts through etcd://HOST[:PORT][,...][/PREFIX]");
+  add_value(app, given, "--discovery", "URL",
+            "Find the other hosts through etcd://HOST[:PORT][,...][/PREFIX] or kubernetes://NAME");
   add_value(app, given, "--advertise", "ADDRESS", "Where other hosts reach this one (default: the route to etcd)");
   add_value(app, given, "--certs", "DIR", "Use mutual TLS between nodes, with what 'certs DIR' made");
+  add_value(app, given, "--label", "NAME=VALUE", "Say where this host is, as in nvlink=rack7; may be repeated");
+  add_value(app, given, "--probe-port", "PORT", "Answer /live and /health for this host on that port");
   app.add_flag_callback("--insecure-plaintext", [&] { given.insecure = true; }, "Go beyond loopback without TLS");
 }
 
@@ -114,8 +121,6 @@ absl::Status unknown_option(const CLI::App& app, const std::string& word) {
 }  // namespace
 
 absl::StatusOr<arguments> sort_arguments(std::span<const std::string> words) {
-  if (!words.empty() && words.front() == "render")
-    return graph_file::unsupported("the command " + quote(words.front()));
   arguments given;
   CLI::App app{"Serves a language model through a graph of gateway, router and workers.", "dynamo-run"};
   app.formatter(std::make_shared<help_formatter>(usage))->allow_extras();

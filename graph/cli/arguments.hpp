@@ -22,8 +22,13 @@ struct arguments {
   std::map<std::string, std::string> values;  ///< By flag, "in" or "out". The last one given counts.
   std::vector<std::string> sets;
   std::vector<std::string> only;
+  std::map<std::string, std::vector<std::string>> repeats;  ///< By flag, every value that it was given.
   bool insecure = false;
   std::vector<std::string> operands;
+
+  std::vector<std::string> all_of(const std::string& flag) const {
+    return repeats.contains(flag) ? repeats.at(flag) : std::vector<std::string>{};
+  }
 
   const std::string* find(const std::string& name) const {
     const auto found = values.find(name);
@@ -33,6 +38,9 @@ struct arguments {
 
 /// Refuses unknown flags and those that lack a value. It reads no file.
 absl::StatusOr<arguments> sort_arguments(std::span<const std::string> words);
+
+/// The values of --label, unchecked but for their form.
+absl::StatusOr<host_labels> read_labels(const arguments& given);
 
 /// Whether an operand is a graph file, rather than a model.
 bool names_graph_file(const std::string& word);

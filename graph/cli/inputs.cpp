@@ -104,10 +104,12 @@ absl::Status serve_http(const invocation& call, const graph_file::resolved_graph
   if (gateway != nullptr && !gateway->http())
     return invalid("the gateway has 'http: false', so nothing could reach it; choose an input with in=");
   const session running{call, on_interrupt::stop};
-  const auto greeting =
-      gateway == nullptr ? fmt::format("Running {}\n", fmt::join(call.cluster.only, ", "))
-                         : fmt::format("{}Listening on {}\nTry it:\n  {}\n", graph_as_text(graph), running.url(),
-                                       curl_line(running.url(), graph.models.front().name(), running.can_chat().ok()));
+  const auto greeting = gateway == nullptr
+                            ? fmt::format("Running {}\n", fmt::join(call.cluster.only, ", "))
+                            : fmt::format("{}Listening on {}\nTry it:\n  {}\n", graph_as_text(graph), running.url(),
+                                          graph.models.empty() ? image_curl_line(running.url())
+                                                               : curl_line(running.url(), graph.models.front().name(),
+                                                                           running.can_chat().ok()));
   print(greeting).IgnoreError();  // Clients are served even if nobody reads this.
   running.wait_for_stop();
   return absl::OkStatus();

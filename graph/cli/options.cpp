@@ -25,7 +25,7 @@ absl::Status check_operands(const arguments& given) {
       continue;
     if (word.find('=') != std::string::npos && word.find('=') < word.find('/'))
       return invalid("unknown argument {}; expected in=INPUT, out=ENGINE or --set NODE.KEY=VALUE", quote(word));
-    if (const auto near = graph_file::nearest(word, {"check", "certs", "simulate", "size", "profile"});
+    if (const auto near = graph_file::nearest(word, {"check", "certs", "simulate", "size", "profile", "render"});
         near && given.operands.size() > 1 && !given.subcommand)
       return invalid("unknown command {}; did you mean {}?", quote(word), quote(*near));
   }
@@ -126,6 +126,11 @@ absl::StatusOr<cluster_options> read_cluster_options(const arguments& given) {
       return invalid("the value of {} is empty", flag);
     *value = *text;
   }
+  DYNAMO_ASSIGN_OR_RETURN(result.labels, read_labels(given));
+  if (const auto* text = given.find("--probe-port")) {
+    DYNAMO_ASSIGN_OR_RETURN(const auto port, graph_file::count(1, 65535)({"--probe-port", *text}));
+    result.probe_port = static_cast<std::uint16_t>(port.number);
+  }
   result.certificates = graph_file::expand_home(result.certificates).string();
   return result;
 }
@@ -180,6 +185,17 @@ absl::Status read_input_options(const arguments& given, invocation& result) {
 }
 
 }  // namespace
+
+absl::StatusOr<host_labels> read_labels(const arguments& given) {
+  host_labels labels;
+  for (const auto& text : given.all_of("--label")) {
+    const auto equals = text.find('=');
+    if (equals == std::string::npos)
+      return invalid("--label takes NAME=VALUE, not {}", quote(text));
+    labels[text.substr(0, equals)] = text.substr(equals + 1);
+  }
+  return labels;
+}
 
 bool names_graph_file(const std::string& word) {
   std::error_code ignored;

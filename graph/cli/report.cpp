@@ -22,6 +22,8 @@ std::string summary_of(const resolved_node& node) {
 
 /// Those that hold a whole file are only mentioned.
 std::string brief_value(std::string_view key, const std::string& text) {
+  if (key == "command" && !shell_words(text)->empty())  // It may hold a key.
+    return graph_file::printable(shell_words(text).value().front()) + " ...";
   if (key == "profile")
     return text.empty() ? "none" : "given";
   return key == "chat_template" ? "replaced" : graph_file::printable(text);
@@ -31,8 +33,9 @@ std::string brief_value(std::string_view key, const std::string& text) {
 std::string choices_of(const resolved_node& node, bool with_model) {
   std::string text;
   for (const auto& [name, content, place] : node.keys) {
-    const bool shows_model = with_model && node.is_worker() && name == "served_name";
-    if ((place || shows_model) && node.spec.role() != pb::STAGE && !graph_file::is_common_key(name))
+    const bool shows_model = ((with_model && node.is_worker()) || node.is_diffusion()) && name == "served_name";
+    if ((place || shows_model) && node.spec.role() != pb::STAGE &&
+        (name == "topology" || !graph_file::is_common_key(name)))
       text += fmt::format(", {} {}", name, brief_value(name, content.text));
   }
   return text;
@@ -112,11 +115,17 @@ std::string graph_as_json(const resolved_graph& graph) {
   auto models = json::array();
   for (const auto& model : graph.models)
     models.push_back({{"name", model.name()}, {"source", source_of(model)}});
-  const json report{{"model", source_of(graph.models.front())},
+  const json report{{"model", graph.models.empty() ? json{} : source_of(graph.models.front())},
                     {"models", std::move(models)},
                     {"nodes", std::move(nodes)},
                     {"edges", std::move(edges)}};
   return dump_json(report) + "\n";
+}
+
+std::string image_curl_line(std::string_view url) {
+  return fmt::format("curl {} -H 'Content-Type: application/json' -d {}",
+                     shell_word(fmt::format("{}/v1/images/generations", url)),
+                     shell_word(R"({"prompt":"A lighthouse at dusk"})"));
 }
 
 std::string curl_line(std::string_view url, std::string_view served_name, bool chat) {

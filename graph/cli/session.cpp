@@ -42,7 +42,9 @@ cluster to_public(const cluster_options& options) {
           .discovery = options.discovery,
           .advertise = options.advertise,
           .certificates = options.certificates,
-          .insecure = options.insecure};
+          .insecure = options.insecure,
+          .labels = options.labels,
+          .probe_port = options.probe_port};
 }
 
 }  // namespace

@@ -10,8 +10,9 @@
 
 namespace dynamo {
 
-/// Keeps this host's record in etcd under a lease, and watches the records of the others. While etcd is away it goes on
-/// trying and reports no change. Thread-safe, and no method waits for etcd but the destructor, briefly.
+/// Keeps this host's record in etcd or Kubernetes under a lease, and watches the records of the others. While that
+/// store is away it goes on trying and reports no change. Thread-safe, and no method waits for it but the destructor,
+/// briefly.
 class discovery {
 public:
   /// Gets every other host whose protocol we speak, after the first listing and each change, on a thread of this
@@ -26,6 +27,9 @@ public:
 
   /// Whether the lease is sure to hold, so that no other host can have seen this one leave.
   virtual bool is_listed() const = 0;
+
+  /// What the store says of where this host is. It is known before the listener's first call.
+  virtual host_labels labels() const { return {}; }
 };
 
 /// Fails only for bad options. `on_change` may run before this returns, and does not once the result is destroyed.

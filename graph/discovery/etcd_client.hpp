@@ -8,30 +8,19 @@
 
 #include "base/json.hpp"
 #include "base/status.hpp"
-#include "graph/discovery/etcd_connection.hpp"
+#include "graph/discovery/host_table.hpp"
+#include "graph/discovery/store_connection.hpp"
 
 namespace dynamo {
 
-/// Counts the changes to all of an etcd's keys.
-using etcd_revision = std::int64_t;
-
-struct etcd_entry {
-  std::string key;
-  std::optional<std::string> value;  ///< Nothing for a deletion.
-  etcd_revision changed_at = 0;
-};
-
-struct etcd_listing {
-  etcd_revision revision = 0;
-  std::size_t count = 0;  ///< Of all the keys under the prefix.
-  std::vector<etcd_entry> entries;
-};
+/// For https to an etcd that has the graph's certificates. `folder` may be empty.
+web::tls_files etcd_tls(const std::string& folder);
 
 /// The calls of etcd's v3 API that discovery needs, to one endpoint.
 class etcd_client {
 public:
   /// `origin` is "http://HOST:PORT" or "https://HOST:PORT".
-  etcd_client(etcd_connection& connection, std::string origin) : connection_{connection}, origin_{std::move(origin)} {}
+  etcd_client(store_connection& connection, std::string origin) : connection_{connection}, origin_{std::move(origin)} {}
   etcd_client(const etcd_client&) = delete;
   etcd_client& operator=(const etcd_client&) = delete;
   ~etcd_client() { connection_.close_stream(); }
@@ -40,24 +29,24 @@ public:
   absl::Status revoke(std::uint64_t lease);
 
   /// Gives the current revision, or kNotFound if there is no such lease.
-  absl::StatusOr<etcd_revision> keep_alive(std::uint64_t lease);
+  absl::StatusOr<store_revision> keep_alive(std::uint64_t lease);
 
-  absl::StatusOr<etcd_revision> put(const std::string& key, const std::string& value, std::uint64_t lease);
-  absl::StatusOr<etcd_listing> list(const std::string& prefix);
+  absl::StatusOr<store_revision> put(const std::string& key, const std::string& value, std::uint64_t lease);
+  absl::StatusOr<record_listing> list(const std::string& prefix);
 
   /// A listing with only the key that changed last.
-  absl::StatusOr<etcd_listing> summarise(const std::string& prefix);
+  absl::StatusOr<record_listing> summarise(const std::string& prefix);
 
-  void watch(const std::string& prefix, etcd_revision first);
+  void watch(const std::string& prefix, store_revision first);
 
   /// The changes that have arrived, in order. It does not wait, and fails once the watch is cut or cancelled.
-  absl::StatusOr<std::vector<etcd_entry>> take_changes();
+  absl::StatusOr<std::vector<stored_record>> take_changes();
 
 private:
   absl::StatusOr<json> call(const char* path, const json& request);
-  absl::StatusOr<etcd_listing> range(const json& request);
+  absl::StatusOr<record_listing> range(const json& request);
 
-  etcd_connection& connection_;
+  store_connection& connection_;
   std::string origin_;
 };
 

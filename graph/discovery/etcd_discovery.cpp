@@ -30,7 +30,7 @@ etcd_discovery::etcd_discovery(etcd_url url, std::string certificates, listener 
       timing_{timing},
       prefix_{url_.prefix + "/hosts/"},
       key_{prefix_ + std::to_string(id_)},
-      connection_{certificates_, timing.timeout},
+      connection_{etcd_tls(certificates_), timing.timeout},
       table_{key_},
       thread_{&etcd_discovery::run, this} {}
 
@@ -40,7 +40,7 @@ etcd_discovery::~etcd_discovery() {
   if (!may_have_lease_)
     return;
   // If this fails, the lease runs out by itself.
-  etcd_connection last{certificates_, timing_.farewell};
+  store_connection last{etcd_tls(certificates_), timing_.farewell};
   etcd_client{last, origin()}.revoke(id_).IgnoreError();
 }
 
@@ -93,17 +93,11 @@ void etcd_discovery::run() {
       spdlog::warn("etcd is away ({}: {}{}); serving goes on, but no new host or process is found until it is back",
                    endpoint, message_of(status), has_joined ? "" : scheme_advice(url_.uses_tls, status));
     if (failures % url_.endpoints.size() == 0)
-      pause();
+      connection_.pause(steady_clock::now() + timing_.retry);
     if (connection_.interrupted())
       return;
     endpoint_ = (endpoint_ + 1) % url_.endpoints.size();
   }
-}
-
-void etcd_discovery::pause() {
-  const auto end = steady_clock::now() + timing_.retry;
-  while (!connection_.interrupted() && steady_clock::now() < end)
-    connection_.wait(end);
 }
 
 absl::Status etcd_discovery::begin(etcd_client& etcd) {
@@ -182,12 +176,6 @@ absl::Status etcd_discovery::write_record(etcd_client& etcd) {
     DYNAMO_ASSIGN_OR_RETURN(written_at_, etcd.put(key_, *bytes, id_));
   }
   return absl::OkStatus();
-}
-
-absl::StatusOr<std::unique_ptr<discovery>> join_cluster(const cluster_options& options, discovery::listener on_change) {
-  DYNAMO_ASSIGN_OR_RETURN(auto url, parse_etcd_url(options.discovery));
-  DYNAMO_ASSIGN_OR_RETURN(const auto network, choose_network(options));
-  return std::make_unique<etcd_discovery>(std::move(url), network.certificates(), std::move(on_change));
 }
 
 }  // namespace dynamo

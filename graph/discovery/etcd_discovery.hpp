@@ -43,7 +43,6 @@ private:
   absl::Status beat(etcd_client& etcd);
   absl::Status write_record(etcd_client& etcd);
   bool must_write();
-  void pause();
 
   const etcd_url url_;
   const std::string certificates_;
@@ -52,7 +51,7 @@ private:
   const std::uint64_t id_ = random_id();  // Also the lease's.
   const std::string prefix_;
   const std::string key_;
-  etcd_connection connection_;
+  store_connection connection_;
   std::atomic<time_point> listed_until_{time_point::min()};
 
   std::mutex mutex_;  // Guards the next two.
@@ -65,8 +64,8 @@ private:
   bool may_have_lease_ = false;
   bool may_have_lost_records_ = false;
   bool is_record_stale_ = false;  // In etcd.
-  etcd_revision written_at_ = 0;
-  etcd_revision awaited_ = 0;  // What the watch must have reached by the next beat.
+  store_revision written_at_ = 0;
+  store_revision awaited_ = 0;  // What the watch must have reached by the next beat.
 
   std::thread thread_;
 };

@@ -8,6 +8,7 @@
 #include <charconv>
 
 #include "graph/file/wording.hpp"
+#include "transport/web/message.hpp"
 
 namespace dynamo {
 namespace {
@@ -43,7 +44,7 @@ absl::StatusOr<etcd_endpoint> parse_endpoint(std::string_view text) {
 }  // namespace
 
 std::string etcd_endpoint::text() const {
-  return host.find(':') == std::string::npos ? fmt::format("{}:{}", host, port) : fmt::format("[{}]:{}", host, port);
+  return web::authority(host, port);
 }
 
 absl::StatusOr<etcd_url> parse_etcd_url(std::string_view text) {
@@ -52,8 +53,10 @@ absl::StatusOr<etcd_url> parse_etcd_url(std::string_view text) {
     return invalid("--discovery takes no user or password; etcds:// shows etcd the certificate in --certs");
   etcd_url result{.uses_tls = text.starts_with("etcds://")};
   if (!result.uses_tls && !text.starts_with("etcd://"))
-    return invalid("--discovery takes etcd://HOST[:PORT][,HOST[:PORT]...][/PREFIX], or etcds:// for TLS, not {}",
-                   quote(text));
+    return invalid(
+        "--discovery takes etcd://HOST[:PORT][,HOST[:PORT]...][/PREFIX], or etcds:// for TLS, or kubernetes://NAME or "
+        "grove://NAME in a pod, not {}",
+        quote(text));
   text.remove_prefix(text.find("//") + 2);
   while (text.ends_with('/'))
     text.remove_suffix(1);

@@ -9,7 +9,7 @@
 
 namespace dynamo {
 
-void host_table::replace(const etcd_listing& listing, std::optional<time_point> grace_end) {
+void host_table::replace(const record_listing& listing, std::optional<time_point> grace_end) {
   for (auto& [key, held] : records_) {
     if (grace_end || !held.grace_end)
       held.grace_end = grace_end.value_or(time_point::min());
@@ -20,7 +20,7 @@ void host_table::replace(const etcd_listing& listing, std::optional<time_point> 
   revision_ = listing.revision;
 }
 
-void host_table::apply(const etcd_entry& change) {
+void host_table::apply(const stored_record& change) {
   revision_ = std::max(revision_, change.changed_at);
   if (change.value)
     store(change.key, *change.value);
@@ -50,7 +50,7 @@ void host_table::store(const std::string& key, const std::string& bytes) {
   auto complaint = is_foreign
                        ? fmt::format("refusing the host at {}: it speaks protocol version {}, and this one speaks {}",
                                      graph_file::quote(host.address()), host.protocol(), protocol_version)
-                       : fmt::format("skipping the key {} in etcd: it is not a host's record", graph_file::quote(key));
+                       : fmt::format("skipping the key {}: it is not a host's record", graph_file::quote(key));
   if (complaint != held.complaint)
     spdlog::log(is_foreign ? spdlog::level::err : spdlog::level::warn, "{}", complaint);
   held.complaint = std::move(complaint);
@@ -64,7 +64,7 @@ void host_table::expire(time_point now) {
   });
 }
 
-bool host_table::confirm(const etcd_listing& summary) {
+bool host_table::confirm(const record_listing& summary) {
   // A write shows in the last change, and a deletion without one shows in the count.
   const auto count = std::ranges::count_if(records_, [](const auto& pair) { return !pair.second.grace_end; });
   if (summary.count != static_cast<std::size_t>(count) ||

@@ -1,5 +1,6 @@
 #include "graph/discovery/network.hpp"
 
+#include <absl/strings/numbers.h>
 #include <netdb.h>
 #include <netinet/in.h>
 #include <sys/socket.h>
@@ -13,6 +14,7 @@
 #include "base/unique_fd.hpp"
 #include "graph/discovery/etcd_url.hpp"
 #include "graph/file/wording.hpp"
+#include "graph/kube/pod.hpp"
 #include "transport/certificates.hpp"
 
 namespace dynamo {
@@ -110,11 +112,35 @@ absl::Status check_single_host(const cluster_options& options) {
   for (const auto& [flag, is_given] : {std::pair{"--only", !options.only.empty()},
                                        {"--advertise", !options.advertise.empty()},
                                        {"--certs", !options.certificates.empty()},
-                                       {"--insecure-plaintext", options.insecure}}) {
+                                       {"--insecure-plaintext", options.insecure},
+                                       {"--label", !options.labels.empty()},
+                                       {"--probe-port", options.probe_port != 0}}) {
     if (is_given)
       return invalid("{} is for a graph that spans hosts, and needs --discovery etcd://HOST:PORT", flag);
   }
   return absl::OkStatus();
+}
+
+absl::Status check_labels(const cluster_options& options) {
+  const graph_file::names known{"region", "zone", "datacenter", "block", "rack", "host", "nvlink", "gang", "ordinal"};
+  for (const auto& [name, value] : options.labels) {
+    if (!graph_file::is_among(name, known))
+      return invalid("--label: unknown name {}{}", quote(name), graph_file::suggest(name, known));
+    std::uint32_t ordinal = 0;
+    if (value.empty() || (name == "ordinal" && !absl::SimpleAtoi(value, &ordinal)))
+      return invalid("--label: {} needs {}", name, name == "ordinal" ? "a whole number" : "a value");
+    if (value.starts_with('@') && (!options.is_on_kubernetes() || name == "gang"))
+      return invalid("--label: {} cannot come from a label of a Kubernetes Node here", name);
+  }
+  return absl::OkStatus();
+}
+
+/// Only the way to it matters here, so an API server passes for an etcd.
+absl::StatusOr<etcd_url> store_of(const cluster_options& options) {
+  if (!options.is_on_kubernetes())
+    return parse_etcd_url(options.discovery);
+  DYNAMO_ASSIGN_OR_RETURN(const auto pod, kube::read_pod(options.discovery));
+  return etcd_url{.endpoints = {{pod.api_host, pod.api_port}}};
 }
 
 }  // namespace
@@ -129,7 +155,8 @@ absl::StatusOr<pb::Network> choose_network(const cluster_options& options) {
     DYNAMO_RETURN_IF_ERROR(check_single_host(options));
     return network;
   }
-  DYNAMO_ASSIGN_OR_RETURN(const auto url, parse_etcd_url(options.discovery));
+  DYNAMO_RETURN_IF_ERROR(check_labels(options));
+  DYNAMO_ASSIGN_OR_RETURN(const auto url, store_of(options));
   if (!options.certificates.empty()) {
     if (options.insecure)
       return invalid("--certs turns TLS on and --insecure-plaintext does without it; give one of them");

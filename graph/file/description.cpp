@@ -1,11 +1,13 @@
 #include "graph/file/description.hpp"
 
 #include <absl/strings/numbers.h>
+#include <absl/strings/str_join.h>
 
 #include <algorithm>
 #include <cstdlib>
 
 #include "base/files.hpp"
+#include "base/shell.hpp"
 #include "base/units.hpp"
 #include "graph/file/keys.hpp"
 #include "graph/file/timing.hpp"
@@ -48,11 +50,14 @@ private:
     if (value.key == "profile" && value.type == yaml_type::map)
       return {value.key, profile_as_json(value), place_of(value), folder_};
     const auto is_scalar = [](const yaml_value& item) { return item.type == yaml_type::scalar; };
-    if (value.key == "image_hosts" && value.type == yaml_type::list && std::ranges::all_of(value.children, is_scalar)) {
-      std::string list;
+    if (value.type == yaml_type::list && std::ranges::all_of(value.children, is_scalar)) {
+      const bool is_command = value.key == "command";
+      std::vector<std::string> items;
+      items.reserve(value.children.size());
       for (const auto& item : value.children)
-        list += (list.empty() ? "" : ", ") + item.text;
-      return {value.key, list, place_of(value), folder_};
+        items.push_back(is_command ? shell_word(item.text) : item.text);
+      if (is_command || is_among(value.key, {"image_hosts", "urls", "kv_events", "kv_replay"}))
+        return {value.key, absl::StrJoin(items, is_command ? " " : ", "), place_of(value), folder_};
     }
     return {value.key, value.text, place_of(value), folder_, value.type};
   }
@@ -73,6 +78,8 @@ private:
       return read_edges(section);
     if (section.key == "model")
       result_.model = setting_of(section);
+    else if (section.key == "topology")
+      result_.topology = setting_of(section);
     else if (section.key != "version")
       return located(place_of(section), unknown_section(section.key));
     return absl::OkStatus();
@@ -84,7 +91,7 @@ private:
       return invalid("{} is a key of a node, so it belongs under one in 'nodes'", quote(key));
     if (role_of_kind(key).ok())
       return invalid("unknown key {}; if it is a node, indent it under 'nodes'", quote(key));
-    return invalid("unknown key {}{}", quote(key), suggest(key, {"version", "model", "nodes", "edges"}));
+    return invalid("unknown key {}{}", quote(key), suggest(key, {"version", "model", "topology", "nodes", "edges"}));
   }
 
   absl::Status read_nodes(const yaml_value& nodes) {
@@ -133,8 +140,13 @@ void node_description::set(setting value) {
 
 void description::set_model(std::string name, std::string named_at) {
   model = {.key = "model", .text = std::move(name), .place = std::move(named_at)};
+  const auto has_kind = [](const node_description& node, std::string_view kind) {
+    return node.find("kind") != nullptr && node.find("kind")->text == kind;
+  };
+  const bool has_text = std::ranges::any_of(nodes, [&](const auto& node) { return has_kind(node, "decode"); });
   for (auto& node : nodes)
-    std::erase_if(node.settings, [](const setting& old) { return old.key == "model"; });
+    if (!has_text || !has_kind(node, "diffusion"))
+      std::erase_if(node.settings, [](const setting& old) { return old.key == "model"; });
 }
 
 absl::Status description::set(std::string_view node, setting value) {

@@ -41,10 +41,11 @@ struct chain_description {
 struct description {
   std::string place = "graph";  ///< For errors that concern no single line.
   std::optional<setting> model;
+  std::optional<setting> topology;
   std::vector<node_description> nodes;
   std::vector<chain_description> chains;
 
-  /// Replaces the graph's model and those of its nodes.
+  /// Replaces the graph's model and those of its nodes. Beside text workers, a diffusion node keeps its own.
   void set_model(std::string name, std::string named_at);
 
   /// Fails if there is no such node.

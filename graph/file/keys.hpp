@@ -32,13 +32,21 @@ struct resolved_node {
   /// For a key that applies to the node.
   const resolved_key& key(std::string_view name) const;
 
+  /// Null if the key does not apply.
+  const resolved_key* find(std::string_view name) const;
+  bool is_set(std::string_view name) const { return find(name) != nullptr && key(name).place; }
+
+  /// Changes what a key that was left out is shown to be.
+  void overrule_default(std::string_view name, value content);
+
   /// Where the key was set, or else the node.
   const std::string& place_of(std::string_view name) const;
 
   bool is_gateway() const { return spec.role() == pb::GATEWAY; }
   bool is_encoder() const { return spec.role() == pb::ENCODE; }
   bool is_worker() const { return runs_model() && !is_encoder(); }
-  bool runs_model() const { return spec.has_worker(); }
+  bool is_diffusion() const { return spec.role() == pb::DIFFUSION; }
+  bool runs_model() const { return spec.has_worker() && !is_diffusion(); }
 };
 
 /// Checks one node by itself and fills in its defaults.
@@ -47,7 +55,7 @@ absl::StatusOr<resolved_node> resolve_node(const node_description& node);
 /// For a built-in or registered kind.
 absl::StatusOr<pb::Role> role_of_kind(const std::string& kind);
 
-/// Whether the kind is built in, or kept for a feature that this version lacks.
+/// Whether the kind is built in.
 bool is_reserved_kind(std::string_view kind);
 
 /// Whether a built-in kind takes this key.

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <filesystem>
 
+#include "actors/external/placeholders.hpp"
 #include "media/processor.hpp"
 #include "text/utf8.hpp"
 
@@ -51,7 +52,7 @@ absl::StatusOr<std::vector<mention>> read_mentions(const std::optional<setting>&
     }
   }
   for (const auto& node : graph.nodes) {
-    if (node.model) {
+    if (node.model && !node.is_diffusion()) {
       DYNAMO_ASSIGN_OR_RETURN(mentions.emplace_back(), read_mention(*node.model, &node));
     }
   }
@@ -74,7 +75,7 @@ absl::StatusOr<const mention*> mention_for(const resolved_node& worker, const st
                      quote(worker.spec.name()), quote(chosen->written->text), quote(other.written->text));
     chosen = &other;
   }
-  if (chosen == nullptr && engine == pb::NATIVE)
+  if (chosen == nullptr && engine != pb::ECHO && engine != pb::SIM && engine != pb::OPENAI)
     return invalid("{}: the node {} needs a model; give a hub name or a folder with 'model:' or --model", worker.place,
                    quote(worker.spec.name()));
   return chosen;
@@ -120,7 +121,9 @@ absl::StatusOr<const resolved_node*> setter_of(const std::vector<const resolved_
 
 /// The name in the API when no `served_name` applies.
 const std::string& plain_name(const assignment& a) {
-  return a.model != nullptr ? a.model->written->text : a.worker->key("engine").content.text;
+  if (a.model != nullptr)
+    return a.model->written->text;
+  return a.worker->key(a.worker->is_set("engine_model") ? "engine_model" : "engine").content.text;
 }
 
 /// Gives the gateways' `served_name` to the workers of the first model that have none, and moves those to the front.
@@ -221,12 +224,10 @@ absl::Status assign_encoders(const std::vector<mention>& mentions, resolved_grap
 }
 
 void show_name(resolved_node& node, const std::string& name) {
-  std::ranges::find(node.keys, "served_name", &resolved_key::name)->content.text = name;
+  node.overrule_default("served_name", {name});
 }
 
-}  // namespace
-
-absl::Status resolve_models(const std::optional<setting>& graph_model, resolved_graph& graph) {
+absl::Status resolve_text_models(const std::optional<setting>& graph_model, resolved_graph& graph) {
   std::vector<const resolved_node*> gateways;
   for (const auto& node : graph.nodes) {
     if (node.is_gateway())
@@ -252,6 +253,47 @@ absl::Status resolve_models(const std::optional<setting>& graph_model, resolved_
     }
   }
   return assign_encoders(mentions, graph);
+}
+
+/// Nothing of it is read here, so it is only a name for the API and the engine.
+absl::Status resolve_diffusion_model(const std::optional<setting>& written, const resolved_graph& graph,
+                                     resolved_node& node) {
+  auto& settings = *node.spec.mutable_worker()->mutable_external();
+  auto name = settings.model().empty() ? node.spec.name() : settings.model();
+  if (written) {
+    DYNAMO_ASSIGN_OR_RETURN(const auto found, read_mention(*written, &node));
+    settings.set_source(found.source);
+    name = written->text;
+  }
+  if (const auto& served = node.key("served_name").content.text; !served.empty())
+    name = served;
+  if (std::ranges::count(graph.models, name, &pb::Model::name) > 0)
+    return invalid("{}: {} is the name of a text model too; give {} another served_name", node.place, quote(name),
+                   quote(node.spec.name()));
+  node.spec.set_model(name);
+  show_name(node, name);
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::Status resolve_models(const std::optional<setting>& graph_model, resolved_graph& graph) {
+  const bool has_text = std::ranges::any_of(graph.nodes, &resolved_node::is_worker);
+  if (has_text)
+    DYNAMO_RETURN_IF_ERROR(resolve_text_models(graph_model, graph));
+  for (auto& node : graph.nodes) {
+    if (node.is_diffusion())
+      DYNAMO_RETURN_IF_ERROR(resolve_diffusion_model(node.model || has_text ? node.model : graph_model, graph, node));
+    if (!has_text && node.is_gateway() && node.is_set("served_name"))
+      return invalid("{}: a diffusion node takes its own served_name", node.place_of("served_name"));
+    if (external::mentions(node.spec.worker().external(), "model") &&
+        (node.is_diffusion() ? node.spec.worker().external().source()
+                             : std::ranges::find(graph.models, node.spec.model(), &pb::Model::key)->source())
+            .empty())
+      return invalid("{}: command has {{model}}, but {} has no model", node.place_of("command"),
+                     quote(node.spec.name()));
+  }
+  return absl::OkStatus();
 }
 
 std::string describe_model(std::string_view key) {

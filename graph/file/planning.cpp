@@ -3,16 +3,13 @@
 #include <algorithm>
 #include <limits>
 
+#include "graph/supervisor/host_plan.hpp"
+
 namespace dynamo::graph_file {
 namespace {
 
 /// A planner that is given no bound at all must not fill the host with workers.
 constexpr std::uint32_t unbudgeted_replicas = 8;
-
-std::uint64_t gpus_of(const pb::NodeSpec& worker) {
-  const auto& split = worker.worker().parallel();
-  return std::uint64_t{std::max(split.tensor(), 1U)} * std::max(split.pipeline(), 1U) * std::max(split.data(), 1U);
-}
 
 /// Null if the graph has none.
 absl::StatusOr<resolved_node*> find_planner(resolved_graph& graph) {
@@ -52,8 +49,8 @@ absl::Status check_budget(const resolved_graph& graph, const resolved_node& plan
   for (const auto& node : graph.nodes) {
     if (!node.runs_model())
       continue;
-    least += gpus_of(node.spec) * std::max(node.spec.min_replicas(), 1U);
-    first += gpus_of(node.spec) * node.spec.replicas();
+    least += std::uint64_t{gpus_of(node.spec)} * std::max(node.spec.min_replicas(), 1U);
+    first += std::uint64_t{gpus_of(node.spec)} * node.spec.replicas();
   }
   const auto budget = planner.spec.planner().gpu_budget();
   if (budget < least)

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "actors/topology.hpp"
 #include "graph/supervisor/host_plan.hpp"
 
 namespace dynamo::graph_file {
@@ -17,20 +18,33 @@ const resolved_key* first_degree(const resolved_node& worker) {
   return nullptr;
 }
 
-void overrule_default(resolved_node& node, std::string_view name, value content) {
-  std::ranges::find(node.keys, name, &resolved_key::name)->content = std::move(content);
+/// One process on each host launches the engine, which starts its ranks itself.
+absl::Status settle_external_ranks(resolved_node& node) {
+  const auto hosts = hosts_of(node.spec);
+  if (hosts == 1)
+    return absl::OkStatus();
+  if (gpus_of(node.spec) % hosts != 0)
+    return invalid("{}: hosts {} does not divide the {} ranks of {}", node.place_of("hosts"), hosts, gpus_of(node.spec),
+                   quote(node.spec.name()));
+  if (node.is_set("placement") && node.spec.placement() == pb::THREAD)
+    return invalid("{}: with several hosts, the placement cannot be thread", node.place_of("placement"));
+  node.spec.set_placement(pb::PROCESS);
+  node.overrule_default("placement", {"process", pb::PROCESS});
+  return absl::OkStatus();
 }
 
 }  // namespace
 
 absl::Status settle_ranks(resolved_node& node) {
+  if (is_external(node.spec.worker().engine()))
+    return settle_external_ranks(node);
   if (!node.runs_model() || node.spec.worker().engine() == pb::SIM)
     return absl::OkStatus();
   const auto* degree = node.is_worker() ? first_degree(node) : nullptr;
   if (!computes(node.spec))
-    return degree == nullptr ? absl::OkStatus()
-                             : invalid("{}: {} works only with the native and sim engines", node.place_of(degree->name),
-                                       degree->name);
+    return degree == nullptr
+               ? absl::OkStatus()
+               : invalid("{}: {} does not work with the echo engine", node.place_of(degree->name), degree->name);
   const int ranks = shard_of(node.spec).ranks();
   node.spec.set_placement_is_auto(!node.key("placement").place && ranks == 1);
   if (node.is_worker() && ranks % hosts_of(node.spec) != 0)
@@ -48,22 +62,16 @@ absl::Status settle_ranks(resolved_node& node) {
                    node.place_of("peer_weights"), degree->name);
   node.spec.set_placement(pb::PROCESS);
   node.spec.mutable_worker()->set_peer_weights(false);
-  overrule_default(node, "placement", {"process", pb::PROCESS});
-  overrule_default(node, "peer_weights", {"false", 0, value_type::boolean});
+  node.overrule_default("placement", {"process", pb::PROCESS});
+  node.overrule_default("peer_weights", {"false", 0, value_type::boolean});
   return absl::OkStatus();
 }
 
 absl::Status check_ranks(const resolved_graph& graph) {
-  const bool is_planned = std::ranges::any_of(graph.nodes, [](const resolved_node& node) {
-    return node.spec.role() == pb::PLANNER && !node.spec.planner().advise_only();
-  });
   for (const auto& node : graph.nodes) {
     const auto* degree = node.is_worker() && computes(node.spec) ? first_degree(node) : nullptr;
     if (degree == nullptr)
       continue;
-    if (is_planned && hosts_of(node.spec) > 1)
-      return invalid("{}: a planner cannot scale replicas that span hosts; give it advise_only",
-                     node.place_of("hosts"));
     // What is wrong with the model itself, or with one that is not here yet, is reported at the start.
     const auto config =
         load_model_config(std::ranges::find(graph.models, node.spec.model(), &pb::Model::key)->source());

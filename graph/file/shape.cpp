@@ -13,7 +13,8 @@ constexpr std::string_view same_engine = "all workers of a model need the same e
 
 absl::Status check_members(const resolved_graph& graph) {
   for (const auto& [role, kind] : {std::pair{pb::GATEWAY, "gateway"}, {pb::ROUTER, "router"}, {pb::DECODE, "decode"}}) {
-    if (std::ranges::count(graph.nodes, role, [](const resolved_node& node) { return node.spec.role(); }) == 0)
+    if (std::ranges::count(graph.nodes, role, [](const resolved_node& node) { return node.spec.role(); }) == 0 &&
+        (role == pb::GATEWAY || std::ranges::none_of(graph.nodes, &resolved_node::is_diffusion)))
       return invalid("{}: the graph needs a node of kind {}", graph.place, kind);
   }
   for (const auto& node : graph.nodes) {
@@ -35,6 +36,12 @@ std::optional<std::string_view> objection(pb::Role from, pb::Role to) {
     return "no request passes through a planner, so it has no edges";
   if (from == pb::DECODE)
     return "a request ends at a decode node";
+  if (from == pb::DIFFUSION)
+    return "a request ends at a diffusion node";
+  if (to == pb::DIFFUSION && (from == pb::GATEWAY || from == pb::ROUTER))
+    return std::nullopt;
+  if (to == pb::DIFFUSION)
+    return "a diffusion node follows a gateway or a router";
   if (from == pb::PREFILL && to != pb::DECODE)
     return "a prefill node leads to a decode node";
   if (from == pb::ENCODE && to != pb::PREFILL && to != pb::DECODE)
@@ -106,7 +113,8 @@ absl::Status check_paths(const resolved_graph& graph) {
   for (std::size_t index = 0; index < graph.nodes.size(); ++index) {
     const auto& node = graph.nodes[index];
     const auto role = node.spec.role();
-    if (role != pb::DECODE && role != pb::PLANNER && std::ranges::count(graph.edges, index, &resolved_edge::from) == 0)
+    if (role != pb::DECODE && role != pb::DIFFUSION && role != pb::PLANNER &&
+        std::ranges::count(graph.edges, index, &resolved_edge::from) == 0)
       return invalid("{}: the node {} needs an edge to a {} node", node.place, quote(node.spec.name()),
                      node.runs_model() || role == pb::ROUTER ? "decode" : "router");
   }
@@ -133,7 +141,8 @@ absl::Status check_transfers(const resolved_graph& graph) {
                      edge.place, from.spec.name(), to.spec.name(), quote(from.key("served_name").content.text),
                      quote(to.key("served_name").content.text));
     for (const auto* key : {"block_size", "kv_dtype"})
-      DYNAMO_RETURN_IF_ERROR(check_agreement(from, to, key, "they must agree to exchange KV blocks"));
+      if (from.find(key) != nullptr)
+        DYNAMO_RETURN_IF_ERROR(check_agreement(from, to, key, "they must agree to exchange KV blocks"));
   }
   return absl::OkStatus();
 }
@@ -146,6 +155,18 @@ absl::Status check_engines(const resolved_graph& graph) {
     const auto& first = *first_workers.emplace(node.spec.model(), &node).first->second;
     DYNAMO_RETURN_IF_ERROR(check_agreement(first, node, "engine", same_engine));
   }
+  return absl::OkStatus();
+}
+
+/// A stage that seemed to guard a diffusion node would never see its prompts.
+absl::Status check_unstaged(const resolved_graph& graph) {
+  for (const auto& edge : graph.edges)
+    for (const auto& before : graph.edges)
+      if (graph.nodes[edge.to].is_diffusion() && before.to == edge.from &&
+          graph.nodes[before.from].spec.role() == pb::STAGE)
+        return invalid("{}: stages see only requests for text, so {} cannot lie behind {}; join it to the gateway",
+                       edge.place, quote(graph.nodes[edge.to].spec.name()),
+                       quote(graph.nodes[before.from].spec.name()));
   return absl::OkStatus();
 }
 
@@ -205,6 +226,7 @@ absl::Status check_shape(const resolved_graph& graph) {
 absl::Status check_routes(const resolved_graph& graph) {
   DYNAMO_RETURN_IF_ERROR(check_engines(graph));
   DYNAMO_RETURN_IF_ERROR(check_transfers(graph));
+  DYNAMO_RETURN_IF_ERROR(check_unstaged(graph));
   for (const auto& model : graph.models) {
     stage_walk stages{graph, model};
     for (std::size_t node = 0; node < graph.nodes.size(); ++node)

@@ -6,7 +6,9 @@
 #include <algorithm>
 #include <map>
 
+#include "graph/file/external.hpp"
 #include "graph/file/models.hpp"
+#include "graph/file/packing.hpp"
 #include "graph/file/planning.hpp"
 #include "graph/file/ranks.hpp"
 #include "graph/file/shape.hpp"
@@ -69,6 +71,8 @@ const pb::GatewaySettings& resolved_graph::gateway() const {
 pb::GraphSpec resolved_graph::spec() const {
   pb::GraphSpec result;
   result.mutable_models()->Add(models.begin(), models.end());
+  if (packing.domain() != pb::Packing::ANYWHERE)
+    *result.mutable_packing() = packing;
   const auto gateway = std::ranges::find_if(nodes, &resolved_node::is_gateway);
   for (const auto& node : nodes) {
     auto& added = *result.add_nodes() = node.spec;
@@ -92,6 +96,8 @@ absl::StatusOr<resolved_graph> validate(const description& written) {
   DYNAMO_RETURN_IF_ERROR(check_shape(graph));
   DYNAMO_RETURN_IF_ERROR(resolve_models(written.model, graph));
   DYNAMO_RETURN_IF_ERROR(check_routes(graph));
+  DYNAMO_RETURN_IF_ERROR(check_external(graph));
+  DYNAMO_RETURN_IF_ERROR(resolve_packing(written.topology, graph));
   DYNAMO_RETURN_IF_ERROR(check_timing(graph));
   DYNAMO_RETURN_IF_ERROR(check_ranks(graph));
   DYNAMO_RETURN_IF_ERROR(resolve_planning(graph));

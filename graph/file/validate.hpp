@@ -19,9 +19,10 @@ struct resolved_edge {
 /// A graph that can run, with every default filled in.
 struct resolved_graph {
   std::string place;
-  std::vector<pb::Model> models;  ///< At least one. The first serves requests that name none.
+  std::vector<pb::Model> models;  ///< Of text. The first serves requests that name none.
   std::vector<resolved_node> nodes;
   std::vector<resolved_edge> edges;
+  pb::Packing packing;
 
   /// Those of the first gateway node.
   const pb::GatewaySettings& gateway() const;

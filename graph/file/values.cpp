@@ -114,6 +114,8 @@ absl::StatusOr<std::string> template_text(const setting& written) {
 absl::StatusOr<value> read_scalar(const setting& written, const value_reader& reader) {
   if (written.type == yaml_type::null)
     return invalid("{} has no value", written.key);
+  if (written.key == "command" && written.type != yaml_type::scalar)
+    return invalid("command must be a line or a list of words; YAML needs quotes around one such as '{{port}}'");
   if (written.type != yaml_type::scalar)
     return invalid("{} takes a single value, not a {}", written.key, written.type == yaml_type::list ? "list" : "map");
   if (!is_utf8(written.text))
@@ -204,16 +206,12 @@ value_reader duration_or_auto(std::string_view most) {
   };
 }
 
-value_reader choice(names choices, names reserved) {
-  return
-      [choices = std::move(choices), reserved = std::move(reserved)](const setting& written) -> absl::StatusOr<value> {
-        if (const auto found = std::ranges::find(choices, written.text); found != choices.end())
-          return value{written.text, static_cast<std::uint64_t>(found - choices.begin())};
-        const auto what = fmt::format("{} {}", written.key, quote(written.text));
-        if (is_among(written.text, reserved))
-          return invalid("{}; use {}", message_of(unsupported("the " + what)), one_of(choices));
-        return invalid("unknown {}{}", what, suggest(written.text, choices));
-      };
+value_reader choice(names choices) {
+  return [choices = std::move(choices)](const setting& written) -> absl::StatusOr<value> {
+    if (const auto found = std::ranges::find(choices, written.text); found != choices.end())
+      return value{written.text, static_cast<std::uint64_t>(found - choices.begin())};
+    return invalid("unknown {} {}{}", written.key, quote(written.text), suggest(written.text, choices));
+  };
 }
 
 absl::StatusOr<value> device_name(const setting& written) {
@@ -278,6 +276,10 @@ absl::StatusOr<value> variable_name(const setting& written) {
   if (!is_made_of(written.text, "_") || absl::ascii_isdigit(static_cast<unsigned char>(written.text.front())))
     return invalid("{} must be the name of an environment variable, not its value", written.key);
   return value{written.text};
+}
+
+absl::StatusOr<value> variable_name_or_none(const setting& written) {
+  return written.text.empty() ? value{} : variable_name(written);
 }
 
 absl::StatusOr<value> folder_path(const setting& written) {

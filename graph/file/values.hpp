@@ -59,8 +59,7 @@ value_reader size_or_auto(std::string_view most);
 value_reader size_or_auto(std::string_view least, std::string_view most);
 value_reader duration_or_auto(std::string_view most);
 
-/// Refuses the `reserved` words as not supported.
-value_reader choice(names choices, names reserved = {});
+value_reader choice(names choices);
 
 absl::StatusOr<value> boolean(const setting& written);
 absl::StatusOr<value> any_text(const setting& written);
@@ -79,6 +78,7 @@ absl::StatusOr<value> colour(const setting& written);
 
 absl::StatusOr<value> host_name(const setting& written);
 absl::StatusOr<value> variable_name(const setting& written);
+absl::StatusOr<value> variable_name_or_none(const setting& written);
 
 /// An absolute path, or nothing. The folder need not exist, so a relative one is always beside the graph file.
 absl::StatusOr<value> folder_path(const setting& written);

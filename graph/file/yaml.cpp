@@ -5,6 +5,7 @@
 #include <yaml-cpp/parser.h>
 
 #include <algorithm>
+#include <charconv>
 #include <map>
 #include <optional>
 #include <sstream>
@@ -248,6 +249,22 @@ refusal explained(const YAML::Exception& failure, const tree_builder& builder,
   return {line, "not valid YAML: " + printable(failure.msg)};
 }
 
+/// JSON escapes a character beyond U+FFFF as two halves, which YAML does not take. In JSON every backslash escapes.
+std::string join_surrogates(std::string text) {
+  if (!text.starts_with('{'))
+    return text;
+  const auto half = [&](std::size_t at) {
+    unsigned code = 0;
+    if (at + 6 <= text.size() && text.compare(at, 2, "\\u") == 0)
+      std::from_chars(&text[at + 2], &text[at + 6], code, 16);
+    return code;
+  };
+  for (auto at = text.find('\\'); at != std::string::npos; at = text.find('\\', at + 2))
+    if (const auto high = half(at) - 0xD800, low = half(at + 6) - 0xDC00; high < 0x400 && low < 0x400)
+      text.replace(at, 12, fmt::format("\\U{:08x}", 0x10000 + (high << 10U) + low));
+  return text;
+}
+
 }  // namespace
 
 absl::StatusOr<yaml_value> parse_yaml(std::string_view text, std::string_view name) {
@@ -257,7 +274,7 @@ absl::StatusOr<yaml_value> parse_yaml(std::string_view text, std::string_view na
   const auto status_of = [&](const refusal& cause) { return invalid("{}:{}: {}", name, cause.line, cause.what()); };
   tree_builder builder;
   try {
-    std::istringstream stream{tidied(lines)};
+    std::istringstream stream{join_surrogates(tidied(lines))};
     YAML::Parser parser{stream};
     while (parser.HandleNextDocument(builder)) {
     }

@@ -31,11 +31,13 @@ void forget_profiles(description& written) {
 
 absl::StatusOr<std::size_t> choose_node(const description& written, const resolved_graph& graph,
                                         const std::string& name) {
-  if (name.empty())
-    return std::ranges::find(graph.nodes, pb::DECODE, [](const auto& node) { return node.spec.role(); }) -
-           graph.nodes.begin();
-  auto index = written.index_of(name);
+  auto first = std::ranges::find(graph.nodes, pb::DECODE, [](const auto& node) { return node.spec.role(); });
+  if (first == graph.nodes.end())
+    first = std::ranges::find_if(graph.nodes, &graph_file::resolved_node::is_diffusion);
+  auto index = written.index_of(name.empty() ? first->spec.name() : name);
   DYNAMO_RETURN_IF_ERROR(graph_file::located("--node", index.status()));
+  if (is_external(graph.nodes[*index].spec.worker().engine()))
+    return invalid("an external engine cannot be profiled, since its steps cannot be timed from outside");
   if (!graph.nodes[*index].runs_model())
     return invalid("--node: {} is a {} node, and only an encode, prefill or decode node has a profile", quote(name),
                    graph.nodes[*index].spec.kind());

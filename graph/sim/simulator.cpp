@@ -33,6 +33,10 @@ absl::Status check_run(const trace& load, const run_options& options) {
 absl::StatusOr<timing_table> time_workers(const pb::GraphSpec& graph) {
   timing_table timings;
   for (const auto& node : graph.nodes()) {
+    if (is_external(node.worker().engine()))
+      return invalid(
+          "{}: an external engine cannot be simulated; describe it with 'engine: sim' and a gpu or a profile",
+          node.name());
     if (!runs_model(node.role()))
       continue;
     auto timing = timing_of(node.worker(), std::ranges::find(graph.models(), node.model(), &pb::Model::key)->folder(),

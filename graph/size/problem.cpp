@@ -197,8 +197,10 @@ absl::Status describe_load(const question& asked, problem& into) {
 absl::StatusOr<engine_abilities> find_engine(const std::string& name) {
   graph_file::names known(engines.size());
   std::ranges::transform(engines, known.begin(), &engine_abilities::name);
-  DYNAMO_ASSIGN_OR_RETURN(const auto chosen, graph_file::choice(known, {"vllm", "sglang", "trtllm", "llamacpp",
-                                                                        "openai"})({"--engine", name}));
+  if (graph_file::is_among(name, {"vllm", "sglang", "trtllm", "llamacpp", "openai"}))
+    return invalid("{} cannot be sized, since its scheduler is not ours to simulate; use {}", name,
+                   graph_file::one_of(known));
+  DYNAMO_ASSIGN_OR_RETURN(const auto chosen, graph_file::choice(known)({"--engine", name}));
   return engines[chosen.number];
 }
 

@@ -13,6 +13,9 @@
 #include <thread>
 
 #include "graph/supervisor/child_process.hpp"
+#include "graph/supervisor/external_node.hpp"
+#include "graph/supervisor/host_plan.hpp"
+#include "graph/supervisor/machine.hpp"
 #include "graph/supervisor/native_worker.hpp"
 #include "graph/supervisor/node_factory.hpp"
 #include "graph/supervisor/replica.hpp"
@@ -80,7 +83,9 @@ private:
 [[noreturn]] void follow(const pb::Launch& launch) {
   roster_post post;
   std::thread{[&launch, exchange = post.exchange()] {
-    const auto cause = guarded(launch.node().name(), [&] { return run_follower(launch, exchange); });
+    const auto cause = guarded(launch.node().name(), [&] {
+      return launches_engine(launch.node()) ? run_engine_follower(launch, exchange) : run_follower(launch, exchange);
+    });
     // When the first rank has ended as it should, the order to do the same is on its way.
     if (absl::IsUnavailable(cause))
       std::this_thread::sleep_for(std::chrono::milliseconds{launch.node().heartbeat_timeout_ms()});
@@ -143,6 +148,7 @@ void run_child() {
   }
   // Otherwise NCCL connects in the middle of a step, where it could wait for a dead rank or find the memory taken.
   ::setenv("NCCL_RUNTIME_CONNECT", "0", /*replace=*/0);
+  bind_to_numa_node(order.launch());
   const auto status = serve(order.launch());
   if (!status.ok())
     tell_failure(status);

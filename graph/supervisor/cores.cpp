@@ -56,7 +56,7 @@ host_cores host_cores::detect() {
     std::ifstream siblings{fmt::format("/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list", cpu)};
     by_first_sibling[siblings >> first ? first : cpu].push_back(cpu);
   }
-  host_cores host{.quota = read_quota()};
+  host_cores host{.quota = read_quota(), .numa = numa_layout::detect()};
   for (auto& [first, cpus] : by_first_sibling)
     host.cores.push_back(std::move(cpus));
   return host;

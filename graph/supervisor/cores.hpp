@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "engine/executor.hpp"
+#include "graph/supervisor/machine.hpp"
 
 namespace dynamo {
 
@@ -12,6 +13,7 @@ namespace dynamo {
 struct host_cores {
   std::vector<std::vector<int>> cores;          ///< The logical CPUs of each physical core.
   int quota = std::numeric_limits<int>::max();  ///< Cores' worth of time that its control group allows.
+  numa_layout numa;
 
   static host_cores detect();
 };

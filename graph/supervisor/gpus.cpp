@@ -8,15 +8,19 @@
 
 namespace dynamo {
 
-absl::Status settle_devices(host_plan& plan, const std::function<absl::StatusOr<int>()>& gpus,
-                            bool can_start_children) {
+absl::Status settle_devices(host_plan& plan, const std::function<absl::StatusOr<int>()>& gpus, bool can_start_children,
+                            int engine_gpus) {
   bool has_warned = false;
   for (auto& planned : plan.nodes) {
     auto& node = *planned.recipe.mutable_node();
-    if (!computes(node) || node.worker().device().kind() == pb::Device::CPU)
+    if (!takes_cores(node) || node.worker().device().kind() == pb::Device::CPU)
       continue;
     auto& device = *node.mutable_worker()->mutable_device();
-    const auto count = gpus();
+    if (launches_engine(node) && engine_gpus == 0 && device.kind() == pb::Device::AUTO)
+      continue;  // It may know of devices that we do not.
+    const auto count = computes(node)    ? gpus()
+                       : engine_gpus > 0 ? absl::StatusOr<int>{engine_gpus}
+                                         : absl::NotFoundError("this host shows none");
     if (!count.ok() && device.kind() == pb::Device::CUDA)
       return make_error(absl::StatusCode::kFailedPrecondition, "{} has 'device: cuda', but no GPU can be used: {}",
                         node.name(), message_of(count.status()));
@@ -27,11 +31,11 @@ absl::Status settle_devices(host_plan& plan, const std::function<absl::StatusOr<
       device.set_kind(pb::Device::CPU);
       continue;
     }
-    if (const int needed = static_cast<int>(device.first()) + local_ranks(node); needed > *count)
+    if (const int needed = static_cast<int>(device.first()) + local_gpus(node); needed > *count)
       return make_error(absl::StatusCode::kFailedPrecondition, "{} needs GPU{} {}, but this host has {}", node.name(),
-                        local_ranks(node) > 1 ? fmt::format("s {} to", device.first()) : "", needed - 1,
+                        local_gpus(node) > 1 ? fmt::format("s {} to", device.first()) : "", needed - 1,
                         *count == 1 ? "only GPU 0" : fmt::format("GPUs 0 to {}", *count - 1));
-    plan.gpus = *count;
+    plan.gpus = std::max(plan.gpus, *count);
     device.set_kind(pb::Device::CUDA);
     if (node.placement_is_auto() && can_start_children)  // A CUDA error poisons its process.
       node.set_placement(pb::PROCESS);
@@ -40,7 +44,7 @@ absl::Status settle_devices(host_plan& plan, const std::function<absl::StatusOr<
 }
 
 std::vector<int> choose_gpus(const pb::NodeSpec& node, std::span<const int> users) {
-  std::vector<int> chosen(local_ranks(node));
+  std::vector<int> chosen(local_gpus(node));
   const auto& device = node.worker().device();
   const auto load_from = [&](std::size_t start) { return std::ranges::max(users.subspan(start, chosen.size())); };
   std::size_t first = device.first();

@@ -8,6 +8,7 @@
 #include "actors/direct_edges.hpp"
 #include "actors/topology.hpp"
 #include "base/checksum.hpp"
+#include "graph/file/keys.hpp"
 
 namespace dynamo {
 namespace {
@@ -19,6 +20,8 @@ pb::Launch recipe_for(const pb::GraphSpec& graph, const pb::NodeSpec& node) {
   recipe.mutable_node()->clear_min_replicas();
   recipe.mutable_node()->clear_max_replicas();
   recipe.mutable_node()->clear_gateway();  // A gateway takes new settings while it runs.
+  if (graph.packing().domain() == pb::Packing::NUMA && !node.has_packing())
+    *recipe.mutable_node()->mutable_packing() = graph.packing();
   if (node.role() == pb::PLANNER)
     *recipe.mutable_graph() = graph;
   for (const auto& model : graph.models()) {
@@ -57,7 +60,9 @@ absl::StatusOr<std::vector<const pb::NodeSpec*>> local_nodes(const pb::GraphSpec
 }
 
 host_plan plan_host(const pb::GraphSpec& graph, std::span<const pb::NodeSpec* const> local) {
-  host_plan plan{.edges = direct_edges(graph)};
+  host_plan plan{.edges = direct_edges(graph),
+                 .shares_numa_node = graph.packing().domain() == pb::Packing::NUMA,
+                 .all_nodes = {graph.nodes().begin(), graph.nodes().end()}};
   for (const auto* node : local)
     plan.nodes.push_back({recipe_for(graph, *node), node->replicas()});
   for (const auto& node : graph.nodes()) {
@@ -80,11 +85,14 @@ bool same_recipe(const pb::Launch& a, const pb::Launch& b) {
 std::optional<std::string_view> difference_between(const pb::Launch& a, const pb::Launch& b) {
   const auto& one = a.node().worker();
   const auto& other = b.node().worker();
+  if (!one.external().urls().empty())
+    return "their urls";
   // What the supervisor looks up anew each time, such as the drain_timeout, may differ.
   for (const auto& [what, same] :
        {std::pair{"model", a.node().model() == b.node().model()},
         {"placement", a.node().placement() == b.node().placement()},
         {"heartbeat_timeout", a.node().heartbeat_timeout_ms() == b.node().heartbeat_timeout_ms()},
+        {"topology", a.node().packing().domain() == b.node().packing().domain()},
         {"device", one.device().SerializeAsString() == other.device().SerializeAsString()},
         {"kv_cache", one.kv_cache_bytes() == other.kv_cache_bytes()},
         {"kv_dtype", one.kv_dtype() == other.kv_dtype()},
@@ -103,6 +111,28 @@ std::optional<std::string_view> difference_between(const pb::Launch& a, const pb
 
 bool computes(const pb::NodeSpec& node) {
   return runs_model(node.role()) && node.worker().engine() == pb::NATIVE;
+}
+
+bool launches_engine(const pb::NodeSpec& node) {
+  return !node.worker().external().command().empty();
+}
+
+bool takes_cores(const pb::NodeSpec& node) {
+  return computes(node) || launches_engine(node);
+}
+
+std::uint32_t gpus_of(const pb::NodeSpec& node) {
+  const auto& split = node.worker().parallel();
+  return std::max(split.tensor(), 1U) * std::max(split.pipeline(), 1U) * std::max(split.data(), 1U);
+}
+
+int local_gpus(const pb::NodeSpec& node) {
+  return static_cast<int>(gpus_of(node)) / hosts_of(node);
+}
+
+std::uint32_t replica_limit(const pb::NodeSpec& node) {
+  const auto urls = node.worker().external().urls_size();
+  return urls > 0 ? static_cast<std::uint32_t>(urls) : graph_file::max_replicas;
 }
 
 model_shard shard_of(const pb::NodeSpec& node) {

@@ -28,6 +28,8 @@ struct host_plan {
   std::set<std::string> names;                ///< Of all the graph's nodes.
   bool is_planned = false;                    ///< The graph has a planner that does more than advise.
   int gpus = 0;
+  bool shares_numa_node = false;  ///< The graph as a whole is to be packed into one.
+  std::vector<pb::NodeSpec> all_nodes;
 };
 
 /// The nodes that `only` names, or all if it is empty. A name that the graph lacks is an error.
@@ -45,6 +47,19 @@ std::optional<std::string_view> difference_between(const pb::Launch& a, const pb
 
 /// Whether the node's replicas run a model on this host's cores.
 bool computes(const pb::NodeSpec& node);
+
+/// Whether each of them launches an external engine.
+bool launches_engine(const pb::NodeSpec& node);
+
+/// Whether they need some of this host's cores and GPUs, in either way.
+bool takes_cores(const pb::NodeSpec& node);
+
+/// How many a replica has, over all of its hosts.
+std::uint32_t gpus_of(const pb::NodeSpec& node);
+int local_gpus(const pb::NodeSpec& node);
+
+/// The most that a node can have.
+std::uint32_t replica_limit(const pb::NodeSpec& node);
 
 /// Of the first rank of a node that computes.
 model_shard shard_of(const pb::NodeSpec& node);

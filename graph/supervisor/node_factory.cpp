@@ -7,6 +7,7 @@
 #include "base/task_thread.hpp"
 #include "engine/echo_executor.hpp"
 #include "graph/api/kinds.hpp"
+#include "graph/supervisor/external_node.hpp"
 #include "graph/supervisor/native_worker.hpp"
 #include "graph/supervisor/worker_assembly.hpp"
 
@@ -53,6 +54,8 @@ absl::StatusOr<any_node> make_worker(const pb::Launch& launch, context_ptr conte
                                      announcer announce, const roster_exchange& exchange) {
   const auto& keys = launch.node().worker();
   const auto folder = launch.models().empty() ? std::string{} : launch.models(0).folder();
+  if (is_external(keys.engine()))
+    return make_external_node(launch, std::move(context), record, std::move(announce), exchange);
   if (keys.engine() == pb::NATIVE)
     return make_native_worker(launch, std::move(context), record, std::move(announce), exchange);
   if (keys.engine() == pb::SIM) {
@@ -68,7 +71,7 @@ absl::StatusOr<any_node> make_worker(const pb::Launch& launch, context_ptr conte
 
 absl::StatusOr<any_node> make_node(const pb::Launch& launch, context_ptr context, pb::Replica& record,
                                    announcer announce, const roster_exchange& exchange) {
-  if (runs_model(launch.node().role()))
+  if (has_engine(launch.node().role()))
     return make_worker(launch, std::move(context), record, std::move(announce), exchange);
   return launch.node().role() == pb::STAGE ? make_stage(launch, std::move(context))
                                            : make_router(launch, std::move(context));

@@ -10,7 +10,8 @@
 namespace dynamo {
 
 /// Builds the logic of a stage, router or worker, which for a worker means loading the model. Adds to `record` what
-/// others need to know of it. A worker that seeks its weights among its peers gives the rest to `announce` later.
+/// others need to know of it. A worker that seeks its weights among its peers, or waits for its external engine,
+/// gives the rest to `announce` later.
 absl::StatusOr<any_node> make_node(const pb::Launch& launch, std::shared_ptr<node_context> context, pb::Replica& record,
                                    std::function<void(pb::Replica)> announce, const roster_exchange& exchange = {});
 

@@ -1,4 +1,4 @@
-// Lives and counts. Trials are in reconciler_trial.cpp, and what only a planner needs in reconciler_fleet.cpp.
+// Lives and counts. The other reconciler_*.cpp have trials, shares of the host, and what only a planner needs.
 #include "graph/supervisor/reconciler.hpp"
 
 #include <spdlog/spdlog.h>
@@ -9,7 +9,6 @@
 #include "actors/weights/unfinished.hpp"
 #include "actors/weights/weights_search.hpp"
 #include "base/log.hpp"
-#include "graph/supervisor/gpus.hpp"
 
 namespace dynamo {
 namespace {
@@ -30,6 +29,8 @@ bool reconciler::scale(const std::string& name, std::uint32_t replicas) {
   const auto found = nodes_.find(name);
   if (found == nodes_.end() || !found->second.in_graph)
     return false;
+  if (const auto& recipe = found->second.recipe)
+    replicas = std::min(replicas, replica_limit(recipe->node()));
   if (!stopping_ && std::exchange(found->second.wanted, replicas) != replicas)
     spdlog::info("{} is scaled to {}", name, replicas);
   return true;
@@ -67,13 +68,25 @@ void reconciler::on_partnered(replica_id id, replica_id partnership) {
 }
 
 void reconciler::on_started(const pb::Replica& record) {
-  auto* spot = find(record.id()).spot;
+  const auto [owner, spot] = find(record.id());
   if (spot == nullptr || spot->stage >= phase::started)
     return;
+  if (record.has_search())
+    return on_search(*owner, *spot, record.search());
   spot->stage = is_unfinished(record) ? phase::seeking : phase::started;
   if (spot->stage == phase::started || may_download(record))  // A download has timeouts of its own.
     spot->due = time_point::max();
   spot->record = record;
+}
+
+/// Without a cause it has only begun, or waits for an engine that it has launched.
+void reconciler::on_search(node& owner, slot& spot, const pb::Error& cause) {
+  if (cause.code() == 0)
+    return;
+  log_event(spdlog::level::warn, fmt::format("{} {} is out of rotation", spot.record.node(), spot.record.id()),
+            {{"node", spot.record.node()}, {"replica_id", spot.record.id()}, {"cause", cause.message()}});
+  owner.health.set_last_failure(cause.message());
+  *spot.record.mutable_search() = cause;
 }
 
 void reconciler::on_ready(replica_id id, time_point now) {
@@ -140,6 +153,7 @@ reconciler::actions reconciler::step(time_point now) {
   for (auto& [name, each] : nodes_) {
     roll(each, now);
     resize(each, now);
+    give_out_urls(each);
     note_sleep(each, now);
     std::erase_if(each.slots, [this](const slot& spot) {
       return spot.stage == phase::vacant &&
@@ -147,6 +161,7 @@ reconciler::actions reconciler::step(time_point now) {
     });
   }
   give_out_gpus();
+  give_out_numa_nodes();
   for (auto& [name, each] : nodes_)
     for (auto& spot : each.slots)
       if (spot.stage == phase::vacant && spot.due <= now)
@@ -173,7 +188,7 @@ reconciler::snapshot reconciler::view() const {
   bool decode_starts = false;
   for (const auto& [name, each] : nodes_) {
     for (const auto& spot : each.slots) {
-      if (in_open_trial(spot)) {
+      if (in_open_trial(spot) && !spot.is_searching()) {
         trial_loads = trial_loads || spot.stage < phase::started;
         decode_starts = decode_starts || (spot.role() == pb::DECODE && spot.stage < phase::ready);
       }
@@ -195,7 +210,7 @@ reconciler::snapshot reconciler::view() const {
       } else if (!spot.record.weights_key().empty()) {
         result.members.emplace_back(spot.record).clear_kv_format();  // Unfinished, so that weights can move meanwhile.
       } else if (!loops) {
-        *result.directory.add_expected() = spot.record;
+        (*result.directory.add_expected() = spot.record).clear_search();
       }
     }
     if (!health.last_failure().empty()) {
@@ -219,6 +234,15 @@ std::map<std::string, std::uint32_t> reconciler::counts() const {
 bool reconciler::only_gateways_live() const {
   return std::ranges::all_of(nodes_, [](const auto& entry) {
     return std::ranges::all_of(entry.second.slots, [](const slot& spot) { return spot.role() == pb::GATEWAY; });
+  });
+}
+
+bool reconciler::serves() const {
+  return !stopping_ && !edges_.empty() && std::ranges::all_of(nodes_, [](const auto& entry) {
+    const auto is_ready = [](const slot& spot) {
+      return spot.stage == phase::ready && spot.rank != standing::draining;
+    };
+    return entry.second.wanted == 0 || std::ranges::any_of(entry.second.slots, is_ready);
   });
 }
 
@@ -251,6 +275,8 @@ void reconciler::end_life(slot& spot, time_point next_launch) {
   spot.record.clear_rank_pids();
   spot.record.clear_follows();
   spot.partnership = 0;
+  spot.record.clear_fronted();
+  spot.record.clear_search();
   spot.record.clear_weights();
   spot.record.clear_weights_key();
 }
@@ -269,10 +295,12 @@ void reconciler::fail_slow_loads(time_point now) {
   for (auto& [name, each] : nodes_)
     for (auto& spot : each.slots)
       if ((spot.stage == phase::loading || spot.stage == phase::seeking) && spot.due <= now)
-        on_failed(spot.record.id(),
-                  make_error(absl::StatusCode::kDeadlineExceeded, "it has not loaded within its start_timeout of {}ms",
-                             spot.recipe->node().start_timeout_ms()),
-                  now);
+        on_failed(
+            spot.record.id(),
+            make_error(absl::StatusCode::kDeadlineExceeded, "it has not loaded within its start_timeout of {}ms{}{}",
+                       spot.recipe->node().start_timeout_ms(), spot.is_searching() ? ": " : "",
+                       spot.record.search().message()),
+            now);
 }
 
 void reconciler::obey_signal(node& owner, slot& spot, time_point now) {
@@ -282,6 +310,7 @@ void reconciler::obey_signal(node& owner, slot& spot, time_point now) {
   auto& successor = owner.slots.emplace_back(spot);
   successor.stage = phase::vacant;
   successor.gpus.clear();
+  successor.numa_node.reset();
   end_life(successor);
   retire(spot, now);
 }
@@ -360,42 +389,10 @@ void reconciler::roll(node& owner, time_point now) {
     retire(*outgoing.back(), now);
 }
 
-std::vector<int> reconciler::count_gpu_users() const {
-  std::vector<int> users(gpus_);
-  for (const auto& [name, each] : nodes_)
-    for (const auto& spot : each.slots)
-      for (const int gpu : spot.gpus)
-        ++users[gpu];
-  return users;
-}
-
-/// Those that name their GPUs come first, and then those that need the most.
-void reconciler::give_out_gpus() {
-  std::vector<slot*> lacking;
-  for (auto& [name, each] : nodes_)
-    for (auto& spot : each.slots)
-      if (gpus_ > 0 && spot.gpus.empty() && spot.recipe->node().worker().device().kind() == pb::Device::CUDA)
-        lacking.push_back(&spot);
-  std::ranges::stable_sort(lacking, std::greater{}, [](const slot* spot) {
-    return std::pair{spot->recipe->node().worker().device().has_first(), local_ranks(spot->recipe->node())};
-  });
-  for (auto* spot : lacking)
-    spot->gpus = choose_gpus(spot->recipe->node(), count_gpu_users());
-}
-
 void reconciler::launch(slot& spot, time_point now) {
   auto& order = pending_.launch.emplace_back(*spot.recipe);
   order.set_id(fresh_id_());
-  if (computes(order.node())) {
-    order.set_threads(spot.cpu.threads);
-    order.mutable_cores()->Assign(spot.cpu.cores.begin(), spot.cpu.cores.end());
-    for (const auto users = count_gpu_users(); const int gpu : spot.gpus) {
-      order.add_gpus(gpu);
-      order.set_gpu_sharers(std::max<std::uint32_t>(order.gpu_sharers(), users[gpu]));
-    }
-    order.set_may_spin(spot.cpu.may_spin);
-    order.set_may_calibrate(std::ranges::none_of(nodes_, [](const auto& entry) { return bool{entry.second.recipe}; }));
-  }
+  equip(order, spot);
   spot.stage = phase::loading;
   const milliseconds timeout{order.node().start_timeout_ms()};
   spot.due = timeout.count() > 0 ? now + timeout : time_point::max();
@@ -403,21 +400,6 @@ void reconciler::launch(slot& spot, time_point now) {
   spot.record.set_node(order.node().name());
   spot.record.set_role(order.node().role());
   spot.record.set_model(order.node().model());
-}
-
-cpu_share reconciler::late_share(const pb::NodeSpec& spec, std::size_t workers) const {
-  // Running workers keep their cores, so a latecomer takes none for itself and does not spin.
-  std::vector<int> wanted_threads(std::max<std::size_t>(workers, 1));
-  wanted_threads[0] = static_cast<int>(spec.worker().threads()) * local_ranks(spec);
-  return {.threads = share_cores(cores_, wanted_threads)[0].threads, .may_spin = false};
-}
-
-std::size_t reconciler::wanted_workers() const {
-  std::size_t workers = 0;
-  for (const auto& [name, each] : nodes_)
-    if (each.recipe && computes(each.recipe->node()))
-      workers += each.wanted;
-  return workers;
 }
 
 }  // namespace dynamo

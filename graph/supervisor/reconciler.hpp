@@ -21,7 +21,8 @@ namespace dynamo {
 ///
 /// A graph comes in by a trial, whose replicas stay STARTING until the commit and so get no request. The first trial
 /// starts every replica. A later one starts every replica of a new node, which may take the place of a removed one,
-/// and one of a changed node, whose others are replaced one at a time after the commit.
+/// and one of a changed node, whose others are replaced one at a time after the commit. Of a node's `urls` all are
+/// tried, and one that serves is enough.
 class reconciler {
 public:
   /// systemd signals every process at once. A child's SIGTERM waits this long, in case the server's is on its way.
@@ -79,6 +80,9 @@ public:
   bool is_alive(replica_id id) { return find(id).spot != nullptr; }
   bool only_gateways_live() const;
 
+  /// Whether a graph has been committed, and each of its nodes that is to have replicas has one that serves.
+  bool serves() const;
+
   /// The one planner here that may act, or 0. During a reload there are two, and the other has an old or untried graph.
   replica_id planner() const;
 
@@ -95,6 +99,8 @@ private:
     standing rank = standing::current;
     cpu_share cpu;  // Of all its ranks here.
     std::vector<int> gpus;
+    std::optional<std::size_t> numa_node;  // Its place in the host's layout.
+    std::optional<std::uint32_t> ordinal;  // Which of its node's URLs it fronts.
     replica_id partnership = 0;
     backoff restarts;
     phase stage = phase::vacant;
@@ -104,6 +110,8 @@ private:
     time_point obeys_signal = time_point::max();
 
     pb::Role role() const { return recipe->node().role(); }
+    /// Its server does not answer as it should, and it keeps asking.
+    bool is_searching() const { return record.has_search(); }
     bool serves() const { return rank == standing::current && stage == phase::ready; }
   };
 
@@ -127,6 +135,7 @@ private:
 
   place find(replica_id id);
   bool in_open_trial(const slot& spot) const { return spot.rank == standing::on_trial && !outcome_; }
+  void on_search(node& owner, slot& spot, const pb::Error& cause);
   void judge_trial();
   void fail_trial(absl::Status cause);
   void share_trial_cores(bool first);
@@ -143,6 +152,11 @@ private:
   void roll(node& owner, time_point now);
   std::vector<int> count_gpu_users() const;
   void give_out_gpus();
+  std::size_t choose_numa_node(const slot& spot) const;
+  void fit_to_numa_node(slot& spot) const;
+  void give_out_numa_nodes();
+  static void give_out_urls(node& owner);
+  void equip(pb::Launch& order, const slot& spot) const;
   void launch(slot& spot, time_point now);
   void add_edges(pb::Directory& directory) const;
   static void note_sleep(node& owner, time_point now);
@@ -155,6 +169,7 @@ private:
   std::vector<pb::Edge> edges_;
   std::optional<host_plan> trial_;
   std::optional<absl::Status> outcome_;
+  bool shares_numa_node_ = false;
   bool is_planned_ = false;
   bool stopping_ = false;
   actions pending_;

@@ -1,10 +1,12 @@
 // How a graph takes the place of the one before.
 #include <algorithm>
+#include <ranges>
 #include <set>
 #include <utility>
 
 #include "actors/topology.hpp"
 #include "graph/supervisor/reconciler.hpp"
+#include "transport/error.hpp"
 
 namespace dynamo {
 namespace {
@@ -40,10 +42,16 @@ absl::Status reconciler::begin_trial(host_plan plan) {
     // A pool that is at zero is tried too if it may be woken, since by then the old graph is gone.
     const auto tried =
         (plan.is_planned || is_planned_) && runs_model(planned.recipe.node().role()) ? 1U : std::min(count, 1U);
-    owner.slots.insert(owner.slots.end(), owner.recipe ? tried : count,
+    const bool has_urls = !planned.recipe.node().worker().external().urls().empty();
+    const auto all = std::min(count, replica_limit(planned.recipe.node()));
+    owner.slots.insert(owner.slots.end(),
+                       !owner.recipe ? all
+                       : has_urls    ? std::max(all, tried)
+                                     : tried,
                        {.recipe = std::make_shared<pb::Launch>(planned.recipe), .rank = standing::on_trial});
   }
   gpus_ = std::max(gpus_, plan.gpus);
+  shares_numa_node_ = plan.shares_numa_node;
   trial_ = std::move(plan);
   outcome_.reset();
   share_trial_cores(first);
@@ -55,7 +63,7 @@ void reconciler::share_trial_cores(bool first) {
   std::vector<int> wanted_threads;
   std::size_t planned_workers = 0;
   for (const auto& planned : trial_->nodes) {
-    if (!computes(planned.recipe.node()))
+    if (!takes_cores(planned.recipe.node()))
       continue;
     planned_workers += planned.replicas;
     for (auto& spot : nodes_[node_name(planned)].slots) {
@@ -83,11 +91,22 @@ std::vector<replica_id> reconciler::on_trial() const {
 void reconciler::judge_trial() {
   if (!trial_ || outcome_)
     return;
-  for (const auto& [name, each] : nodes_)
-    for (const auto& spot : each.slots)
-      if (spot.rank == standing::on_trial && spot.stage != phase::ready)
-        return;
-  outcome_ = absl::OkStatus();
+  bool has_passed = true;
+  for (const auto& [name, each] : nodes_) {
+    auto tried = each.slots | std::views::filter([](const slot& spot) { return spot.rank == standing::on_trial; });
+    const auto is_ready = [](const slot& spot) { return spot.stage == phase::ready; };
+    // A server that is down may be loading. One that is wrong will stay so.
+    const auto is_wrong = [](const slot& spot) { return absl::IsFailedPrecondition(from_proto(spot.record.search())); };
+    if (tried.empty())
+      continue;
+    if (std::ranges::all_of(tried, is_wrong))
+      return fail_trial(make_error(absl::StatusCode::kFailedPrecondition, "{} cannot start: {}", name,
+                                   tried.front().record.search().message()));
+    has_passed = has_passed && std::ranges::any_of(tried, is_ready) &&
+                 std::ranges::all_of(tried, [&](const slot& spot) { return is_ready(spot) || spot.is_searching(); });
+  }
+  if (has_passed)
+    outcome_ = absl::OkStatus();
 }
 
 void reconciler::fail_trial(absl::Status cause) {
@@ -109,6 +128,7 @@ void reconciler::commit() {
       const bool has_no_waker = each.wanted == 0 && is_planned_ && !trial_->is_planned;
       if (!each.in_graph || each.planned != planned->replicas || has_no_waker)
         each.wanted = each.planned = planned->replicas;
+      each.wanted = std::min(each.wanted, replica_limit(planned->recipe.node()));
       if (each.changed)
         each.recipe = std::make_shared<pb::Launch>(planned->recipe);
       each.old_edges.clear();

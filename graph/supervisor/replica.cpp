@@ -7,6 +7,8 @@
 #include <utility>
 
 #include "base/log.hpp"
+#include "graph/supervisor/host_plan.hpp"
+#include "graph/supervisor/machine.hpp"
 #include "graph/supervisor/node_factory.hpp"
 #include "transport/error.hpp"
 #include "transport/ucx.hpp"
@@ -25,12 +27,23 @@ void start_replica(const actor_host::starter& start, const pb::Launch& launch, c
     *event.mutable_started() = std::move(record);
     events(std::move(event));
   };
+  // The node runs before its host knows it, so what it announces must wait for the first announcement.
+  const auto turn = std::make_shared<std::mutex>();
+  const auto announce_later = [turn, announce](pb::Replica whole) {
+    const std::lock_guard lock{*turn};
+    announce(std::move(whole));
+  };
+  std::unique_lock first{*turn, std::defer_lock};
   pb::Replica record;
   const auto make = [&](std::shared_ptr<node_context> context) {
-    return role == pb::GATEWAY || role == pb::PLANNER
-               ? make_resident(std::move(context))
-               : make_node(launch, std::move(context), record, announce, exchange);
+    auto made = role == pb::GATEWAY || role == pb::PLANNER
+                    ? make_resident(std::move(context))
+                    : make_node(launch, std::move(context), record, announce_later, exchange);
+    first.lock();
+    return made;
   };
+  if (takes_cores(launch.node()))
+    bind_to_numa_node(launch);
   if (const auto status = guarded(launch.node().name(), [&] { return start(make); }); status.ok()) {
     announce(std::move(record));
   } else {

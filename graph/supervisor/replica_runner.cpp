@@ -1,5 +1,7 @@
 #include "graph/supervisor/replica_runner.hpp"
 
+#include <absl/strings/escaping.h>
+#include <absl/strings/numbers.h>
 #include <spdlog/spdlog.h>
 #include <unistd.h>
 
@@ -22,12 +24,23 @@ replica_event failure(replica_id id, const absl::Status& cause, bool last) {
   return event;
 }
 
+/// Hosts form a replica only within their gang. With ordinals, each run of as many as a replica needs is one.
+std::string gang_of(const host_labels& labels, int hosts) {
+  if (const auto named = labels.find("gang"); named != labels.end())
+    return " " + absl::BytesToHexString(named->second);
+  std::uint32_t ordinal = 0;
+  return labels.contains("ordinal") && absl::SimpleAtoi(labels.at("ordinal"), &ordinal)
+             ? fmt::format(" #{}", ordinal / hosts)
+             : "";
+}
+
 }  // namespace
 
-replica_runner::replica_runner(std::unique_ptr<actor_host> host, pb::Network network, resident_factory make_resident,
-                               event_sink events)
+replica_runner::replica_runner(std::unique_ptr<actor_host> host, pb::Network network, host_labels labels,
+                               resident_factory make_resident, event_sink events)
     : host_{std::move(host)},
       network_{std::move(network)},
+      labels_{std::move(labels)},
       make_resident_{std::move(make_resident)},
       events_{std::move(events)} {}
 
@@ -68,7 +81,7 @@ absl::StatusOr<int> replica_runner::launch(pb::Launch order, time_point now) {
   if (hosts == 1)
     return start_processes(order, now);
   spdlog::info("{} {} waits for {} more host{}", order.node().name(), id, hosts - 1, hosts == 2 ? "" : "s");
-  meeting_.add(id, group_recipe(order.node()), hosts);
+  meeting_.add(id, group_recipe(order.node()) + gang_of(labels_, hosts), hosts);
   spanning_[id] = std::move(order);
   return 0;
 }

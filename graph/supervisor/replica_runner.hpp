@@ -11,6 +11,7 @@
 
 #include "actors/host/actor_host.hpp"
 #include "actors/host/lifeline.hpp"
+#include "graph/discovery/network.hpp"
 #include "graph/supervisor/process_group.hpp"
 #include "graph/supervisor/rank_meeting.hpp"
 
@@ -33,8 +34,8 @@ public:
   using resident_factory = std::function<any_node(const pb::Launch&, std::shared_ptr<node_context>)>;
 
   /// `events` is called on any thread. Hand each event to `observe`.
-  replica_runner(std::unique_ptr<actor_host> host, pb::Network network, resident_factory make_resident,
-                 event_sink events);
+  replica_runner(std::unique_ptr<actor_host> host, pb::Network network, host_labels labels,
+                 resident_factory make_resident, event_sink events);
   replica_runner(const replica_runner&) = delete;
   replica_runner& operator=(const replica_runner&) = delete;
   ~replica_runner();
@@ -79,6 +80,7 @@ private:
 
   std::unique_ptr<actor_host> host_;
   pb::Network network_;
+  host_labels labels_;
   resident_factory make_resident_;
   event_sink events_;
   std::map<replica_id, child> children_;

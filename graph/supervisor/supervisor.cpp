@@ -14,18 +14,24 @@ namespace {
 /// Every replica reads each directory, so the more there are, the more changes are gathered into one.
 constexpr std::chrono::microseconds pause_for_each_replica{50};
 
-/// Workers look for their weights among the hosts that are known when they start, so etcd gets this long to list them.
+/// Workers look for their weights among the hosts that are known when they start, so discovery gets this long to list
+/// them.
 constexpr std::chrono::seconds listing_patience{1};
 
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<supervisor>> supervisor::create(const cluster_options& cluster,
-                                                               const pb::Network& network,
-                                                               gateway_factory make_gateway) {
+                                                               const pb::Network& network, gateway_factory make_gateway,
+                                                               std::function<void(bool)> on_readiness) {
   DYNAMO_ASSIGN_OR_RETURN(auto host, actor_host::create(network));
   auto result = std::make_unique<supervisor>(network.host());
   auto* self = result.get();
   self->self_ = host->describe();
+  self->labels_ = cluster.labels;
+  self->on_readiness_ = std::move(on_readiness);
+  if (cluster.is_on_kubernetes()) {
+    DYNAMO_ASSIGN_OR_RETURN(self->pod_, kube::read_pod(cluster.discovery));
+  }
   if (!cluster.discovery.empty()) {
     DYNAMO_RETURN_IF_ERROR(host->listen());
     const auto listener = [self](std::vector<pb::Host> others) { self->on_hosts(std::move(others)); };
@@ -38,7 +44,7 @@ absl::StatusOr<std::unique_ptr<supervisor>> supervisor::create(const cluster_opt
       return self->make_planner(launch, std::move(context));
     return make_gateway(launch.node().name(), std::move(context));
   };
-  self->runner_.emplace(std::move(host), network, make_resident, [self](replica_event event) {
+  self->runner_.emplace(std::move(host), network, cluster.labels, make_resident, [self](replica_event event) {
     const std::lock_guard lock{self->mutex_};
     self->events_.push_back(std::move(event));
     self->wake_.notify_one();
@@ -59,8 +65,17 @@ absl::Status supervisor::begin_trial(host_plan plan) {
   if (in_cluster_ && std::ranges::any_of(plan.nodes, seeks))
     stepped_.wait_for(lock, listing_patience, [this] { return knows_hosts_; });
   mark_changed();
-  tried_models_ = plan.models;
-  tried_nodes_ = plan.names;
+  for (auto& planned : plan.nodes) {
+    const auto& node = planned.recipe.node();
+    if (pod_ && kube::workload_of(pod_->graph, node))
+      planned.replicas = 1;  // Each has a pod of its own.
+    if (pod_ && !workloads_ && (node.role() == pb::GATEWAY || node.role() == pb::PLANNER))
+      workloads_ = std::make_unique<kube::workload_counts>(*pod_, [this] {
+        const std::lock_guard polled{mutex_};
+        mark_changed();
+      });
+  }
+  tried_ = plan;
   return wanted_.begin_trial(std::move(plan));
 }
 
@@ -74,8 +89,11 @@ absl::StatusOr<std::vector<replica_id>> supervisor::await_trial() {
 void supervisor::commit() {
   const std::lock_guard lock{mutex_};
   wanted_.commit();
-  cluster_.expect_models(std::exchange(tried_models_, {}));
-  cluster_.expect_nodes(std::exchange(tried_nodes_, {}));
+  graph_ = std::exchange(tried_, {});
+  cluster_.expect_models(graph_.models);
+  cluster_.expect_nodes(graph_.names);
+  if (workloads_)
+    workloads_->set_graph(graph_.all_nodes);
   log_mismatches();
   mark_changed();
 }
@@ -87,6 +105,8 @@ bool supervisor::is_alive(replica_id id) {
 
 absl::Status supervisor::scale(const std::string& node, std::uint32_t replicas) {
   const std::lock_guard lock{mutex_};
+  if (const auto outcome = workloads_ ? workloads_->scale(node, replicas) : std::nullopt)
+    return *outcome;
   if (!wanted_.scale(node, replicas) && !cluster_.runs(node))
     return make_error(absl::StatusCode::kFailedPrecondition, "no host is known to run the node '{}'", node);
   give_order(node, replicas);
@@ -104,7 +124,31 @@ void supervisor::give_order(const std::string& node, std::uint32_t replicas, con
 
 std::map<std::string, std::uint32_t> supervisor::counts() {
   const std::lock_guard lock{mutex_};
-  return cluster_.add_counts(wanted_.counts());
+  return all_counts();
+}
+
+replica_counts supervisor::all_counts() const {
+  auto counts = cluster_.add_counts(wanted_.counts());
+  for (const auto& node : graph_.all_nodes)
+    if (const auto found = counts.find(node.name()); found != counts.end())
+      found->second /= hosts_of(node);  // Each host that a replica spans has counted it.
+  for (const auto& [node, count] : workloads_ ? workloads_->counts() : replica_counts{})
+    counts[node] = count;
+  return counts;
+}
+
+void supervisor::add_labels(std::vector<pb::Replica>& members) const {
+  auto all = discovery_ ? discovery_->labels() : host_labels{};
+  for (const auto& [name, value] : labels_)
+    if (!value.starts_with('@'))
+      all[name] = value;
+  for (auto& member : members) {
+    for (const auto& [name, value] : all) {
+      auto& label = *member.add_labels();
+      label.set_name(name);
+      label.set_value(value);
+    }
+  }
 }
 
 void supervisor::begin_stop() {
@@ -144,7 +188,9 @@ void supervisor::run() {
     else
       wake_.wait_until(lock, std::min(step_due, runner_->next_check()));
   }
+  auto workloads = std::move(workloads_);
   lock.unlock();
+  workloads.reset();
   discovery_.reset();
   runner_.reset();
 }
@@ -201,6 +247,8 @@ void supervisor::reconcile(std::unique_lock<std::mutex>& lock, time_point now) {
 
   auto [members, local] = wanted_.view();
   const auto pause = pause_for_each_replica * (members.size() + local.expected_size());
+  on_readiness_(knows_hosts_ && wanted_.serves());
+  add_labels(members);
   runner_->list(std::move(members), local);
   const auto shares = runner_->shares();
   std::optional<pb::Host> record;
@@ -216,7 +264,9 @@ void supervisor::reconcile(std::unique_lock<std::mutex>& lock, time_point now) {
     announced_ = std::move(bytes);
     announced_counts_ = std::move(counts);
   }
-  const auto directory = cluster_.merge(std::move(local));
+  auto directory = cluster_.merge(std::move(local));
+  if (workloads_)
+    missing_.add_to(directory, graph_.all_nodes, workloads_->counts(), graph_.is_planned, now);
   stepped_.notify_all();
 
   lock.unlock();

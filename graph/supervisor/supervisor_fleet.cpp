@@ -22,6 +22,8 @@ public:
   absl::Status scale(const std::string& node, std::uint32_t replicas) override {
     const std::lock_guard lock{owner_.mutex_};
     DYNAMO_RETURN_IF_ERROR(check_lead());
+    if (const auto outcome = owner_.workloads_ ? owner_.workloads_->scale(node, replicas) : std::nullopt)
+      return *outcome;
     const auto self = owner_.self_.id();
     cluster_view::shares own;
     if (const auto local = owner_.wanted_.counts(); local.contains(node))
@@ -38,6 +40,8 @@ public:
   absl::Status reassign(const std::string& from, const std::string& to) override {
     const std::lock_guard lock{owner_.mutex_};
     DYNAMO_RETURN_IF_ERROR(check_lead());
+    if (owner_.pod_)
+      return absl::FailedPreconditionError("a pod cannot change its node");
     DYNAMO_RETURN_IF_ERROR(owner_.wanted_.reassign(from, to));
     owner_.mark_changed();
     return absl::OkStatus();
@@ -52,7 +56,7 @@ public:
   }
 
 private:
-  /// Of the hosts in etcd that have a ready planner, the oldest leads. One that may have lost its lease steps back.
+  /// Of the listed hosts that have a ready planner, the oldest leads. One that may have lost its lease steps back.
   absl::Status check_lead() const {
     if (owner_.wanted_.planner() == planner_ &&
         (!owner_.in_cluster_ || (owner_.discovery_->is_listed() && !owner_.cluster_.has_senior_planner(owner_.self_))))

@@ -5,7 +5,7 @@
 namespace dynamo::test {
 namespace {
 
-etcd_entry entry(const std::string& key, etcd_revision changed_at) {
+stored_record entry(const std::string& key, store_revision changed_at) {
   return {key, record_of(key).SerializeAsString(), changed_at};
 }
 

@@ -5,7 +5,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/files.hpp"
-#include "graph/discovery/etcd_connection.hpp"
+#include "graph/discovery/etcd_client.hpp"
 #include "support/process.hpp"
 #include "transport/certificates.hpp"
 
@@ -53,8 +53,11 @@ std::string local_etcd::origin() const {
 }
 
 absl::StatusOr<json> local_etcd::try_call(const std::string& path, const json& request) const {
-  etcd_connection connection{certificates_, 30s};
-  DYNAMO_ASSIGN_OR_RETURN(const auto text, connection.post(origin() + "/v3/" + path, dump_json(request)));
+  store_connection connection{etcd_tls(certificates_), 30s};
+  DYNAMO_ASSIGN_OR_RETURN(
+      const auto answer,
+      connection.call({.method = "POST", .url = origin() + "/v3/" + path, .json_body = dump_json(request)}));
+  const auto& text = answer.body;
   DYNAMO_ASSIGN_OR_RETURN(auto reply, parse_json(text));
   if (!reply.contains("header"))
     return absl::UnknownError(text);

@@ -16,7 +16,7 @@ from pathlib import Path
 
 import openai
 import pytest
-from harness import DYNAMO_RUN, PATIENCE_S, ROOT, Server, eventually, skip
+from harness import DYNAMO_RUN, PATIENCE_S, Server, eventually, find_program
 
 CLONE_NEWNET = 0x40000000
 
@@ -34,9 +34,7 @@ class Etcd:
     """One member, which is down until `start`. It is on loopback unless `place` is a namespace."""
 
     def __init__(self, folder, place=None):
-        self.program = shutil.which("etcd", path=f"{ROOT / '.cache/bin'}:{os.environ['PATH']}")
-        if not self.program:
-            skip("etcd is neither in .cache/bin nor on the PATH")
+        self.program = find_program("etcd")
         self.folder, self.place, self.process = folder, place, None
         # Sockets that are bound but do not listen keep the ports for etcd while it is down.
         self.reservations = [socket.socket(), socket.socket()]

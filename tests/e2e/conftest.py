@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from harness import AGGREGATED, DISAGGREGATED, MODEL, VISION_MODEL, Server, skip
 
-pytest_plugins = ["seaweed"]
+pytest_plugins = ["kube", "seaweed"]
 
 
 def pytest_configure(config):

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import signal
 import subprocess
 import tempfile
@@ -22,13 +23,28 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 AGGREGATED = ROOT / "configs/aggregated.yaml"
 DISAGGREGATED = ROOT / "configs/disaggregated.yaml"
-PATIENCE_S = 120
+PATIENCE_S = int(os.environ.get("DYNAMO_TEST_PATIENCE", "120"))
 
 
 def skip(reason):
     if os.environ.get("DYNAMO_TEST_STRICT") == "1":
         pytest.fail(f"this test may not be skipped here: {reason}")
     pytest.skip(reason)
+
+
+def find_program(name):
+    found = shutil.which(name, path=f"{ROOT / '.cache/bin'}:{os.environ['PATH']}")
+    if not found:
+        skip(f"{name} is neither in .cache/bin nor on the PATH")
+    return found
+
+
+def torch_python():
+    """The interpreter that has PyTorch, diffusers and gguf."""
+    program = ROOT / ".cache/diffusers/bin/python"
+    if not program.exists():
+        skip("there is no environment with PyTorch in .cache/diffusers")
+    return program
 
 
 def eventually(condition, what):

@@ -3,8 +3,6 @@
 import contextlib
 import hashlib
 import hmac
-import os
-import shutil
 import signal
 import socket
 import subprocess
@@ -15,7 +13,7 @@ import uuid
 from xml.etree import ElementTree
 
 import pytest
-from harness import PATIENCE_S, ROOT, eventually, skip
+from harness import PATIENCE_S, ROOT, eventually, find_program
 
 ACCESS_KEY, SECRET_KEY, REGION = "tester", "not-a-real-secret", "us-east-1"
 BUCKET = "/blocks"  # Each bucket takes volumes of its own, so tests differ by prefix.
@@ -40,9 +38,7 @@ class Seaweed:
     """One SeaweedFS process, which is down until `start`."""
 
     def __init__(self, folder):
-        self.program = shutil.which("weed", path=f"{ROOT / '.cache/bin'}:{os.environ['PATH']}")
-        if not self.program:
-            skip("SeaweedFS (weed) is neither in .cache/bin nor on the PATH")
+        self.program = find_program("weed")
         self.folder, self.process = folder, None
         # Sockets that are bound but do not listen keep the ports for the server while it is down.
         self.ports = {flag: socket.socket() for flag in PORT_FLAGS}

@@ -112,7 +112,7 @@ def test_a_simulated_winner_serves_and_names_stay_text(run, tmp_path):
     (folder / "config.json").write_text(json.dumps(CONFIG))
     graph = "a $(graph); 'x'.yaml"
     text = run("size", *SMALL, "--model", folder, "--itl", "8", "--output", graph, "--report", "page.html").stdout
-    assert "Pareto frontier" in text and "no engine for GPUs" in text
+    assert "Pareto frontier" in text and "they take the predicted time" in text
     command = shlex.split(text.partition("Check it: ")[2].splitlines()[0])
     assert command[:3] == ["dynamo-run", "simulate", graph]
     run(*command[1:])
@@ -163,7 +163,7 @@ def test_only_a_named_file_is_overwritten_and_answers_repeat(run, tmp_path):
         ("--ttft 5", 1, "the fastest TTFT is"),
         ("--itl 1ms", 1, "the fastest ITL"),
         ("--isl 200000", 1, "the context of Llama-3.1-70B holds 131072"),
-        ("--engine vllm", 2, "'vllm' is not supported"),
+        ("--engine vllm", 2, "vllm cannot be sized"),
         ("--engine native", 2, "give its hub name"),
         ("--gpu cpu", 2, "give its hub name"),
         ("--gpu cpu --model config.json", 2, "needs tokenizer.json and safetensors weights"),

@@ -50,6 +50,7 @@ template_habits habits_of(const chat_template& source) {
 /// The images of a conversation, as its messages are read.
 struct image_list {
   bool model_takes_any = false;
+  bool are_left_out = false;
   std::size_t limit = 0;
   std::vector<image_source> sources;
   std::optional<std::size_t> first_outside_user_turn;
@@ -84,7 +85,7 @@ public:
       return bad(".content", "is required");
     const auto earlier_images = images_.sources.size();
     DYNAMO_ASSIGN_OR_RETURN(auto parts, parts_of(content));
-    const bool has_images = images_.sources.size() > earlier_images;
+    const bool has_images = images_.sources.size() > earlier_images && !images_.are_left_out;
     if (has_images && *role != "user" && !images_.first_outside_user_turn)
       images_.first_outside_user_turn = earlier_images;
     // Templates that read both forms tend to expect parts from the user alone.
@@ -128,7 +129,7 @@ private:
     const auto* type = string_member(part, "type");
     if (type != nullptr && *type == "image_url") {
       DYNAMO_RETURN_IF_ERROR(add_image(part, member));
-      return json{{"type", "image"}};
+      return images_.are_left_out ? text_part("") : json{{"type", "image"}};
     }
     if (type != nullptr && *type != "text" && *type != "refusal")
       return bad(member, fmt::format("has the type {}, but only 'text' and 'image_url' are supported", excerpt(*type)));
@@ -219,15 +220,20 @@ absl::Status check_markers(std::string_view text, std::string_view marker, const
 
 }  // namespace
 
-conversation_renderer::conversation_renderer(chat_template source, std::shared_ptr<const media::image_processor> images)
-    : template_{std::move(source)}, habits_{habits_of(template_)}, images_{std::move(images)} {}
+conversation_renderer::conversation_renderer(chat_template source, std::shared_ptr<const media::image_processor> images,
+                                             bool passes_images)
+    : template_{std::move(source)},
+      habits_{habits_of(template_)},
+      images_{std::move(images)},
+      passes_images_{passes_images} {}
 
 absl::StatusOr<rendered_chat> conversation_renderer::render(const chat_prompt& chat, std::size_t max_images) const {
   if (!chat.messages || !chat.messages->is_array() || chat.messages->empty())
     return bad_field("messages", "must be a list of at least one message");
   if (chat.messages->size() > max_messages)
     return bad_field("messages", fmt::format("has more than the limit of {} messages", max_messages));
-  image_list images{.model_takes_any = images_ != nullptr, .limit = max_images};
+  image_list images{
+      .model_takes_any = images_ != nullptr || passes_images_, .are_left_out = passes_images_, .limit = max_images};
   auto messages = json::array();
   for (const auto& message : *chat.messages) {
     const message_adapter adapter{habits_, messages.size(), images};
@@ -235,7 +241,7 @@ absl::StatusOr<rendered_chat> conversation_renderer::render(const chat_prompt& c
     messages.push_back(std::move(adapted));
   }
   DYNAMO_ASSIGN_OR_RETURN(auto text, apply_template(messages, chat));
-  if (!images.sources.empty())
+  if (!images.sources.empty() && !passes_images_)
     DYNAMO_RETURN_IF_ERROR(check_markers(text, images_->marker(), images));
   return rendered_chat{std::move(text), std::move(images.sources)};
 }
@@ -251,6 +257,25 @@ absl::StatusOr<std::string> conversation_renderer::apply_template(const json& me
   if (!prompt.ok())
     return blame("messages", prompt.status());
   return prompt;
+}
+
+std::string conversation_for_engine(const chat_prompt& chat) {
+  json conversation{{"messages", *chat.messages}};
+  for (auto& message : conversation["messages"]) {
+    if (!member_of(message, "content").is_array())
+      continue;
+    // Only what has been checked goes on, so that the engine finds no URL to fetch.
+    for (auto& part : message["content"]) {
+      const auto type = text_or_empty(part["type"]);
+      json kept{{"type", type}, {type, type == "image_url" ? json::object() : part[type]}};
+      if (const auto& detail = member_of(part[type], "detail"); !detail.is_null())
+        kept[type]["detail"] = detail;
+      part = std::move(kept);
+    }
+  }
+  if (chat.variables)
+    conversation["chat_template_kwargs"] = *chat.variables;
+  return dump_json(conversation);
 }
 
 }  // namespace dynamo

@@ -27,8 +27,10 @@ struct rendered_chat {
 /// Renders conversations in OpenAI's shape with a template that was written for the shape of transformers.
 class conversation_renderer {
 public:
-  /// `images` is null for a model that takes none.
-  conversation_renderer(chat_template source, std::shared_ptr<const media::image_processor> images);
+  /// `images` is null for a model that takes none. With `passes_images` they are listed all the same, for an engine
+  /// that renders such chats itself, and the text is that of the rest.
+  conversation_renderer(chat_template source, std::shared_ptr<const media::image_processor> images,
+                        bool passes_images = false);
 
   /// Errors name the message and the part of it that is wrong.
   absl::StatusOr<rendered_chat> render(const chat_prompt& chat, std::size_t max_images) const;
@@ -39,6 +41,10 @@ private:
   chat_template template_;
   template_habits habits_;
   std::shared_ptr<const media::image_processor> images_;
+  bool passes_images_;
 };
+
+/// A `pb::Sequence::conversation`, of a chat that has rendered.
+std::string conversation_for_engine(const chat_prompt& chat);
 
 }  // namespace dynamo

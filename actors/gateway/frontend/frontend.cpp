@@ -34,11 +34,16 @@ absl::Status check_at_least(std::string_view field, std::int64_t value, std::int
   return value >= low ? absl::OkStatus() : bad_field(field, fmt::format("must be at least {}, but is {}", low, value));
 }
 
+/// Without its files, only an external engine knows its model's vocabulary.
+std::uint32_t id_limit(const text_model& model) {
+  return model.is_external && !model.has_files ? std::numeric_limits<token_id>::max() : model.vocab_size;
+}
+
 absl::StatusOr<token_id> check_token(const text_model& model, std::string_view field, std::int64_t id) {
-  if (id >= 0 && std::cmp_less(id, model.vocab_size))
+  if (id >= 0 && std::cmp_less(id, id_limit(model)))
     return static_cast<token_id>(id);
   return bad_field(field,
-                   fmt::format("has the token id {}, but the model's ids run from 0 to {}", id, model.vocab_size - 1));
+                   fmt::format("has the token id {}, but the model's ids run from 0 to {}", id, id_limit(model) - 1));
 }
 
 /// All but the seed, which differs between choices.
@@ -55,8 +60,9 @@ absl::StatusOr<pb::Sampling> sampling_of(const text_model& model, const text_req
   sampling.set_temperature(what.temperature < min_temperature ? 0 : static_cast<float>(what.temperature));
   // A top_p of 0 asks for the likeliest token, not for none.
   sampling.set_top_p(std::max(static_cast<float>(what.top_p), std::numeric_limits<float>::min()));
-  if (what.top_k > 0 && std::cmp_less(what.top_k, model.vocab_size))
+  if (what.top_k > 0 && std::cmp_less(what.top_k, id_limit(model)))
     sampling.set_top_k(static_cast<std::uint32_t>(what.top_k));
+  sampling.set_seed_is_given(what.seed.has_value());
   sampling.set_min_p(static_cast<float>(what.min_p));
   sampling.set_frequency_penalty(static_cast<float>(what.frequency_penalty));
   sampling.set_presence_penalty(static_cast<float>(what.presence_penalty));
@@ -90,6 +96,9 @@ absl::StatusOr<pb::StopRules> stop_rules_of(const text_model& model, const text_
 
   pb::StopRules rules;
   rules.set_min_tokens(static_cast<std::uint32_t>(what.min_tokens));
+  rules.set_ignores_eos(what.ignore_eos);
+  rules.set_has_own_stop_tokens(!what.stop_token_ids.empty());
+  rules.set_is_open_ended(!what.max_tokens);
   rules.mutable_stop_tokens()->Add(tokens.begin(), tokens.end());
   return rules;
 }
@@ -118,6 +127,7 @@ absl::StatusOr<pb::Sequence> pattern_of(const text_model& model, const text_requ
   pattern.set_pinned_prefill_worker(what.prefill_worker);
   pattern.set_pinned_decode_worker(what.decode_worker);
   pattern.set_explain_routing(what.explain_routing);
+  pattern.set_shows_special_tokens(!what.skip_special_tokens);
   return pattern;
 }
 
@@ -207,6 +217,8 @@ frontend::frontend(const model_catalog& catalog, const catalog_entry& entry, req
     if (node.model() != key_)
       continue;
     worker_nodes_.push_back(node.name());
+    passes_chats_ =
+        passes_chats_ || (node.worker().engine() == pb::OPENAI && !node.worker().external().takes_rendered_chats());
     if (const auto size = node.worker().block_size(); size > 0 && (block_size_ == 0 || size < block_size_))
       block_size_ = size;
   }
@@ -236,7 +248,16 @@ absl::Status frontend::begin(const text_request& what, const std::shared_ptr<run
   DYNAMO_ASSIGN_OR_RETURN(auto rendered, model_->chat->render(*chat, image_settings_.max_images()));
   // Also if there are images, so that none is fetched for a text that is too long by itself.
   DYNAMO_ASSIGN_OR_RETURN(auto tokens, encode_prompt(*model_, rendered.text, /*is_chat=*/true));
-  common.pattern.set_image_token(model_->image_token_id);
+  common.pattern.set_image_token(model_->is_external ? nameless_token : model_->image_token_id);
+  if (model_->is_external && (passes_chats_ || !rendered.images.empty())) {
+    if (model_->has_own_template)
+      return bad_field(
+          "messages",
+          "has images, which the engine takes only with its own chat template, and the graph names another");
+    common.pattern.set_conversation(conversation_for_engine(*chat));
+  }
+  if (what.speculative_prefill && passes_chats_)
+    return bad_field("nvext.agent_hints.speculative_prefill", "is not supported by the openai engine");
   if (!rendered.images.empty()) {
     DYNAMO_RETURN_IF_ERROR(token_budget(*model_, what, tokens.size()).status());
     return load_images(what, std::move(common), std::move(rendered), running);
@@ -275,6 +296,8 @@ absl::StatusOr<frontend::encoded_prompt> frontend::encode_raw(const raw_prompt& 
     DYNAMO_ASSIGN_OR_RETURN(auto tokens, encode_prompt(*model_, *text, /*is_chat=*/false));
     return encoded_prompt{std::move(tokens), *text, true};
   }
+  if (model_->is_external && !model_->has_files)
+    return bad_field("prompt", "must be text, since the graph names no model whose tokenizer could read ids");
   DYNAMO_ASSIGN_OR_RETURN(auto tokens, check_prompt(*model_, "prompt", std::get<std::vector<std::int64_t>>(raw)));
   auto text = model_->vocabulary->decode(tokens, false);
   return encoded_prompt{std::move(tokens), std::move(text), false};
@@ -293,9 +316,10 @@ absl::Status frontend::load_images(text_request what, draft common, rendered_cha
   auto go_on = [self = shared_from_this(), running, request = std::move(what), shared = std::move(common),
                 marked = std::move(chat)](const absl::StatusOr<std::vector<loaded_image>>& loaded) mutable {
     try {
-      auto prompt = loaded.ok() ? image_prompt::expand(*self->model_->images, self->image_settings_, marked.text,
-                                                       marked.images, *loaded)
-                                : loaded.status();
+      auto prompt = !loaded.ok()                ? loaded.status()
+                    : self->model_->is_external ? image_prompt::attach(marked.text, *loaded)
+                                                : image_prompt::expand(*self->model_->images, self->image_settings_,
+                                                                       marked.text, marked.images, *loaded);
       const auto image_tokens = prompt.ok() ? prompt->image_tokens : 0;
       const auto status =
           prompt.ok() ? self->start_with_images(request, shared, *std::move(prompt), *running) : prompt.status();
@@ -314,7 +338,7 @@ absl::Status frontend::start_with_images(const text_request& what, draft& common
                                          running_request& running) const {
   DYNAMO_ASSIGN_OR_RETURN(auto tokens, encode_prompt(*model_, chat.text, /*is_chat=*/true));
   // A tokenizer that normalizes can make the token out of other text.
-  if (const auto found = std::ranges::count(tokens, model_->image_token_id);
+  if (const auto found = std::ranges::count(tokens, common.pattern.image_token());
       std::cmp_not_equal(found, chat.image_tokens))
     return bad_field("messages",
                      fmt::format("gives {} image tokens, but its images have {}", found, chat.image_tokens));
@@ -382,7 +406,7 @@ std::shared_ptr<const media::image_processor> frontend::image_processor() const 
 }
 
 std::uint32_t frontend::context_tokens() const {
-  return model_->context_tokens;
+  return model_->listed_context_tokens;
 }
 
 }  // namespace dynamo

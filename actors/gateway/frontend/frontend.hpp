@@ -69,6 +69,7 @@ public:
 
   /// The model's name in the API.
   const std::string& name() const { return name_; }
+  /// 0 if it is unknown.
   std::uint32_t context_tokens() const;
   /// Null if the model takes only text.
   std::shared_ptr<const media::image_processor> image_processor() const;
@@ -100,6 +101,7 @@ private:
   pb::ImageSettings image_settings_;
   std::uint32_t block_size_ = 0;  // The least among its workers.
   bool has_stages_;
+  bool passes_chats_ = false;  // Its engine renders them.
   request_meters meters_;
   std::shared_ptr<speculator> speculator_;
   std::weak_ptr<image_loader> image_loader_;  // Its loads own this frontend.

@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
+
 #include "actors/gateway/frontend/image_loader.hpp"
 #include "actors/gateway/frontend/speculator.hpp"
 #include "actors/gateway/metrics/graph_series.hpp"
@@ -42,14 +44,38 @@ absl::StatusOr<std::shared_ptr<const frontend>> frontend_set::find(std::string_v
       return each;
     served.emplace_back(each->name());
   }
+  if (served.empty() || std::ranges::count(catalog_->media, name, &media_model::name) > 0)
+    return blame("model", make_error(absl::StatusCode::kNotFound, "{} makes only images and videos",
+                                     served.empty() ? "this server" : "the model " + excerpt(name)));
   return blame("model", make_error(absl::StatusCode::kNotFound, "the model {} does not exist; this server has '{}'",
                                    excerpt(name), fmt::join(served, "', '")));
+}
+
+absl::StatusOr<media_model> frontend_set::find_media(std::string_view name) const {
+  std::vector<std::string_view> served;
+  for (const auto& each : catalog_->media) {
+    if (name.empty() || name == each.name)
+      return each;
+    served.emplace_back(each.name);
+  }
+  if (served.empty())
+    return blame("model",
+                 absl::NotFoundError("this server makes no images or videos, as its graph has no diffusion node"));
+  return blame("model",
+               make_error(absl::StatusCode::kNotFound, "no model {} makes images or videos here; this server has '{}'",
+                          excerpt(name), fmt::join(served, "', '")));
 }
 
 absl::Status frontend_set::can_serve() const {
   absl::Status first_reason;
   for (const auto& each : frontends_) {
     auto status = each->can_serve();
+    if (status.ok())
+      return status;
+    first_reason.Update(status);
+  }
+  for (const auto& each : catalog_->media) {
+    auto status = each.is_served(topology(), /*or_soon=*/false);
     if (status.ok())
       return status;
     first_reason.Update(status);

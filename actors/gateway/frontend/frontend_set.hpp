@@ -20,6 +20,10 @@ public:
   /// By its name in the API; an empty name means the first. A kNotFound lists those that are served.
   absl::StatusOr<std::shared_ptr<const frontend>> find(std::string_view name) const;
 
+  /// The same among the models of diffusion nodes.
+  absl::StatusOr<media_model> find_media(std::string_view name) const;
+  void at_media_desk(std::function<void(media_desk&)> task) const { graph_.at_media_desk(std::move(task)); }
+
   const std::vector<std::shared_ptr<const frontend>>& all() const { return frontends_; }
 
   /// OK if some model has a usable path now, or else why the first has none.

@@ -32,6 +32,15 @@ pb::Image describe_image(std::string_view file, const media::image_plan& plan) {
   return image;
 }
 
+absl::StatusOr<image_prompt> image_prompt::attach(std::string_view text, std::span<const loaded_image> loaded) {
+  image_prompt result{.text = std::string{text}};
+  for (const auto& each : loaded) {
+    result.images.push_back(describe_image(*each.file, {}));
+    result.files.push_back(each.file);
+  }
+  return result;
+}
+
 absl::StatusOr<image_prompt> image_prompt::expand(const media::image_processor& processor,
                                                   const pb::ImageSettings& settings, std::string_view marked,
                                                   std::span<const image_source> sources,

@@ -25,6 +25,9 @@ struct image_prompt {
                                              std::string_view marked, std::span<const image_source> sources,
                                              std::span<const loaded_image> loaded);
 
+  /// For an external engine: the images go beside the text, and have no tokens in it.
+  static absl::StatusOr<image_prompt> attach(std::string_view text, std::span<const loaded_image> loaded);
+
   std::string text;
   std::vector<pb::Image> images;
   std::vector<std::shared_ptr<const std::string>> files;

@@ -22,13 +22,15 @@ std::vector<const pb::NodeSpec*> nodes_behind(const pb::GraphSpec& spec, const s
   return nodes;
 }
 
-absl::StatusOr<std::shared_ptr<const text_model>> text_of(const pb::Model& model, const pb::NodeSpec& gateway,
-                                                          const model_catalog* previous) {
+absl::StatusOr<std::shared_ptr<const text_model>> text_of(const pb::Model& model, bool is_external,
+                                                          const pb::NodeSpec& gateway, const model_catalog* previous) {
   if (previous != nullptr)
     for (const auto& known : previous->entries)
-      if (known.model.folder() == model.folder() && known.model.chat_template() == model.chat_template())
+      if (known.model.folder() == model.folder() && known.model.chat_template() == model.chat_template() &&
+          known.text->is_external == is_external)
         return known.text;
-  return text_model::load(model.folder(), model.chat_template(), {gateway.snapshot(), gateway.snapshot_dir()});
+  return text_model::load(model.folder(), model.chat_template(), {gateway.snapshot(), gateway.snapshot_dir()},
+                          is_external);
 }
 
 }  // namespace
@@ -44,12 +46,20 @@ absl::StatusOr<std::shared_ptr<const model_catalog>> model_catalog::load(const p
   };
   for (const auto& model : spec.models()) {
     const auto generates = [&](const auto* node) { return node->role() == pb::DECODE && node->model() == model.key(); };
-    if (std::ranges::none_of(nodes, generates))
+    const auto worker = std::ranges::find_if(nodes, generates);
+    if (worker == nodes.end())
       continue;
-    DYNAMO_ASSIGN_OR_RETURN(auto text, text_of(model, gateway, previous));
+    DYNAMO_ASSIGN_OR_RETURN(auto text, text_of(model, (*worker)->worker().has_external(), gateway, previous));
     catalog.entries.push_back({model, std::move(text)});
   }
-  if (catalog.entries.empty())
+  for (const auto* node : nodes) {
+    if (node->role() != pb::DIFFUSION)
+      continue;
+    const auto known = std::ranges::find(catalog.media, node->model(), &media_model::name);
+    (known != catalog.media.end() ? *known : catalog.media.emplace_back(media_model{node->model()}))
+        .nodes.insert(node->name());
+  }
+  if (catalog.entries.empty() && catalog.media.empty())
     return invalid("no edges lead from the gateway '{}' to a decode worker", gateway.name());
   if (const auto& file = catalog.settings.record_trace();
       previous != nullptr && previous->settings.record_trace() == file) {

@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "actors/gateway/media/media_model.hpp"
 #include "base/status.hpp"
 #include "transport/proto/graph.pb.h"
 
@@ -29,7 +30,8 @@ struct model_catalog {
   pb::GraphSpec spec;
   pb::GatewaySettings settings;
   bool has_stages = false;
-  std::vector<catalog_entry> entries;        ///< In the graph's order, and never empty.
+  std::vector<catalog_entry> entries;  ///< These two are in the graph's order, and not both empty.
+  std::vector<media_model> media;
   std::shared_ptr<trace_recorder> recorder;  ///< Null unless `record_trace` is set.
 };
 

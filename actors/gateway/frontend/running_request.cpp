@@ -38,8 +38,10 @@ text_event choice_decoder::decode(const pb::SequenceUpdate& update) {
   for (int i = 0; i < update.tokens_size() && !stops_.match(); ++i) {
     event.tokens.push_back(describe(update.tokens(i)));
     ++tokens_;
-    if (i < text_tokens)
-      append(detokenizer_.push(update.tokens(i).id()), event.text);
+    if (const auto& token = update.tokens(i); token.id() == nameless_token)
+      append(token.text(), event.text);
+    else if (i < text_tokens)
+      append(detokenizer_.push(token.id()), event.text);
   }
 
   if (!stops_.match() && update.finish() != pb::UNFINISHED && update.finish() != pb::FAILED) {
@@ -55,11 +57,12 @@ text_event choice_decoder::decode(const pb::SequenceUpdate& update) {
 generated_token choice_decoder::describe(const pb::Token& token) const {
   if (!wants_logprobs_)
     return {{token.id()}, characters_};
-  generated_token described{{token.id(), token.logprob(), std::string{vocabulary_->token_bytes(token.id())}},
-                            characters_};
+  const auto bytes_of = [this](token_id id, const std::string& text) {
+    return id == nameless_token ? text : std::string{vocabulary_->token_bytes(id)};
+  };
+  generated_token described{{token.id(), token.logprob(), bytes_of(token.id(), token.text())}, characters_};
   for (const auto& other : token.alternatives())
-    described.alternatives.push_back(
-        {other.token(), other.logprob(), std::string{vocabulary_->token_bytes(other.token())}});
+    described.alternatives.push_back({other.token(), other.logprob(), bytes_of(other.token(), other.text())});
   return described;
 }
 
@@ -188,6 +191,11 @@ void running_request::on_update(std::uint32_t index, const pb::SequenceUpdate& u
       *current.prefill->mutable_pin() = update.prefill().pin();
   }
 
+  if (update.has_usage() && current.prefill) {
+    current.prefill->set_prompt_tokens(update.usage().prompt_tokens());
+    current.prefill->set_cached_tokens(update.usage().cached_tokens());
+  }
+
   // News of a failover alone must not release an echoed prompt, which would commit a stream to the status 200.
   const bool is_bare = update.tokens().empty() && update.finish() == pb::UNFINISHED;
   auto event = is_bare ? text_event{} : current.decoder.decode(update);
@@ -195,7 +203,7 @@ void running_request::on_update(std::uint32_t index, const pb::SequenceUpdate& u
   usage_.completion_tokens += event.tokens.size();
   current.record.output_tokens += event.tokens.size();
   account_.on_update(index, update, event.tokens.size(), now());
-  if (event.finish || !event.tokens.empty())
+  if (event.finish || (!event.tokens.empty() && !(current.prefill && current.prefill->is_provisional())))
     count_prompt(current);
   const bool failed = update.finish() == pb::FAILED && !event.finish;
   if (event.finish)

@@ -1,8 +1,10 @@
 #include "actors/gateway/frontend/text_model.hpp"
 
+#include <algorithm>
 #include <utility>
 
 #include "engine/model/config.hpp"
+#include "engine/model/model_outline.hpp"
 #include "text/image_token.hpp"
 
 namespace dynamo {
@@ -26,12 +28,24 @@ absl::Status load_image_side(const std::filesystem::path& folder, text_model& mo
 
 absl::StatusOr<std::shared_ptr<const text_model>> text_model::load(const std::filesystem::path& folder,
                                                                    std::string_view own_template,
-                                                                   const snapshot_store& snapshots) {
+                                                                   const snapshot_store& snapshots, bool is_external) {
   text_model model;
+  model.is_external = is_external;
+  model.has_files = !folder.empty();
+  model.has_own_template = !own_template.empty();
   if (folder.empty()) {
     model.vocabulary = tokenizer::bytes();
     model.context_tokens = echo_context_tokens;
     model.vocab_size = static_cast<std::uint32_t>(model.vocabulary->vocab_size());
+  } else if (is_external) {
+    DYNAMO_ASSIGN_OR_RETURN(auto outline, load_model_outline(folder));
+    DYNAMO_ASSIGN_OR_RETURN(model.vocabulary, tokenizer::load(folder, snapshots));
+    // An engine may stretch the context beyond what the files say.
+    model.listed_context_tokens = static_cast<std::uint32_t>(outline.context_length);
+    model.context_tokens = std::max(model.listed_context_tokens, echo_context_tokens);
+    model.vocab_size = static_cast<std::uint32_t>(
+        outline.vocab_size > 0 ? outline.vocab_size : static_cast<std::int64_t>(model.vocabulary->vocab_size()));
+    model.eos_tokens = std::move(outline.eos_tokens);
   } else {
     DYNAMO_ASSIGN_OR_RETURN(auto config, load_model_config(folder));
     DYNAMO_ASSIGN_OR_RETURN(model.vocabulary, tokenizer::load(folder, snapshots));
@@ -40,6 +54,8 @@ absl::StatusOr<std::shared_ptr<const text_model>> text_model::load(const std::fi
     model.eos_tokens = std::move(config.eos_tokens);
     DYNAMO_RETURN_IF_ERROR(load_image_side(folder, model));
   }
+  if (!is_external)
+    model.listed_context_tokens = model.context_tokens;
 
   auto chat = chat_template::load(folder, folder.empty() && own_template.empty() ? echo_template : own_template);
   if (absl::IsNotFound(chat.status())) {
@@ -49,7 +65,7 @@ absl::StatusOr<std::shared_ptr<const text_model>> text_model::load(const std::fi
   DYNAMO_RETURN_IF_ERROR(chat.status());
   if (const auto eos = model.vocabulary->find(chat->eos_token()); eos && std::cmp_less(*eos, model.vocab_size))
     model.eos_tokens.push_back(*eos);
-  model.chat.emplace(*std::move(chat), model.images);
+  model.chat.emplace(*std::move(chat), model.images, is_external);
   return std::make_shared<const text_model>(std::move(model));
 }
 

@@ -14,7 +14,8 @@
 #include "base/json.hpp"
 #include "base/status.hpp"
 #include "base/types.hpp"
-#include "transport/proto/sequence.pb.h"
+#include "text/utf8.hpp"
+#include "transport/error.hpp"
 
 namespace dynamo {
 
@@ -105,17 +106,5 @@ struct text_event {
 
   bool is_last() const { return usage || !error.ok(); }
 };
-
-/// Marks `error` as the fault of one field of a request.
-absl::Status blame(std::string_view field, absl::Status error);
-
-/// A kInvalidArgument that blames `field`, with the message "`field` <complaint>".
-absl::Status bad_field(std::string_view field, std::string_view complaint);
-
-/// Empty if the error blames no field.
-std::string field_of(const absl::Status& status);
-
-/// A client's text in quotes for an error message, cut short if it is long.
-std::string excerpt(std::string_view text);
 
 }  // namespace dynamo

@@ -14,6 +14,15 @@ struct request {
   std::string path;     ///< Percent-decoded, without the query.
   header_list headers;  ///< With names in lower case.
   std::string body;
+  header_list query;  ///< Percent-decoded.
+
+  /// The first parameter of the query called `name`, or else `fallback`.
+  std::string_view parameter(std::string_view name, std::string_view fallback) const {
+    for (const auto& [key, value] : query)
+      if (key == name)
+        return value;
+    return fallback;
+  }
 
   /// The first header called `name`, which is in lower case. Empty if there is none.
   std::string_view header(std::string_view name) const {

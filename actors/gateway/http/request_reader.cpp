@@ -119,6 +119,7 @@ void request_reader::on_head() {
   }
   request_.method = std::move(parsed->method);
   request_.path = std::move(parsed->path);
+  request_.query.assign(parsed->params.begin(), parsed->params.end());
   for (auto& [name, value] : parsed->headers)
     request_.headers.emplace_back(lower_case(name), std::move(value));
 

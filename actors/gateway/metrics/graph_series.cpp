@@ -28,6 +28,14 @@ void expose_requests(exposition& out, const labels& component, const pb::Load& l
   out.gauge("dynamo_component_inflight_requests", "Sequences that a replica holds", component, load.active_requests());
 }
 
+void expose_diffusion(exposition& out, const pb::Replica& replica) {
+  const auto names = with(component_labels(replica), {{"model", replica.model()}});
+  expose_requests(out, names, replica.load());
+  out.counter("dynamo_diffusion_failed_jobs_total", "Jobs that a replica has failed", names, replica.load().errors());
+  out.counter("dynamo_diffusion_seconds_total", "Time that a replica's jobs have run", names,
+              replica.load().request_seconds());
+}
+
 void expose_tier(exposition& out, const labels& worker, const pb::TierLoad& load, std::uint64_t block_bytes) {
   const auto names = with(worker, {{"tier", std::string{tier_name(load.tier())}}});
   if (load.total_blocks() > 0) {
@@ -174,6 +182,12 @@ void expose_graph(exposition& out, const pb::GraphSpec& spec, const pb::Topology
       const auto model = model_name(spec, replica.model());
       if (replica.role() == pb::ENCODE)
         expose_requests(out, with(component_labels(replica), {{"model", model.value_or("")}}), replica.load());
+      if (replica.role() == pb::DIFFUSION)
+        expose_diffusion(out, replica);
+      if (replica.role() == pb::GATEWAY && replica.has_load() &&
+          std::ranges::count(spec.nodes(), pb::DIFFUSION, &pb::NodeSpec::role) > 0)
+        out.gauge("dynamo_frontend_queued_media_jobs", "Image and video jobs that wait for a replica", {},
+                  replica.load().queued_requests());
       if (replica.load().has_encoder())
         expose_tower(out, replica, model.value_or(""));
       if (!is_worker(replica.role()))

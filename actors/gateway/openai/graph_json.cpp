@@ -1,5 +1,6 @@
 #include "actors/gateway/openai/graph_json.hpp"
 
+#include <absl/strings/ascii.h>
 #include <fmt/format.h>
 
 #include <algorithm>
@@ -47,6 +48,21 @@ std::string_view describe_weights(pb::Replica::Weights source) {
   }
 }
 
+std::string describe_site(const pb::Replica& replica) {
+  std::vector<std::string> labels;
+  for (const auto& label : replica.labels())
+    labels.push_back(quote(label.name()) + ":" + quote(label.value()));
+  auto text = labels.empty() ? "" : fmt::format(R"("labels":{{{}}},)", fmt::join(labels, ","));
+  if (!replica.host().empty())
+    text += fmt::format(R"("host":{},)", quote(replica.host()));
+  if (const auto& engine = replica.fronted(); replica.has_fronted())
+    text += fmt::format(R"("engine":{{"name":"{}","url":{},"version":{},"pid":{},"kv_events":{}}},)",
+                        absl::AsciiStrToLower(pb::Engine_Name(engine.engine())), quote(engine.url()),
+                        quote(engine.version()), engine.pid() != 0 ? std::to_string(engine.pid()) : "null",
+                        engine.has_exact_cache());
+  return text;
+}
+
 std::string describe_replica(const pb::Replica& replica) {
   const auto& load = replica.load();
   const bool has_model = runs_model(replica.role());
@@ -56,8 +72,7 @@ std::string describe_replica(const pb::Replica& replica) {
     ranks = std::to_string(replica.pid());
   return fmt::format(R"({{"id":{},{}"pid":{},"rank_pids":[{}],"state":"{}",{}"active_requests":{},{})"
                      R"("kv":{{"used_blocks":{},"cached_blocks":{},"total_blocks":{}{}}}}})",
-                     replica.id(), replica.host().empty() ? "" : fmt::format(R"("host":{},)", quote(replica.host())),
-                     replica.pid(), ranks, state_name(replica.state()),
+                     replica.id(), describe_site(replica), replica.pid(), ranks, state_name(replica.state()),
                      has_model ? describe_weights(replica.weights()) : "", load.active_requests(),
                      load.has_encoder() ? describe_tower(load.encoder()) : "", load.used_blocks(), load.cached_blocks(),
                      load.total_blocks(), is_worker(replica.role()) ? describe_tiers(load) : "");
@@ -72,7 +87,7 @@ std::string describe_node(const node_view& node, const replica_counts& wanted) {
       if (replica.id() != 0)
         replicas.push_back(describe_replica(replica));
   const auto model =
-      runs_model(node.role) ? fmt::format(R"("model":{},)", node.model ? quote(*node.model) : "null") : "";
+      has_engine(node.role) ? fmt::format(R"("model":{},)", node.model ? quote(*node.model) : "null") : "";
   const auto& failure = node.health.last_failure();
   return fmt::format(R"({{"name":{},"kind":{},{}"wanted":{},)"
                      R"("restarts":{},"crash_loop":{},"last_failure":{},"replicas":[{}]}})",
@@ -81,12 +96,7 @@ std::string describe_node(const node_view& node, const replica_counts& wanted) {
                      fmt::join(replicas, ","));
 }
 
-std::string describe_graph(const pb::GraphSpec& spec, const pb::Topology& topology, const replica_counts& by_hosts) {
-  // Each host that a replica spans has counted it.
-  auto wanted = by_hosts;
-  for (const auto& node : spec.nodes())
-    if (const auto hosts = node.worker().parallel().hosts(); hosts > 1)
-      wanted[node.name()] /= hosts;
+std::string describe_graph(const pb::GraphSpec& spec, const pb::Topology& topology, const replica_counts& wanted) {
   std::vector<std::string> nodes;
   for (const auto& node : view_graph(spec, topology))
     nodes.push_back(describe_node(node, wanted));

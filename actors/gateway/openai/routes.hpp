@@ -32,7 +32,7 @@ private:
   void complete(visit& current) const;
 
   std::shared_ptr<const frontend_set> attached() const;
-  std::string model_card(const frontend& text_side) const;
+  std::string model_card(const std::string& name, std::uint32_t context_tokens) const;
 
   const graph_routes graph_;
   const std::int64_t created_seconds_;

@@ -148,10 +148,12 @@ private:
 /// This host's part in a graph that spans several. The fields mean what the flags of the same names do.
 struct cluster {
   std::vector<std::string> only;  ///< The nodes that run here. Empty is all of them.
-  std::string discovery;          ///< "etcd://HOST:PORT".
+  std::string discovery;          ///< "etcd://HOST:PORT" or "kubernetes://NAME".
   std::string advertise;
   std::filesystem::path certificates;
   bool insecure = false;
+  std::map<std::string, std::string> labels;
+  std::uint16_t probe_port = 0;
 };
 
 /// A running graph. Its methods are thread-safe.

@@ -156,6 +156,10 @@ public:
   absl::Status can_serve(const std::string& model) const override {
     return unserved.contains(model) ? absl::UnavailableError("no worker has the " + model) : absl::OkStatus();
   }
+  void at_media_desk(std::function<void(media_desk&)> /*task*/) override {
+    FAIL("a text model has asked for the media desk");
+  }
+
   pb::Topology topology() const override { return replicas; }
 
   std::set<std::string> unserved;  ///< Keys of models.

@@ -165,6 +165,28 @@ TEST_CASE("policies that look at the cache prefer a device to a host, a host to 
   }
 }
 
+TEST_CASE("a prefill worker in the decode worker's NVLink domain wins, unless another is far cheaper") {
+  cluster graph{3};
+  for (const replica_id id : {1, 2, 3}) {
+    graph.change(id, [id](pb::Replica& worker) {
+      worker.set_role(id < 3 ? pb::PREFILL : pb::DECODE);
+      stop_pulling(worker);
+      auto& label = *worker.add_labels();
+      label.set_name("nvlink");
+      label.set_value(id == 1 ? "far" : "near");
+    });
+  }
+  const auto prefill_worker = [&] {
+    auto job = graph.job();
+    job.mutable_sequence()->set_pinned_decode_worker(3);
+    return graph.ask(job).prefill;
+  };
+  graph.store(1, pb::DEVICE, 0, 20);
+  CHECK(prefill_worker() == 2);
+  graph.store(1, pb::DEVICE, 20, 95);
+  CHECK(prefill_worker() == 1);
+}
+
 TEST_CASE("a tier is priced and booked as measured, and never above computing") {
   cluster graph{2};
   graph.change(2, stop_pulling);

@@ -101,7 +101,6 @@ TEST_CASE("bad usage gets its cause") {
       {{"none.yaml"}, "cannot read none.yaml"},
       {{"a/b"}, "put out=native before it"},
       {{"chekc", file}, "did you mean 'check'?"},
-      {{"render", file}, "the command 'render' is not supported by this version"},
       {{file, "--only", "router,decoder"}, "--only: unknown node 'decoder'; did you mean 'decode'?"},
       {{file, "--only", "decode,"}, "--only: unknown node ''"},
       {{file, "--only", "decode", "in=text"}, "in=text needs a gateway on this host"},
@@ -129,7 +128,7 @@ TEST_CASE("bad usage gets its cause") {
       {{file, "in=text", "--output", "o"}, "in=batch"},
       {{"in=txt", "out=echo"}, "unknown input 'txt'; did you mean 'text'?"},
       {{"in=batch:", "out=echo"}, "did you mean 'batch:FILE'?"},
-      {{"out=vllm"}, "out=vllm: the engine 'vllm' is not supported by this version"},
+      {{"out=vllm"}, "needs either the urls of running servers or a command"},
       {{"in=text"}, "needs a model"},
       {{"in=text", "a", "--model", "b"}, "named twice"},
   };

@@ -297,8 +297,6 @@ TEST_CASE("a wrong value gets what is allowed") {
 
 TEST_CASE("features that this version lacks are refused by name") {
   check_errors({
-      {edited("kind: prefill", "kind: diffusion"), "g:6: the kind 'diffusion' is not supported by this version"},
-      {with_keys("decode", "engine: vllm"), "the engine 'vllm' is not supported by this version; use native, echo or"},
       {with_keys("decode", "lora: [a, b]"), "LoRA (the key 'lora') is not supported"},
       {with_keys("decode", "pipeline_parallel: 2"), "pipeline parallelism"},
   });
