@@ -9,6 +9,7 @@ nodes:
     kind: decode
     engine: llamacpp
     replicas: 2
+    device: cpu
     command: llama-server --model model.gguf --port {port} --threads {threads} --parallel 4 --ctx-size 16384
 edges:
   - gateway -> router -> decode

@@ -52,7 +52,8 @@ if [[ $preset == asan ]]; then
   export LSAN_OPTIONS="suppressions='$root/tests/data/leaks.txt':print_suppressions=0"
 fi
 
-install_python_packages test
+install_python_packages test engines
+scripts/fetch-engine-wheels.sh
 for model in HuggingFaceTB/SmolLM2-135M-Instruct HuggingFaceTB/SmolVLM-256M-Instruct; do
   echo hi | "$folder/dynamo-run" in=stdin out=native "$model" --max-tokens 1 >/dev/null ||
     say "cannot fetch and run $model; the tests that need it are skipped if it is not in the cache"

@@ -148,7 +148,7 @@ private:
       return on_failure(about, reply);
     auto files = diffusion_server::read_images(reply.body, about.order.images());
     if (!files.ok())
-      return link_.lose(files.status());
+      return absl::IsDataLoss(files.status()) ? link_.lose(files.status()) : fail(about, files.status());
     finish(about, absl::OkStatus(), *std::move(files));
   }
 
@@ -169,6 +169,7 @@ private:
     if (video->status == pb::Video::COMPLETED)
       return ask(about, {.url = about.remote_path + "/content", .max_bytes = max_video_bytes},
                  &diffusion_node::on_content);
+    about.breaks = 0;
     if (std::exchange(about.percent, video->percent) != video->percent)
       tell_progress(about);
     poll_later(about);
@@ -198,7 +199,8 @@ private:
     const bool has_begun = !about.remote_path.empty();
     if (has_begun && reply.status == 404)
       cause = absl::UnavailableError("has forgotten the job");
-    const bool may_go_on = has_begun && !reply.outcome.ok() && ++about.breaks < max_breaks;
+    const bool may_go_on =
+        has_begun && (!reply.outcome.ok() || reply.status >= 500 || reply.status == 429) && ++about.breaks < max_breaks;
     link_.check(with(about, [this, cause, may_go_on](job& same) { may_go_on ? poll_later(same) : fail(same, cause); }));
   }
 

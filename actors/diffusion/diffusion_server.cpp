@@ -95,8 +95,10 @@ absl::StatusOr<std::vector<std::string>> diffusion_server::read_images(const std
     if (!absl::Base64Unescape(text_or_empty(member_of(image, "b64_json")), &files.emplace_back()) ||
         format_of_file(files.back()).empty())
       return unreadable("images", body);
-  if (files.size() != count)
-    return unreadable(fmt::format("{} images", count), body);
+  if (!member_of(reply, "data").is_array())
+    return unreadable("images", body);
+  if (files.size() != count)  // It may have filtered some out.
+    return make_error(absl::StatusCode::kInternal, "has made {} images instead of {}", files.size(), count);
   return files;
 }
 

@@ -218,7 +218,7 @@ absl::Status refuse_reserved_key(std::string_view key) {
   if (key.starts_with("lora") || key.ends_with("_lora") || key == "adapters")
     return unsupported(fmt::format("LoRA (the key {})", quote(key)));
   if (key.starts_with("pipeline") || key == "pp")
-    return invalid("{}; only a worker with 'engine: sim' takes pipeline_parallel",
+    return invalid("{}; only a worker with 'engine: sim' or an external one takes pipeline_parallel",
                    message_of(unsupported(fmt::format("pipeline parallelism (the key {})", quote(key)))));
   return absl::OkStatus();
 }

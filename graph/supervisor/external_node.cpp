@@ -34,10 +34,12 @@ absl::Status meet_other_hosts(const pb::Launch& launch, int port, const roster_e
   card.set_pid(::getpid());
   card.set_address(values.at("host"));
   card.set_port(port);
+  card.set_transfer_port(std::stoi(values.at("transfer_port")));
   DYNAMO_ASSIGN_OR_RETURN(const auto roster, hosts_of(launch.node()) > 1 ? exchange(card) : pb::Roster{});
   const auto& first = roster.cards().empty() ? card : roster.cards(0);
   values["leader"] = first.address();
   values["leader_port"] = std::to_string(first.port());
+  values["transfer_port"] = std::to_string(first.transfer_port());
   return absl::OkStatus();
 }
 
@@ -115,6 +117,7 @@ absl::StatusOr<external::expectation> expectation_for(const pb::Launch& launch) 
   const auto tokens = static_cast<token_id>(wanted.vocabulary->vocab_size());
   wanted.vocab_size = std::max<std::int64_t>(outline.vocab_size, tokens);
   wanted.hidden_size = outline.hidden_size;
+  wanted.context_tokens = outline.context_length;
   for (token_id id = 0; id < tokens; ++id)
     if (!is_utf8(wanted.vocabulary->token_bytes(id)))
       wanted.fragments.push_back(id);

@@ -87,6 +87,8 @@ void reconciler::on_search(node& owner, slot& spot, const pb::Error& cause) {
             {{"node", spot.record.node()}, {"replica_id", spot.record.id()}, {"cause", cause.message()}});
   owner.health.set_last_failure(cause.message());
   *spot.record.mutable_search() = cause;
+  if (spot.rank != standing::on_trial)  // It has loaded, and only its server is missing.
+    spot.due = time_point::max();
 }
 
 void reconciler::on_ready(replica_id id, time_point now) {
@@ -153,7 +155,7 @@ reconciler::actions reconciler::step(time_point now) {
   for (auto& [name, each] : nodes_) {
     roll(each, now);
     resize(each, now);
-    give_out_urls(each);
+    give_out_urls(each, now);
     note_sleep(each, now);
     std::erase_if(each.slots, [this](const slot& spot) {
       return spot.stage == phase::vacant &&

@@ -155,7 +155,7 @@ private:
   std::size_t choose_numa_node(const slot& spot) const;
   void fit_to_numa_node(slot& spot) const;
   void give_out_numa_nodes();
-  static void give_out_urls(node& owner);
+  void give_out_urls(node& owner, time_point now);
   void equip(pb::Launch& order, const slot& spot) const;
   void launch(slot& spot, time_point now);
   void add_edges(pb::Directory& directory) const;

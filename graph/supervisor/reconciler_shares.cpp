@@ -1,4 +1,6 @@
 // What each replica gets of the host: cores, GPUs, a NUMA node, one of its node's URLs.
+#include <spdlog/spdlog.h>
+
 #include <algorithm>
 #include <set>
 #include <utility>
@@ -27,8 +29,14 @@ void reconciler::give_out_gpus() {
   std::ranges::stable_sort(lacking, std::greater{}, [](const slot* spot) {
     return std::pair{spot->recipe->node().worker().device().has_first(), local_gpus(spot->recipe->node())};
   });
-  for (auto* spot : lacking)
-    spot->gpus = choose_gpus(spot->recipe->node(), count_gpu_users());
+  for (auto* spot : lacking) {
+    const auto& spec = spot->recipe->node();
+    const auto users = count_gpu_users();
+    spot->gpus = choose_gpus(spec, users);
+    if (launches_engine(spec) && std::ranges::any_of(spot->gpus, [&](int gpu) { return users[gpu] > 0; }))
+      spdlog::warn("no GPU is free for a replica of {}, so it shares one; most engines take all of a GPU's memory",
+                   spec.name());
+  }
 }
 
 cpu_share reconciler::late_share(const pb::NodeSpec& spec, std::size_t workers) const {
@@ -103,17 +111,26 @@ void reconciler::give_out_numa_nodes() {
       fit_to_numa_node(*spot);
 }
 
-/// Replicas that leave do not count, since their successors front the same servers.
-void reconciler::give_out_urls(node& owner) {
+/// Replicas that leave do not count, since their successors front the same servers. One whose server does not answer
+/// goes on to the next that is free.
+void reconciler::give_out_urls(node& owner, time_point now) {
+  constexpr std::chrono::milliseconds pause{250};
   for (auto& spot : owner.slots) {
-    if (spot.ordinal || spot.recipe->node().worker().external().urls().empty())
+    const auto urls = static_cast<std::uint32_t>(spot.recipe->node().worker().external().urls_size());
+    if (urls == 0 || (spot.ordinal && (!spot.is_searching() || spot.rank != standing::current)))
       continue;
     std::set<std::optional<std::uint32_t>> taken;
     for (const auto& other : owner.slots)
       if (other.rank == spot.rank)
         taken.insert(other.ordinal);
-    for (spot.ordinal = 0; taken.contains(spot.ordinal);)
-      ++*spot.ordinal;
+    const auto first = spot.ordinal.value_or(0);
+    for (std::uint32_t step = 0; step < urls; ++step) {
+      if (taken.contains((first + step) % urls))
+        continue;
+      if (std::exchange(spot.ordinal, (first + step) % urls))
+        end_life(spot, now + pause);
+      break;
+    }
   }
 }
 

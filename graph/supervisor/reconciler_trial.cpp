@@ -43,11 +43,8 @@ absl::Status reconciler::begin_trial(host_plan plan) {
     const auto tried =
         (plan.is_planned || is_planned_) && runs_model(planned.recipe.node().role()) ? 1U : std::min(count, 1U);
     const bool has_urls = !planned.recipe.node().worker().external().urls().empty();
-    const auto all = std::min(count, replica_limit(planned.recipe.node()));
-    owner.slots.insert(owner.slots.end(),
-                       !owner.recipe ? all
-                       : has_urls    ? std::max(all, tried)
-                                     : tried,
+    const auto some = owner.recipe ? tried : count;
+    owner.slots.insert(owner.slots.end(), has_urls && some > 0 ? replica_limit(planned.recipe.node()) : some,
                        {.recipe = std::make_shared<pb::Launch>(planned.recipe), .rank = standing::on_trial});
   }
   gpus_ = std::max(gpus_, plan.gpus);

@@ -79,6 +79,7 @@ class Painter(MockServer):
         super().__init__()
         self.answers = {"/health": b"", "/v1/models": {"data": [{"id": "painter"}]}, "/version": {}, "/server_info": {}}
         self.orders, self.deleted, self.may_finish = [], [], threading.Event()
+        self.hiccups = []
         self.may_finish.set()
 
     def work(self, exchange):
@@ -87,7 +88,7 @@ class Painter(MockServer):
             self.orders.append({"path": exchange.path, **order})
             self.may_finish.wait(PATIENCE_S)
             file = b"no image" if order["prompt"] == "garbage" else PNG + order["prompt"].encode()
-            return exchange.reply({"data": [{"b64_json": base64.b64encode(file).decode()}] * order["n"]})
+            return exchange.reply({"data": [{"b64_json": base64.b64encode(file).decode()}]})
         if exchange.command == "POST":
             head = f"Content-Type: {exchange.headers['Content-Type']}\r\n\r\n".encode()
             parts = email.message_from_bytes(head + exchange.content).get_payload()
@@ -96,6 +97,8 @@ class Painter(MockServer):
             return exchange.reply({"id": str(len(self.orders) - 1), "status": "queued"})
         number = exchange.path.split("/")[3]
         prompt = self.orders[int(number)]["prompt"]
+        if self.hiccups and self.hiccups.pop():
+            return exchange.reply(b"", 502)
         if exchange.command == "DELETE":
             self.deleted.append(prompt)
         if exchange.path.endswith("/content"):
@@ -200,6 +203,19 @@ def test_garbage_fails_the_worker_and_at_last_the_job(studio):
     with pytest.raises(openai.InternalServerError, match="max_attempts"):
         server.client.images.generate(prompt="garbage")
     assert f"the openai engine at {painter.url} sends" in nodes(server)["painter"]["last_failure"]
+
+
+def test_a_missing_image_or_a_failed_poll_costs_no_worker(studio):
+    server, painter = studio(1)
+    with pytest.raises(openai.InternalServerError, match="has made 1 images instead of 2"):
+        server.client.images.generate(prompt="fox", n=2)
+    painter.hiccups = [True, False] * 4
+    painter.may_finish.clear()
+    video = server.client.videos.create(prompt="waves")
+    eventually(lambda: not painter.hiccups, "the polls have failed")
+    painter.may_finish.set()
+    assert ended(server, video).status == "completed"
+    assert len(painter.orders) == 2 and nodes(server)["painter"]["restarts"] == 0
 
 
 def test_a_draining_worker_finishes_its_job(studio):

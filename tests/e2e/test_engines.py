@@ -2,7 +2,9 @@
 
 import contextlib
 import json
+import os
 import re
+import signal
 import subprocess
 import sys
 import threading
@@ -11,6 +13,7 @@ from pathlib import Path
 
 import openai
 import pytest
+from cluster_harness import Cluster
 from graphs import WORKER_ID, Stream, nodes, reload, scale, settled, steady_load, write_graph
 from harness import DYNAMO_RUN, MODEL, PATIENCE_S, Server, eventually, is_running
 from mock_engine import MockEngine, continuation
@@ -60,6 +63,11 @@ def hold_at(index, *engines):
 
 def streaming(*engines):
     return eventually(lambda: [engine for engine in engines if engine.streams], "an engine streams")[0]
+
+
+def launch_of(server):
+    line = eventually(lambda: re.search(r'engine=("launched with .*")', server.log()), "the engine starts")[1]
+    return json.loads(json.loads(line).split(" ", 2)[2])
 
 
 def last_failure(server, name="decode"):
@@ -220,6 +228,44 @@ def test_a_wrong_server_is_named_and_gets_nothing(mock, serve, tmp_path, keys, a
     assert complaint in last_failure(server) and not wrong.requests
 
 
+def test_a_replica_goes_on_to_a_spare_server(mock, serve):
+    engines = [mock("vllm") for _ in range(3)]
+    engines[0].kill()
+    server = serve(decode=node_of(*engines, replicas=1))
+    for _ in range(2):
+        url = settled(server, "decode", 1)[0]["engine"]["url"]
+        assert server.complete(**PROMPT).usage.completion_tokens == 40
+        next(engine for engine in engines if engine.url == url).kill()
+        eventually(lambda url=url: url in (nodes(server)["decode"]["last_failure"] or ""), "the failure is noticed")
+
+
+def test_a_plain_server_may_send_a_token_in_several_chunks(mock, serve):
+    engine = mock("openai")
+    server = serve(decode=node_of(engine))
+    chunks = [{"choices": [{"text": letter}]} for letter in "Hello"] + [{"choices": [{"finish_reason": "stop"}]}]
+    engine.complete = lambda _body: chunks
+    choice = server.complete("Hi", max_tokens=3).choices[0]
+    assert (choice.text, choice.finish_reason) == ("Hello", "stop")
+    chunks[-1]["choices"][0]["finish_reason"] = "content_filter"
+    with pytest.raises(openai.BadRequestError, match="content_filter"):
+        server.complete("Hi", max_tokens=3)
+
+
+def test_the_hosts_of_a_replica_meet_and_start_again_together(real_model, tmp_path):
+    words = ["{host_rank}", "{leader}:{leader_port}", "{transfer_port}", "{headless}"]
+    decode = {"kind": "decode", "engine": "vllm", "model": MODEL, "hosts": 2, "tensor_parallel": 2}
+    graph = write_graph(tmp_path / "g.yaml", decode={**decode, "command": [*MOCK, "vllm", "{port}", *words]})
+    with Cluster(tmp_path, graph.read_text()) as cluster:
+        cluster.etcd.start()
+        gateway, *hosts = map(cluster.start, ("gateway,router", "decode", "decode"))
+        gateway.model = MODEL
+        gateway.await_ready(decode=1)
+        first, second = sorted(launch_of(host)["words"] for host in hosts)
+        assert (first[0], second) == ("0", ["1", *first[1:], "--headless"])
+        os.kill(gateway.replicas("decode")[0]["engine"]["pid"], signal.SIGKILL)
+        assert gateway.complete(**PROMPT).usage.completion_tokens == 40
+
+
 def test_a_key_comes_from_the_environment_and_stays_out_of_the_log(mock, serve):
     engine = mock("vllm")
     engine.key = "s3cret-key"
@@ -260,8 +306,7 @@ def test_a_command_is_launched_scaled_drained_and_ended(serve, tmp_path, placeme
     words = ["a b", "$(touch x); `y`", '{"json": {"n": 1}}', "--model={model}"]
     decode = {"kind": "decode", "engine": "vllm", "model": MODEL, "placement": placement, "device": "cpu"}
     server = serve(decode={**decode, "command": [*MOCK, "vllm", "{port}", *words]})
-    launched = json.loads(json.loads(re.search(r'engine=("launched with .*")', server.log())[1]).split(" ", 2)[2])
-    assert launched == {"words": [*words[:3], f"--model={MODEL}"], "gpus": ""}
+    assert launch_of(server) == {"words": [*words[:3], f"--model={MODEL}"], "gpus": ""}
 
     fields = {**PROMPT, "max_tokens": 300}
     assert scale(server, "decode", 2) == 200

@@ -44,6 +44,9 @@ public:
     placer_.on_topology(topology{members_}, members_.replicas_size());
   }
 
+  /// Before a `change`.
+  void drop_edge_around_prefill() { members_.mutable_edges()->DeleteSubrange(0, 1); }
+
   /// Sends the worker's last status again, with changes.
   void report(replica_id id, const std::function<void(pb::WorkerStatus&)>& edit) {
     auto& status = statuses_[id];
@@ -167,6 +170,7 @@ TEST_CASE("policies that look at the cache prefer a device to a host, a host to 
 
 TEST_CASE("a prefill worker in the decode worker's NVLink domain wins, unless another is far cheaper") {
   cluster graph{3};
+  graph.drop_edge_around_prefill();
   for (const replica_id id : {1, 2, 3}) {
     graph.change(id, [id](pb::Replica& worker) {
       worker.set_role(id < 3 ? pb::PREFILL : pb::DECODE);

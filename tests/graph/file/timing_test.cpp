@@ -127,7 +127,7 @@ TEST_CASE("timing keys that cannot work are refused where they are written") {
        "g:7: Llama-3.1-70B does not fit 1 a100"},
       {with_keys("decode", "gpu: h200"), "gpu works only with 'engine: sim'"},
       {with_keys("decode", "kv_dtype: fp8"), "fp8 works only with 'engine: sim'"},
-      {with_keys("decode", "pipeline_parallel: 2"), "only a worker with 'engine: sim' takes pipeline_parallel"},
+      {with_keys("decode", "pipeline_parallel: 2"), "or an external one takes pipeline_parallel"},
   });
   CHECK(spec_of(simulated(large + ", tensor_parallel: 2")).ok());
   CHECK(spec_of(with_keys("decode", "gpu: a100", with_engine("sim"))).ok());

@@ -244,10 +244,10 @@ TEST_CASE("a wrong name gets the nearest right one") {
   check_errors({
       {with_keys("decode", "replcas: 2"), "g:7: unknown key 'replcas' for a decode node; did you mean 'replicas'?"},
       {with_keys("decode", "kv_cache_size: 1GiB"), "did you mean 'kv_cache'?"},
-      {with_keys("router", "zzz: 1"), "expected kind, model, replicas, placement, heartbeat_timeout, "},
+      {with_keys("router", "zzz: 1"), "expected kind, model, replicas, placement, topology, "},
       {with_keys("decode", "stage_timeout: 1s"), "a key of a kind that a program registers, not of a decode node"},
       {with_keys("gateway", "restart_backoff: 1s"),
-       "a key of a router, encode, prefill, decode or planner node, not of a gateway"},
+       "a key of a router, encode, prefill, decode, planner or diffusion node, not of a gateway"},
       {with_keys("router", "kv_cache: 1GiB"), "g:5: 'kv_cache' is a key of a prefill or decode node, not of a router"},
       {edited("kind: decode", "kind: Decoder"), "g:7: unknown kind 'Decoder'; did you mean 'decode'?"},
       {edited("kind: decode", "knid: decode"), "g:7: unknown key 'knid'; did you mean 'kind'?"},

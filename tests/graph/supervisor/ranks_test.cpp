@@ -119,8 +119,8 @@ TEST_CASE("keys of parallelism and devices that cannot work are refused") {
   check_errors({
       {with_keys("decode", "device: gpu"), "auto, cpu, cuda, or one GPU such as cuda:0"},
       {with_keys("decode", "device: 'cuda:x'"), "cuda:0"},
-      {with_keys("decode", "device: cpu", with_engine("sim")), "works only with 'engine: native'"},
-      {with_keys("decode", "tensor_parallel: 2", with_engine("echo")), "only with the native and sim engines"},
+      {with_keys("decode", "device: cpu", with_engine("sim")), "works only with 'engine: native, vllm"},
+      {with_keys("decode", "tensor_parallel: 2", with_engine("echo")), "does not work with the echo engine"},
       {with_keys("decode", "tensor_parallel: 2, placement: thread"), "each rank is a process"},
       {with_keys("decode", "data_parallel: 2, peer_weights: true"), "peer_weights does not work with data_parallel"},
       {with_keys("decode", "tensor_parallel: 4, hosts: 3"), "hosts 3 does not divide the 4 ranks"},
