@@ -157,7 +157,7 @@ absl::Status model_cache::link_blob(const std::string& etag, const std::string& 
   DYNAMO_RETURN_IF_ERROR(make_folder(link.parent_path()));
   std::error_code error;
   fs::remove(link, error);  // A link whose blob was deleted.
-  fs::create_symlink(fs::path{"../../blobs"} / etag, link, error);
+  fs::create_symlink(blob(etag).lexically_relative(link.parent_path()), link, error);
   return error ? cannot_write(link, error.value()) : absl::OkStatus();
 }
 

@@ -26,7 +26,7 @@ bool is_sha256(std::string_view text);
 ///                         trees/COMMIT.json          all files of the commit; only read here
 ///     .locks/models--OWNER--NAME/ETAG.lock
 ///
-/// Commits, etags and file names must be plain names.
+/// Commits, etags and file names must be plain names, but a file may be in a folder that has one.
 class model_cache {
 public:
   model_cache(const std::filesystem::path& root, const std::string& repository);

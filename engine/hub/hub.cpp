@@ -9,6 +9,7 @@
 #include <nlohmann/json.hpp>
 #include <vector>
 
+#include "base/files.hpp"
 #include "base/json.hpp"
 #include "engine/hub/cache.hpp"
 #include "engine/hub/client.hpp"
@@ -29,6 +30,9 @@ constexpr auto index_file = "model.safetensors.index.json";
 constexpr std::array optional_files{"generation_config.json", "tokenizer_config.json", "special_tokens_map.json",
                                     "chat_template.jinja", "chat_template.json"};
 constexpr std::array image_files{"preprocessor_config.json", "processor_config.json"};
+constexpr auto modules_file = "modules.json";
+constexpr std::array text_encoder_files{modules_file, "sentence_bert_config.json"};
+constexpr std::size_t max_modules_file_bytes = std::size_t{1} << 20;
 
 struct model_name {
   std::string repository;
@@ -79,9 +83,34 @@ bool takes_images(const model_cache& cache, const std::string& commit) {
   return config.ok() && config->contains("vision_config");
 }
 
+bool encodes_text(const model_cache& cache, const std::string& commit) {
+  const auto config = read_json_object(cache.snapshot(commit) / config_file);
+  const auto type = config.ok() ? text_or_empty(member_of(*config, "model_type")) : "";
+  return type == "bert" || type == "distilbert" || type == "roberta";
+}
+
+/// The settings of the Pooling module that the cached modules.json lists.
+std::optional<std::string> pooling_file(const model_cache& cache, const std::string& commit) {
+  const auto modules =
+      parse_json(read_text_file(cache.snapshot(commit) / modules_file, max_modules_file_bytes).value_or(""));
+  if (!modules.ok())
+    return std::nullopt;
+  for (const auto& entry : *modules) {
+    const auto folder = text_or_empty(member_of(entry, "path"));
+    if (text_or_empty(member_of(entry, "type")).ends_with(".Pooling") && is_plain_name(folder))
+      return folder + '/' + config_file;
+  }
+  return std::nullopt;
+}
+
 bool optional_files_settled(const model_cache& cache, const std::string& commit) {
-  const auto is_settled = [&](const char* file) { return cache.has(commit, file) || cache.known_absent(commit, file); };
-  return std::ranges::all_of(optional_files, is_settled) &&
+  const auto is_settled = [&](const std::string& file) {
+    return cache.has(commit, file) || cache.known_absent(commit, file);
+  };
+  const auto pooling = pooling_file(cache, commit);
+  const bool has_encoder_files =
+      std::ranges::all_of(text_encoder_files, is_settled) && (!pooling || is_settled(*pooling));
+  return std::ranges::all_of(optional_files, is_settled) && (has_encoder_files || !encodes_text(cache, commit)) &&
          (std::ranges::all_of(image_files, is_settled) || !takes_images(cache, commit));
 }
 
@@ -105,6 +134,8 @@ public:
     if (takes_images(cache_, commit_))
       for (const auto* file : image_files)
         DYNAMO_RETURN_IF_ERROR(fetch_if_present(file).status());
+    if (encodes_text(cache_, commit_))
+      DYNAMO_RETURN_IF_ERROR(fetch_text_encoder_files());
     DYNAMO_RETURN_IF_ERROR(fetch(tokenizer_file));
     if (parts == model_parts::everything)
       DYNAMO_RETURN_IF_ERROR(fetch_weights());
@@ -148,6 +179,13 @@ private:
     if (!present)
       return make_error(StatusCode::kNotFound, "the model {} has no {}, which is needed", name_.repository, name);
     return absl::OkStatus();
+  }
+
+  absl::Status fetch_text_encoder_files() {
+    for (const auto* file : text_encoder_files)
+      DYNAMO_RETURN_IF_ERROR(fetch_if_present(file).status());
+    const auto pooling = pooling_file(cache_, commit_);
+    return pooling ? fetch_if_present(*pooling).status() : absl::OkStatus();
   }
 
   absl::Status fetch_weights() {

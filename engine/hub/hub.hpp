@@ -16,7 +16,7 @@ struct model_source {
 enum class model_parts {
   /// Just config.json.
   config_only,
-  /// Configuration, tokenizer, chat templates and image settings, without weights.
+  /// Configuration, tokenizer, chat templates, and settings for images and pooling, without weights.
   text_only,
   everything,
 };

@@ -43,7 +43,7 @@ absl::StatusOr<bpe_model> bpe_model::read(const section& settings, vocabulary to
     return invalid("{} is missing", settings.path());
   // Early files do not name the type.
   if (settings.type().empty() && !settings["merges"].present())
-    return invalid("{} has no merges, and only BPE is supported", settings.path());
+    return invalid("{} has no merges, and only BPE and WordPiece are supported", settings.path());
   if (!settings.type().empty() && settings.type() != "BPE")
     return settings.unsupported();
   if (tokens.size() == 0)

@@ -1,6 +1,10 @@
 #include "text/tokenizer/decoder.hpp"
 
+#include <absl/strings/str_replace.h>
+
+#include <array>
 #include <functional>
+#include <utility>
 #include <vector>
 
 #include "text/tokenizer/byte_spelling.hpp"
@@ -55,6 +59,31 @@ std::string byte_fallback(std::string_view token, bool /*is_first*/) {
 
 std::string join_with_spaces(std::string_view token, bool is_first) {
   return (is_first ? "" : " ") + std::string{token};
+}
+
+absl::StatusOr<token_step> read_wordpiece_joining(const section& settings) {
+  static constexpr std::array<std::pair<const char*, const char*>, 11> cleanups{{{" .", "."},
+                                                                                 {" ?", "?"},
+                                                                                 {" !", "!"},
+                                                                                 {" ,", ","},
+                                                                                 {" ' ", "'"},
+                                                                                 {" n't", "n't"},
+                                                                                 {" 'm", "'m"},
+                                                                                 {" do not", " don't"},
+                                                                                 {" 's", "'s"},
+                                                                                 {" 've", "'ve"},
+                                                                                 {" 're", "'re"}}};
+  DYNAMO_ASSIGN_OR_RETURN(const auto prefix, settings["prefix"].text("##"));
+  DYNAMO_ASSIGN_OR_RETURN(const bool cleans_up, settings["cleanup"].flag(true));
+  return [prefix, cleans_up](std::string_view token, bool is_first) {
+    const bool continues = !is_first && token.starts_with(prefix);
+    auto text = continues ? std::string{token.substr(prefix.size())} : join_with_spaces(token, is_first);
+    if (cleans_up)
+      for (const auto& [from, to] : cleanups)
+        if (text.find(from) != std::string::npos)
+          absl::StrReplaceAll({{from, to}}, &text);
+    return text;
+  };
 }
 
 /// The steps of a decoder, parted into those that see one token and the Strip that sees the whole text.
@@ -123,6 +152,10 @@ private:
       DYNAMO_ASSIGN_OR_RETURN(const auto target, pattern::read(settings["pattern"]));
       DYNAMO_ASSIGN_OR_RETURN(const auto content, settings["content"].text());
       return [target, content](std::string_view token, bool) { return target.replace_all(token, content); };
+    }
+    if (type == "WordPiece") {
+      first_token_differs_ = true;
+      return read_wordpiece_joining(settings);
     }
     if (type == "Metaspace") {
       DYNAMO_ASSIGN_OR_RETURN(const auto style, metaspace::read(settings));

@@ -121,6 +121,69 @@ absl::StatusOr<fragment> lowercase(fragment input, std::string& storage) {
   return fragment{storage, input.starts_input};
 }
 
+/// Drops controls and the like, and makes all whitespace a space.
+absl::StatusOr<fragment> clean_for_bert(fragment input, std::string& storage) {
+  for (auto rest = input.text; !rest.empty();) {
+    const auto code = take_code_point(rest);
+    const auto category = utf8proc_category(static_cast<utf8proc_int32_t>(code));
+    if (code == '\t' || code == '\n' || code == '\r' || category == UTF8PROC_CATEGORY_ZS ||
+        category == UTF8PROC_CATEGORY_ZL || category == UTF8PROC_CATEGORY_ZP)
+      storage += ' ';
+    else if (code != 0xFFFD && category != UTF8PROC_CATEGORY_CC && category != UTF8PROC_CATEGORY_CF &&
+             category != UTF8PROC_CATEGORY_CO)
+      append_utf8(code, storage);
+  }
+  return fragment{storage, input.starts_input};
+}
+
+absl::StatusOr<fragment> space_ideographs(fragment input, std::string& storage) {
+  // As in the tokenizers package, which starts Extension E at U+2B920 and not at U+2B820.
+  static constexpr std::array<std::array<char32_t, 2>, 7> blocks{{{0x3400, 0x4DBF},
+                                                                  {0x4E00, 0x9FFF},
+                                                                  {0xF900, 0xFAFF},
+                                                                  {0x20000, 0x2A6DF},
+                                                                  {0x2A700, 0x2B81F},
+                                                                  {0x2B920, 0x2CEAF},
+                                                                  {0x2F800, 0x2FA1F}}};
+  for (auto rest = input.text; !rest.empty();) {
+    const auto character = first_character(rest);
+    const auto code = take_code_point(rest);
+    if (std::ranges::any_of(blocks, [code](const auto& block) { return code >= block[0] && code <= block[1]; }))
+      storage.append(" ").append(character).append(" ");
+    else
+      storage += character;
+  }
+  if (storage.size() > max_text_bytes)
+    return text_too_long();
+  return fragment{storage, input.starts_input};
+}
+
+absl::StatusOr<fragment> drop_nonspacing_marks(fragment input, std::string& storage) {
+  for (auto rest = input.text; !rest.empty();)
+    if (const auto code = take_code_point(rest);
+        utf8proc_category(static_cast<utf8proc_int32_t>(code)) != UTF8PROC_CATEGORY_MN)
+      append_utf8(code, storage);
+  return fragment{storage, input.starts_input};
+}
+
+absl::Status add_bert_steps(const section& settings, std::vector<normalizer::step>& steps) {
+  DYNAMO_ASSIGN_OR_RETURN(const bool cleans, settings["clean_text"].flag(true));
+  DYNAMO_ASSIGN_OR_RETURN(const bool spaces, settings["handle_chinese_chars"].flag(true));
+  DYNAMO_ASSIGN_OR_RETURN(const bool lowers, settings["lowercase"].flag(true));
+  DYNAMO_ASSIGN_OR_RETURN(const bool strips_accents, settings["strip_accents"].flag(lowers));
+  if (cleans)
+    steps.emplace_back(clean_for_bert);
+  if (spaces)
+    steps.emplace_back(space_ideographs);
+  if (strips_accents) {
+    steps.emplace_back(unicode_form{false, false});
+    steps.emplace_back(drop_nonspacing_marks);
+  }
+  if (lowers)
+    steps.emplace_back(lowercase);
+  return absl::OkStatus();
+}
+
 absl::StatusOr<normalizer::step> read_prepend(const section& settings) {
   DYNAMO_ASSIGN_OR_RETURN(const auto prefix, settings["prepend"].text());
   return [prefix](fragment input, std::string& storage) {
@@ -174,7 +237,7 @@ double max_shrinkage_of(const section& settings) {
   const bool replaces_one_for_one =
       settings["pattern"]["String"].character().ok() &&
       std::ranges::any_of(settings["content"].text().value_or(""), begins_counted_character);
-  const bool may_delete = type == "Strip" || (type == "Replace" && !replaces_one_for_one);
+  const bool may_delete = type == "Strip" || type == "BertNormalizer" || (type == "Replace" && !replaces_one_for_one);
   return may_delete ? std::numeric_limits<double>::infinity() : 1;
 }
 
@@ -184,7 +247,11 @@ absl::StatusOr<normalizer> normalizer::read(const section& settings) {
   normalizer result;
   DYNAMO_ASSIGN_OR_RETURN(const auto steps, settings.steps("normalizers"));
   for (const auto& step_settings : steps) {
-    DYNAMO_ASSIGN_OR_RETURN(result.steps_.emplace_back(), read_step(step_settings));
+    if (step_settings.type() == "BertNormalizer") {
+      DYNAMO_RETURN_IF_ERROR(add_bert_steps(step_settings, result.steps_));
+    } else {
+      DYNAMO_ASSIGN_OR_RETURN(result.steps_.emplace_back(), read_step(step_settings));
+    }
     result.max_shrinkage_ *= max_shrinkage_of(step_settings);
   }
   return result;

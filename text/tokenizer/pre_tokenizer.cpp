@@ -125,6 +125,7 @@ absl::Status add_metaspace(const section& settings, step_list& steps) {
 }
 
 absl::Status add_steps(const section& settings, step_list& steps) {
+  constexpr std::string_view punctuation = R"([\p{P}$+<=>^`|~])";
   const auto type = settings.type();
   if (type == "ByteLevel")
     return add_byte_level(settings, steps);
@@ -138,7 +139,11 @@ absl::Status add_steps(const section& settings, step_list& steps) {
   }
   if (type == "Punctuation") {
     DYNAMO_ASSIGN_OR_RETURN(const auto treatment, read_behavior(settings["behavior"]));
-    return add_regex_split(R"([\p{P}$+<=>^`|~])", treatment, steps);
+    return add_regex_split(punctuation, treatment, steps);
+  }
+  if (type == "BertPreTokenizer") {
+    DYNAMO_RETURN_IF_ERROR(add_regex_split(R"(\s+)", behavior::removed, steps));
+    return add_regex_split(punctuation, behavior::isolated, steps);
   }
   if (type == "Whitespace")
     return add_regex_split(fmt::format(R"([{0}]+|[^{0}\s]+)", word_characters), behavior::removed, steps, true);

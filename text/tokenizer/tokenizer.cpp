@@ -13,6 +13,7 @@
 #include "text/tokenizer/normalizer.hpp"
 #include "text/tokenizer/pre_tokenizer.hpp"
 #include "text/tokenizer/tokenizer_file.hpp"
+#include "text/tokenizer/wordpiece.hpp"
 #include "text/utf8.hpp"
 
 namespace dynamo {
@@ -67,15 +68,35 @@ absl::StatusOr<frame> read_template(const section& settings, std::size_t vocab_s
   return outer;
 }
 
+/// BertProcessing and RobertaProcessing, which give each of their two tokens as its spelling and its id.
+absl::StatusOr<frame> read_cls_and_sep(const section& settings, std::size_t vocab_size, frame inner) {
+  const auto id_of = [&](const section& token) -> absl::StatusOr<token_id> {
+    DYNAMO_ASSIGN_OR_RETURN(const auto pair, token.items());
+    const auto id = pair.size() == 2 ? pair.back().count().value_or(vocab_size) : vocab_size;
+    if (id >= vocab_size)
+      return invalid("{} must be a token and its id in the vocabulary", token.path());
+    return static_cast<token_id>(id);
+  };
+  DYNAMO_ASSIGN_OR_RETURN(const auto first, id_of(settings["cls"]));
+  DYNAMO_ASSIGN_OR_RETURN(const auto last, id_of(settings["sep"]));
+  inner.before.insert(inner.before.begin(), first);
+  inner.after.push_back(last);
+  return inner;
+}
+
 absl::StatusOr<frame> read_post_processor(const section& settings, std::size_t vocab_size) {
   frame result;
   DYNAMO_ASSIGN_OR_RETURN(const auto steps, settings.steps("processors"));
   for (const auto& step : steps) {
     if (step.type() == "ByteLevel")  // It only adjusts offsets.
       continue;
-    if (step.type() != "TemplateProcessing")
+    if (step.type() == "TemplateProcessing") {
+      DYNAMO_ASSIGN_OR_RETURN(result, read_template(step, vocab_size, result));
+    } else if (step.type() == "BertProcessing" || step.type() == "RobertaProcessing") {
+      DYNAMO_ASSIGN_OR_RETURN(result, read_cls_and_sep(step, vocab_size, result));
+    } else {
       return step.unsupported();
-    DYNAMO_ASSIGN_OR_RETURN(result, read_template(step, vocab_size, result));
+    }
   }
   return result;
 }
@@ -104,19 +125,27 @@ struct tokenizer::pipeline {
   static absl::StatusOr<std::shared_ptr<const tokenizer>> restore(snapshot compiled);
 
   /// What is slow to work out. The rest is read from the settings at each start.
-  void each_member(auto& visit) { visit(model, decoder); }
+  void each_member(auto& visit) {
+    if (word_pieces)
+      visit(*word_pieces, decoder);
+    else
+      visit(model, decoder);
+  }
+
+  const tokenizing::vocabulary& tokens() const { return word_pieces ? word_pieces->tokens() : model.tokens(); }
 
   absl::Status read_around_model(const tokenizing::section& root);
   void bound_token_length(std::span<const tokenizing::added_token> added);
   bool surely_exceeds(std::string_view text, std::size_t max_tokens) const;
   absl::Status encode(std::string_view text, tokenizing::bpe_encoder& encoder) const;
 
-  snapshot tables;  // Holds those of `model` and `decoder`.
+  snapshot tables;  // Holds those of the model and `decoder`.
   tokenizing::added_token_finder raw_tokens;
   tokenizing::normalizer normalizer;
   tokenizing::added_token_finder normalized_tokens;
   tokenizing::pre_tokenizer pre_tokenizer;
   tokenizing::bpe_model model;
+  std::optional<tokenizing::wordpiece_model> word_pieces;  // Takes the place of `model`.
   tokenizing::frame frame;
   tokenizing::decoder decoder;
 
@@ -129,8 +158,11 @@ absl::Status tokenizer::pipeline::compile(std::string text, snapshot_draft& draf
   DYNAMO_ASSIGN_OR_RETURN(auto file, tokenizing::tokenizer_file::parse(std::exchange(text, {})));
   tokenizing::vocabulary tokens{std::move(file.spellings), std::move(file.ids)};
   pipeline stages;
-  DYNAMO_ASSIGN_OR_RETURN(stages.model,
-                          tokenizing::bpe_model::read(file.root()["model"], std::move(tokens), file.merge_halves));
+  if (const auto settings = file.root()["model"]; tokenizing::wordpiece_model::is_named_by(settings)) {
+    DYNAMO_ASSIGN_OR_RETURN(stages.word_pieces, tokenizing::wordpiece_model::read(settings, std::move(tokens)));
+  } else {
+    DYNAMO_ASSIGN_OR_RETURN(stages.model, tokenizing::bpe_model::read(settings, std::move(tokens), file.merge_halves));
+  }
   DYNAMO_RETURN_IF_ERROR(stages.read_around_model(file.root()));
   tokenizing::table_writer writer;
   stages.each_member(writer);
@@ -143,6 +175,8 @@ absl::StatusOr<std::shared_ptr<const tokenizer>> tokenizer::pipeline::restore(sn
   DYNAMO_ASSIGN_OR_RETURN(const auto file, tokenizing::tokenizer_file::parse(compiled.manifest));
   auto stages = std::make_unique<pipeline>();
   stages->tables = std::move(compiled);
+  if (tokenizing::wordpiece_model::is_named_by(file.root()["model"]))
+    stages->word_pieces = tokenizing::wordpiece_model{};
   tokenizing::table_reader reader{stages->tables.payload};
   stages->each_member(reader);
   DYNAMO_RETURN_IF_ERROR(stages->read_around_model(file.root()));
@@ -153,10 +187,10 @@ absl::StatusOr<std::shared_ptr<const tokenizer>> tokenizer::pipeline::restore(sn
 absl::Status tokenizer::pipeline::read_around_model(const tokenizing::section& root) {
   DYNAMO_ASSIGN_OR_RETURN(normalizer, tokenizing::normalizer::read(root["normalizer"]));
   DYNAMO_ASSIGN_OR_RETURN(pre_tokenizer, tokenizing::pre_tokenizer::read(root["pre_tokenizer"]));
-  DYNAMO_ASSIGN_OR_RETURN(const auto added, read_added_tokens(root["added_tokens"], model.tokens(), normalizer));
+  DYNAMO_ASSIGN_OR_RETURN(const auto added, read_added_tokens(root["added_tokens"], tokens(), normalizer));
   if (decoder.size() == 0) {  // A restored one has its tables.
-    DYNAMO_ASSIGN_OR_RETURN(
-        decoder, tokenizing::decoder::read(root["decoder"], tokenizing::spellings_by_id(model.tokens(), added)));
+    DYNAMO_ASSIGN_OR_RETURN(decoder,
+                            tokenizing::decoder::read(root["decoder"], tokenizing::spellings_by_id(tokens(), added)));
   }
   DYNAMO_ASSIGN_OR_RETURN(frame, tokenizing::read_post_processor(root["post_processor"], decoder.size()));
   special.resize(decoder.size());
@@ -170,7 +204,7 @@ absl::Status tokenizer::pipeline::read_around_model(const tokenizing::section& r
 }
 
 void tokenizer::pipeline::bound_token_length(std::span<const tokenizing::added_token> added) {
-  if (!pre_tokenizer.keeps_characters() || !model.keeps_characters(pre_tokenizer.spells_bytes()))
+  if (word_pieces || !pre_tokenizer.keeps_characters() || !model.keeps_characters(pre_tokenizer.spells_bytes()))
     return;
   auto longest = model.longest_token_characters();
   for (const auto& token : added) {
@@ -194,7 +228,9 @@ bool tokenizer::pipeline::surely_exceeds(std::string_view text, std::size_t max_
 absl::Status tokenizer::pipeline::encode(std::string_view text, tokenizing::bpe_encoder& encoder) const {
   using tokenizing::fragment;
   const auto add_token = [&](token_id id) { return encoder.add_token(id); };
-  const auto add_word = [&](fragment word) { return encoder.add_word(word.text); };
+  const auto add_word = [&](fragment word) {
+    return word_pieces ? word_pieces->split(word.text, add_token) : encoder.add_word(word.text);
+  };
   const auto add_normalized = [&](fragment part) { return pre_tokenizer.split(part, add_word); };
   return raw_tokens.split({text, true}, add_token, [&](fragment part) -> absl::Status {
     std::string storage;
@@ -284,7 +320,7 @@ bool tokenizer::is_special(token_id id) const {
 
 std::optional<token_id> tokenizer::find(std::string_view token) const {
   const auto added = stages_->added_ids.find(std::string{token});
-  return added != stages_->added_ids.end() ? added->second : stages_->model.tokens().find(token);
+  return added != stages_->added_ids.end() ? added->second : stages_->tokens().find(token);
 }
 
 std::size_t tokenizer::vocab_size() const {

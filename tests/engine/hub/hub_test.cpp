@@ -141,6 +141,26 @@ TEST_CASE_FIXTURE(hub_fixture, "a folder is used as it is, and a bad path or nam
   CHECK(server.take_requests().empty());
 }
 
+TEST_CASE_FIXTURE(hub_fixture, "a text encoder comes with its pooling, and without other copies of its weights") {
+  server.files["config.json"] = R"({"model_type": "bert"})";
+  server.files["modules.json"] = R"([{"type": "x.Pooling", "path": ".."}, {"type": "x.Pooling", "path": "1_Pooling"}])";
+  server.files["1_Pooling/config.json"] = R"({"pooling_mode": "cls"})";
+  server.files["sentence_bert_config.json"] = R"({"max_seq_length": 8})";
+  server.files["pytorch_model.bin"] = "twin";
+  SUBCASE("into an empty cache") {}
+  SUBCASE("into a snapshot that transformers left") {
+    leave_snapshot({"config.json", "tokenizer.json", "model.safetensors"});
+  }
+  const auto folder = must(resolve()).folder;
+  CHECK(names_in(folder) == std::set<std::string>{"1_Pooling", "chat_template.jinja", "config.json",
+                                                  "model.safetensors", "modules.json", "sentence_bert_config.json",
+                                                  "tokenizer.json"});
+  CHECK(content_of(folder / "1_Pooling/config.json") == server.files["1_Pooling/config.json"]);
+  server.take_requests();
+  must(resolve());
+  CHECK(server.take_requests().empty());
+}
+
 TEST_CASE_FIXTURE(hub_fixture,
                   "a download fills the standard layout with the needed files, and is then used as it is") {
   SUBCASE("from the hub") {}

@@ -82,7 +82,8 @@ public:
 
 private:
   static std::string file_of(const httplib::Request& request) {
-    return request.path.substr(request.path.rfind('/') + 1);
+    const auto in_folder = request.path.find("/1_Pooling/");
+    return request.path.substr((in_folder != std::string::npos ? in_folder : request.path.rfind('/')) + 1);
   }
 
   void record(const httplib::Request& request, bool at_storage) {

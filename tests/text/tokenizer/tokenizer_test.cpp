@@ -251,14 +251,14 @@ TEST_CASE("a file loads with a BOM, CRLF, no model type and its merges first") {
 }
 
 TEST_CASE("what is not supported is refused by name") {
-  CHECK(fails_with(refusal_of(R"({"model": {"type": "WordPiece"}})"), "model is of type WordPiece"));
+  CHECK(fails_with(refusal_of(R"({"model": {"type": "WordLevel"}})"), "model is of type WordLevel"));
   CHECK(fails_with(refusal_of(R"({"model": {"type": "Unigram", "vocab": [["a", -1.5]]}})"), "Unigram"));
   CHECK(fails_with(refusal_of(R"({"model": {"dropout": 0.1}})"), "model.dropout"));
   CHECK(fails_with(refusal_of(R"({"model": {"end_of_word_suffix": "</w>"}})"), "model.end_of_word_suffix"));
   CHECK(fails_with(refusal_of(R"({"normalizer": {"normalizers": [{"type": "NFC"}, {"type": "Precompiled"}]}})"),
                    "tokenizer.json: normalizer.normalizers[1] is of type Precompiled, which is not supported"));
   CHECK(fails_with(refusal_of(R"({"pre_tokenizer": {"type": "UnicodeScripts"}})"), "UnicodeScripts"));
-  CHECK(fails_with(refusal_of(R"({"post_processor": {"type": "RobertaProcessing"}})"), "RobertaProcessing"));
+  CHECK(fails_with(refusal_of(R"({"post_processor": {"type": "OtherProcessing"}})"), "OtherProcessing"));
   CHECK(fails_with(refusal_of(R"({"decoder": {"type": "CTC"}})"), "CTC"));
   CHECK(fails_with(refusal_of(R"({"decoder": {"decoders": [{"type": "Fuse"}, {"type": "ByteFallback"}]}})"),
                    "ByteFallback after Fuse"));
