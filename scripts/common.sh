@@ -10,7 +10,7 @@ declare -A packages=(
     libabsl-dev libcaf-dev libcli11-dev libcpp-httplib-dev libcurl4-openssl-dev|libcurl4-gnutls-dev libfmt-dev
     libhwy-dev libjpeg62-turbo-dev libpcre2-dev libpng-dev libprotobuf-dev libpugixml-dev libspdlog-dev libssl-dev
     libucx-dev libutf8proc-dev libwebp-dev libxxhash-dev libyaml-cpp-dev libzmq3-dev nlohmann-json3-dev
-    prometheus-cpp-dev"
+    prometheus-cpp-dev python3-pip"
   [test]="doctest-dev iproute2 python3-venv"
   [lint]="clang-format-19 clang-tidy-19 clang-tools-19 shellcheck"
 )

@@ -226,6 +226,9 @@ struct chat_template::state {
     auto made = std::make_shared<state>();
     DYNAMO_ASSIGN_OR_RETURN(made->standard, compile(sources.standard));
     DYNAMO_ASSIGN_OR_RETURN(made->tool_use, compile(sources.tool_use));
+    for (const auto* source : {&sources.standard, &sources.tool_use})
+      if (*source)
+        made->source_text += (*source)->text;
     made->tokens = std::move(tokens);
     for (const auto* role : {"system", "developer", "user", "assistant", "tool"})
       if (made->reads_parts(role))
@@ -257,6 +260,7 @@ struct chat_template::state {
 
   std::optional<jinja::program> standard;
   std::optional<jinja::program> tool_use;
+  std::string source_text;
   special_tokens tokens;
   std::set<std::string_view> roles_with_parts;
 };
@@ -289,6 +293,10 @@ std::string_view chat_template::eos_token() const {
 
 bool chat_template::takes_content_parts(std::string_view role) const {
   return state_->roles_with_parts.contains(role);
+}
+
+bool chat_template::mentions(std::string_view text) const {
+  return state_->source_text.find(text) != std::string::npos;
 }
 
 }  // namespace dynamo

@@ -53,6 +53,9 @@ public:
   /// Some templates take parts from the user, yet print a system message's list as Python would.
   bool takes_content_parts(std::string_view role = "user") const;
 
+  /// Whether the Jinja source has this text, in either template if there are two.
+  bool mentions(std::string_view text) const;
+
 private:
   struct state;
 
