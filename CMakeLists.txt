@@ -15,9 +15,11 @@ foreach(layer ${dynamo_layers})
 endforeach()
 
 include(cmake/cuda.cmake)
+include(cmake/shipped_graphs.cmake)
 
 if(PROJECT_IS_TOP_LEVEL)
   include(cmake/install.cmake)
+  include(cmake/debian.cmake)
 endif()
 
 if(DYNAMO_TESTS)
@@ -29,4 +31,12 @@ endif()
 
 if(DYNAMO_COLD_BUILD)
   include(cmake/cold_build.cmake)
+endif()
+
+if(DYNAMO_TESTS)
+  # Only scripts/fuzz.sh builds these. The target gives clang-tidy their flags, and comes last so as not to be joined.
+  file(GLOB fuzz_sources CONFIGURE_DEPENDS tests/fuzz/*.cpp)
+  add_library(dynamo_fuzz_sources OBJECT EXCLUDE_FROM_ALL ${fuzz_sources})
+  target_link_libraries(dynamo_fuzz_sources PRIVATE dynamo_graph)
+  target_compile_definitions(dynamo_fuzz_sources PRIVATE DYNAMO_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 endif()

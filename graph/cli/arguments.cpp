@@ -4,6 +4,7 @@
 #include <CLI/App.hpp>
 #include <CLI/Config.hpp>
 #include <CLI/Formatter.hpp>
+#include <algorithm>
 
 #include "graph/cli/tools.hpp"
 #include "graph/file/wording.hpp"
@@ -22,8 +23,10 @@ Usage: dynamo-run GRAPH [in=INPUT] [OPTIONS]
        dynamo-run check GRAPH [--dot | --json] [OPTIONS]
        dynamo-run simulate|size|profile|render|doctor ...   (each has its own --help)
        dynamo-run certs DIR
+       dynamo-run schema
+       dynamo-run completion bash|zsh|fish
 
-  GRAPH                       A graph file
+  GRAPH                       A graph file, or the name of a shipped graph
   MODEL                       A Hugging Face name or a folder
   in=http                     Serve OpenAI's API (the default)
   in=text                     Chat in the terminal
@@ -34,7 +37,7 @@ Usage: dynamo-run GRAPH [in=INPUT] [OPTIONS]
 )";
 
 constexpr auto examples = R"(Examples:
-  dynamo-run configs/disaggregated.yaml --http-port 8080 --set decode.replicas=4
+  dynamo-run disaggregated --http-port 8080 --set decode.replicas=4
   dynamo-run in=text HuggingFaceTB/SmolLM2-135M-Instruct
   dynamo-run configs/aggregated.yaml in=batch:prompts.jsonl --max-tokens 100
   dynamo-run check configs/disaggregated.yaml --dot | dot -Tsvg > graph.svg
@@ -118,11 +121,7 @@ absl::Status unknown_option(const CLI::App& app, const std::string& word) {
   return invalid("unknown option {}; {}", quote(flag), near ? "did you mean " + quote(*near) + "?" : "see --help");
 }
 
-}  // namespace
-
-absl::StatusOr<arguments> sort_arguments(std::span<const std::string> words) {
-  arguments given;
-  CLI::App app{"Serves a language model through a graph of gateway, router and workers.", "dynamo-run"};
+void define_commands(CLI::App& app, arguments& given) {
   app.formatter(std::make_shared<help_formatter>(usage))->allow_extras();
   app.set_version_flag("--version", fmt::format("dynamo-run {}\n", version()), "Print the version and exit");
   add_graph_options(app, given);
@@ -135,12 +134,44 @@ absl::StatusOr<arguments> sort_arguments(std::span<const std::string> words) {
   add_graph_options(check, given);
   auto* dot = check.add_flag_callback("--dot", [&] { given.format = report_format::dot; }, "Print it for Graphviz");
   check.add_flag_callback("--json", [&] { given.format = report_format::json; }, "Print it as JSON")->excludes(dot);
-  auto& certs = *app.add_subcommand("certs", "Make the certificates for --certs in the folder DIR");
+  app.add_subcommand("certs", "Make the certificates for --certs in the folder DIR");
   for (const auto& each : tools())
     add_tool(app, given, each);
   app.require_subcommand(0, 1);
   app.footer(examples);
+}
 
+tool outline_of(const CLI::App& command) {
+  tool outline{.name = command.get_name(), .summary = command.get_description()};
+  outline.takes_graph = command.get_option_no_throw("--set") != nullptr;
+  if (const auto found = std::ranges::find(tools(), outline.name, &tool::name); found != tools().end())
+    outline.words = found->words;
+  for (const auto* option : command.get_options())
+    outline.flags.push_back({option->get_name(), option->get_expected_max() == 0 ? "" : option->get_type_name(),
+                             option->get_description()});
+  return outline;
+}
+
+}  // namespace
+
+std::vector<tool> outline_commands() {
+  arguments unused;
+  CLI::App app;
+  define_commands(app, unused);
+  std::vector<tool> outlines{outline_of(app)};
+  for (const auto* command : app.get_subcommands({}))
+    outlines.push_back(outline_of(*command));
+  return outlines;
+}
+
+names input_forms() {
+  return {"http", "text", "stdin", "batch:FILE"};
+}
+
+absl::StatusOr<arguments> sort_arguments(std::span<const std::string> words) {
+  arguments given;
+  CLI::App app{"Serves a language model through a graph of gateway, router and workers.", "dynamo-run"};
+  define_commands(app, given);
   try {
     app.parse(std::vector<std::string>(words.rbegin(), words.rend()));
   } catch (const CLI::CallForHelp&) {
@@ -150,8 +181,10 @@ absl::StatusOr<arguments> sort_arguments(std::span<const std::string> words) {
   } catch (const CLI::ParseError& failure) {
     return invalid("{}; see --help", printable(failure.what()));
   }
-  if (check.parsed() || certs.parsed())
-    given.subcommand = check.parsed() ? command::check : command::certificates;
+  if (app.got_subcommand("check"))
+    given.subcommand = command::check;
+  if (app.got_subcommand("certs"))
+    given.subcommand = command::certificates;
   for (const auto& each : tools())
     if (app.got_subcommand(each.name))
       given.chosen_tool = &each;

@@ -8,6 +8,7 @@
 
 #include "base/status.hpp"
 #include "graph/cli/options.hpp"
+#include "graph/file/wording.hpp"
 
 namespace dynamo::cli {
 
@@ -38,6 +39,13 @@ struct arguments {
 
 /// Refuses unknown flags and those that lack a value. It reads no file.
 absl::StatusOr<arguments> sort_arguments(std::span<const std::string> words);
+
+/// The options of the program itself, whose name is empty, and then of each command. The flags are those that
+/// `sort_arguments` takes, and `run` is not set.
+std::vector<tool> outline_commands();
+
+/// What `in=` takes.
+graph_file::names input_forms();
 
 /// The values of --label, unchecked but for their form.
 absl::StatusOr<host_labels> read_labels(const arguments& given);

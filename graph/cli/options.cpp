@@ -1,11 +1,13 @@
 #include "graph/cli/options.hpp"
 
 #include <absl/strings/numbers.h>
+#include <absl/strings/str_join.h>
 
 #include <algorithm>
 #include <limits>
 
 #include "graph/cli/arguments.hpp"
+#include "graph/cli/shipped_graphs.hpp"
 #include "graph/cli/tools.hpp"
 #include "graph/file/values.hpp"
 
@@ -20,13 +22,15 @@ using graph_file::quote;
 
 /// What is left beside `check`, `in=` and `out=` is one graph file or one model.
 absl::Status check_operands(const arguments& given) {
+  graph_file::names commands{"check", "certs"};
+  for (const auto& each : tools())
+    commands.push_back(each.name);
   for (const auto& word : given.operands) {
     if (names_graph_file(word))
       continue;
     if (word.find('=') != std::string::npos && word.find('=') < word.find('/'))
       return invalid("unknown argument {}; expected in=INPUT, out=ENGINE or --set NODE.KEY=VALUE", quote(word));
-    if (const auto near = graph_file::nearest(word, {"check", "certs", "simulate", "size", "profile", "render"});
-        near && given.operands.size() > 1 && !given.subcommand)
+    if (const auto near = graph_file::nearest(word, commands); near && given.operands.size() > 1 && !given.subcommand)
       return invalid("unknown command {}; did you mean {}?", quote(word), quote(*near));
   }
   if (given.operands.size() > 1)
@@ -44,6 +48,24 @@ description generated_graph(const std::string& engine) {
   return graph;
 }
 
+std::string shipped_graphs_clause() {
+  const auto shipped = shipped_graph_names();
+  return shipped.empty() ? "" : ", and the shipped graphs are " + printable(absl::StrJoin(shipped, ", "));
+}
+
+/// Puts a shipped graph's file in place of its name, unless that names something here or `out=` makes it a model.
+void expand_shipped_name(arguments& given) {
+  const bool takes_graph =
+      given.chosen_tool != nullptr ? given.chosen_tool->takes_graph : given.subcommand != command::certificates;
+  if (!takes_graph || given.operands.size() != 1 || given.find("out") != nullptr)
+    return;
+  auto& word = given.operands.front();
+  if (std::error_code ignored; fs::exists(fs::symlink_status(word, ignored)))
+    return;
+  if (const auto file = find_shipped_graph(word))
+    word = file->string();
+}
+
 absl::StatusOr<description> choose_graph(const arguments& given) {
   DYNAMO_RETURN_IF_ERROR(check_operands(given));
   const auto* engine = given.find("out");
@@ -59,8 +81,8 @@ absl::StatusOr<description> choose_graph(const arguments& given) {
   if (engine == nullptr && given.find("in") == nullptr) {
     if (operand == nullptr)
       return invalid("expected a graph file, or in= and out=; see --help");
-    return invalid("there is no graph file {}; to serve a model of that name, put out=native before it",
-                   quote(*operand));
+    return invalid("there is no graph file {}{}; to serve a model of that name, put out=native before it",
+                   quote(*operand), shipped_graphs_clause());
   }
   auto graph = generated_graph(engine != nullptr ? *engine : "native");
   if (operand != nullptr && given.find("--model") != nullptr)
@@ -154,8 +176,7 @@ absl::Status choose_input(const std::string& input, invocation& result) {
     result.what = command::batch;
     result.batch_input = graph_file::expand_home(input.substr(batch.size()));
   } else {
-    return invalid("unknown input {}{}", quote(input),
-                   graph_file::suggest(input, {"http", "text", "stdin", "batch:FILE"}));
+    return invalid("unknown input {}{}", quote(input), graph_file::suggest(input, input_forms()));
   }
   return absl::OkStatus();
 }
@@ -215,9 +236,10 @@ absl::StatusOr<description> read_graph(const arguments& given, const cluster_opt
 }
 
 absl::StatusOr<invocation> parse_command_line(std::span<const std::string> words) {
-  DYNAMO_ASSIGN_OR_RETURN(const auto given, sort_arguments(words));
+  DYNAMO_ASSIGN_OR_RETURN(auto given, sort_arguments(words));
   if (given.reply)
     return invocation{.what = command::print, .text = *given.reply};
+  expand_shipped_name(given);
   if (given.chosen_tool != nullptr)
     return invocation{.what = command::tool, .run_tool = [given] { return given.chosen_tool->run(given); }};
   if (given.subcommand == command::certificates)

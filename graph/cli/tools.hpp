@@ -20,7 +20,8 @@ struct tool {
   std::string summary;
   std::string usage;
   std::string examples;
-  bool takes_graph = false;  ///< With --model and --set; see `read_graph`.
+  bool takes_graph = false;        ///< With --model and --set; see `read_graph`.
+  std::vector<std::string> words;  ///< What its operand may be, if that is one of a few words.
   std::vector<flag> flags;
   absl::Status (*run)(const arguments& given) = nullptr;  ///< kInvalidArgument is bad usage.
 };

@@ -77,7 +77,10 @@ absl::StatusOr<double> parse_quantity(std::string_view text, std::span<const uni
 
 value_reader quantity(std::span<const unit> units, std::string_view example, std::string_view least,
                       std::string_view most) {
-  return [=](const setting& written) -> absl::StatusOr<value> {
+  value_form form;
+  for (const auto& each : units)
+    form.units.push_back(each.name);
+  const auto read = [=](const setting& written) -> absl::StatusOr<value> {
     const auto amount = parse_quantity(written.text, units, example);
     if (!amount.ok())
       return invalid("{} {}", written.key, message_of(amount.status()));
@@ -86,6 +89,21 @@ value_reader quantity(std::span<const unit> units, std::string_view example, std
       return must_be(written, fmt::format("from {} to {}", least, most));
     return value{written.text, static_cast<std::uint64_t>(*amount)};
   };
+  return {read, std::move(form)};
+}
+
+value_form whole_numbers(std::uint32_t least, std::uint32_t most) {
+  return {.numbers = value_form::range{static_cast<double>(least), static_cast<double>(most)}};
+}
+
+/// The word gives 0.
+value_reader word_or(std::string_view word, const value_reader& other) {
+  auto form = other.form();
+  form.words.push_back(word);
+  const auto read = [word, other](const setting& written) -> absl::StatusOr<value> {
+    return written.text == word ? value{written.text} : other(written);
+  };
+  return {read, std::move(form)};
 }
 
 bool is_made_of(std::string_view text, std::string_view punctuation) {
@@ -132,46 +150,51 @@ absl::StatusOr<value> read_value(const setting& written, const value_reader& rea
 }
 
 value_reader count(std::uint32_t least, std::uint32_t most) {
-  return [=](const setting& written) -> absl::StatusOr<value> {
+  const auto read = [=](const setting& written) -> absl::StatusOr<value> {
     if (const auto number = parse_count(written.text, least, most))
       return *number;
     return must_be(written, fmt::format("a whole number from {} to {}", least, most));
   };
+  return {read, whole_numbers(least, most)};
 }
 
 value_reader count_or_auto(std::uint32_t least, std::uint32_t most) {
-  return [=](const setting& written) -> absl::StatusOr<value> {
+  const auto read = [=](const setting& written) -> absl::StatusOr<value> {
     if (written.text == "auto")
       return value{written.text};
     if (const auto number = parse_count(written.text, least, most))
       return *number;
     return must_be(written, fmt::format("auto or a whole number from {} to {}", least, most));
   };
+  return {read, {.words = {"auto"}, .numbers = whole_numbers(least, most).numbers}};
 }
 
 value_reader power_of_two(std::uint32_t least, std::uint32_t most) {
-  return [=](const setting& written) -> absl::StatusOr<value> {
+  const auto read = [=](const setting& written) -> absl::StatusOr<value> {
     if (const auto number = parse_count(written.text, least, most); number && std::has_single_bit(number->number))
       return *number;
     return must_be(written, fmt::format("a power of two from {} to {}", least, most));
   };
+  return {read, whole_numbers(least, most)};
 }
 
 value_reader real(double most) {
-  return [=](const setting& written) -> absl::StatusOr<value> {
+  const auto read = [=](const setting& written) -> absl::StatusOr<value> {
     const auto number = parse_number<double>(written.text);
     if (number && !std::signbit(*number) && *number <= most)
       return value{.text = written.text, .type = value_type::real, .real = *number};
     return must_be(written, fmt::format("a number from 0 to {}", most));
   };
+  return {read, {.numbers = value_form::range{.most = most, .is_whole = false}}};
 }
 
 value_reader count_among(names choices) {
-  return [choices = std::move(choices)](const setting& written) -> absl::StatusOr<value> {
+  const auto read = [choices](const setting& written) -> absl::StatusOr<value> {
     if (const auto number = parse_count(written.text, 0, UINT32_MAX); number && is_among(number->text, choices))
       return *number;
     return must_be(written, one_of(choices));
   };
+  return {read, {.words = std::move(choices)}};
 }
 
 value_reader size(std::string_view least, std::string_view most) {
@@ -179,21 +202,15 @@ value_reader size(std::string_view least, std::string_view most) {
 }
 
 value_reader size_or_zero(std::string_view most) {
-  return [read = size("0B", most)](const setting& written) -> absl::StatusOr<value> {
-    return written.text == "0" ? value{written.text} : read(written);
-  };
+  return word_or("0", size("0B", most));
 }
 
 value_reader size_or_auto(std::string_view most) {
-  return [read = size_or_zero(most)](const setting& written) -> absl::StatusOr<value> {
-    return written.text == "auto" ? value{written.text} : read(written);
-  };
+  return word_or("auto", size_or_zero(most));
 }
 
 value_reader size_or_auto(std::string_view least, std::string_view most) {
-  return [read = size(least, most)](const setting& written) -> absl::StatusOr<value> {
-    return written.text == "auto" ? value{written.text} : read(written);
-  };
+  return word_or("auto", size(least, most));
 }
 
 value_reader duration(std::string_view least, std::string_view most) {
@@ -201,17 +218,16 @@ value_reader duration(std::string_view least, std::string_view most) {
 }
 
 value_reader duration_or_auto(std::string_view most) {
-  return [read = duration("0s", most)](const setting& written) -> absl::StatusOr<value> {
-    return written.text == "auto" ? value{written.text} : read(written);
-  };
+  return word_or("auto", duration("0s", most));
 }
 
 value_reader choice(names choices) {
-  return [choices = std::move(choices)](const setting& written) -> absl::StatusOr<value> {
+  const auto read = [choices](const setting& written) -> absl::StatusOr<value> {
     if (const auto found = std::ranges::find(choices, written.text); found != choices.end())
       return value{written.text, static_cast<std::uint64_t>(found - choices.begin())};
     return invalid("unknown {} {}{}", written.key, quote(written.text), suggest(written.text, choices));
   };
+  return {read, {.words = std::move(choices)}};
 }
 
 absl::StatusOr<value> device_name(const setting& written) {

@@ -1,10 +1,13 @@
 /// The forms that the value of a key can take.
 #pragma once
 
+#include <concepts>
 #include <cstdint>
 #include <functional>
+#include <optional>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "base/status.hpp"
@@ -26,8 +29,34 @@ struct value {
   std::uint32_t count() const { return static_cast<std::uint32_t>(number); }
 };
 
+/// What a reader takes, as far as a schema can say. If nothing is set, it takes text that only it can judge.
+struct value_form {
+  struct range {
+    double least = 0;
+    double most = 0;
+    bool is_whole = true;
+  };
+
+  names words;
+  std::optional<range> numbers;
+  names units;  ///< Any of these after a number.
+};
+
 /// Its errors name the key but not the place.
-using value_reader = std::function<absl::StatusOr<value>(const setting&)>;
+class value_reader {
+public:
+  template <std::invocable<const setting&> Read>
+    requires(!std::same_as<Read, value_reader>)
+  value_reader(Read read, value_form form = {}) : read_{std::move(read)}, form_{std::move(form)} {}
+
+  absl::StatusOr<value> operator()(const setting& written) const { return read_(written); }
+
+  const value_form& form() const { return form_; }
+
+private:
+  std::function<absl::StatusOr<value>(const setting&)> read_;
+  value_form form_;
+};
 
 /// Refuses a list, a map, a missing value and bad UTF-8, then calls `reader`. Errors start with the place.
 absl::StatusOr<value> read_value(const setting& written, const value_reader& reader);
