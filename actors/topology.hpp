@@ -20,9 +20,14 @@ inline bool runs_model(pb::Role role) {
   return is_worker(role) || role == pb::ENCODE;
 }
 
+/// Those that get whole jobs from gateways, with no router between.
+inline bool takes_jobs(pb::Role role) {
+  return role == pb::DIFFUSION || role == pb::EMBEDDER;
+}
+
 /// Those whose mailbox takes `ToWorker`.
 inline bool has_engine(pb::Role role) {
-  return runs_model(role) || role == pb::DIFFUSION;
+  return runs_model(role) || takes_jobs(role);
 }
 
 inline bool is_external(pb::Engine engine) {

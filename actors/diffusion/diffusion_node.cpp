@@ -5,6 +5,7 @@
 #include <map>
 #include <utility>
 
+#include "actors/diffusion/backlog_teller.hpp"
 #include "actors/diffusion/diffusion_server.hpp"
 #include "actors/diffusion/media_messages.hpp"
 #include "actors/lifecycle.hpp"
@@ -38,7 +39,6 @@ public:
     for (auto next = jobs_.begin(); next != jobs_.end();)
       if (auto& each = *next++; !members.has(each.gateway))
         cancel(each.order.id());
-    std::erase_if(told_, [&](const auto& entry) { return !members.has(entry.first); });
     gateways_.on_topology();
     life_.on_topology();
     advance();
@@ -98,22 +98,7 @@ private:
     }
     load_.set_active_requests(jobs_.size());
     gateways_.send(load_);
-    for (const auto* gateway : context_->members().with_role(pb::GATEWAY))
-      tell_backlog(gateway->id());
-  }
-
-  void tell_backlog(replica_id gateway) {
-    std::pair<std::uint32_t, double> others;
-    for (const auto& each : jobs_)
-      if (each.gateway != gateway)
-        others = {others.first + 1, others.second + work_of(each.order)};
-    if (const auto [known, is_new] = told_.try_emplace(gateway, others);
-        !is_new && std::exchange(known->second, others) == others)
-      return;
-    tell_media<pb::ToGateway>(*context_, gateway, [&](auto& message) {
-      message.mutable_backlog()->set_jobs(others.first);
-      message.mutable_backlog()->set_work(others.second);
-    });
+    backlogs_.tell_all(*context_, jobs_);
   }
 
   void begin(job& next) {
@@ -248,7 +233,7 @@ private:
   load_reporter gateways_;
   pb::Load load_;
   std::list<job> jobs_;
-  std::map<replica_id, std::pair<std::uint32_t, double>> told_;  // Each gateway's last backlog.
+  backlog_teller backlogs_;
 };
 
 }  // namespace

@@ -13,8 +13,10 @@ void tell_media(node_context& context, replica_id to, Fill fill) {
   tell<Envelope>(context, to, [&](auto& envelope) { message.SerializeToString(envelope.mutable_media()); });
 }
 
-/// Pixels times steps, with the usual figures for what the order leaves to the engine.
+/// Pixels times steps, with the usual figures for what the order leaves to the engine. For texts, their bytes.
 inline double work_of(const pb::MediaOrder& order) {
+  if (order.has_embedding())
+    return static_cast<double>(order.embedding().ByteSizeLong());
   const double pixels = order.width() > 0 ? 1.0 * order.width() * order.height() : 1024 * 1024;
   const double usual_frames = 1.0 * (order.has_seconds() ? order.seconds() : 4) * (order.has_fps() ? order.fps() : 24);
   const double frames = !order.is_video() ? order.images() : order.has_frames() ? order.frames() : usual_frames;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <functional>
 #include <memory>
 #include <string>
@@ -13,6 +14,16 @@
 namespace dynamo {
 
 struct media_desk;
+
+struct gateway_capacity {
+  std::size_t max_sequences = 0;
+  std::size_t replicas = 1;  ///< Of this gateway's node.
+};
+
+struct planner_note {
+  std::chrono::system_clock::time_point date;
+  std::string text;
+};
 
 /// The graph as the text side of the gateway sees it: sequences go in and tokens come out.
 /// Every method is thread-safe, returns at once, and may be called from an observer.
@@ -50,6 +61,11 @@ public:
 
   /// The live replicas, with their latest load.
   virtual pb::Topology topology() const = 0;
+
+  virtual gateway_capacity capacity() const = 0;
+
+  /// What the planners have lately decided, the newest first.
+  virtual std::vector<planner_note> decisions() const = 0;
 };
 
 }  // namespace dynamo

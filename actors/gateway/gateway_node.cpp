@@ -11,6 +11,7 @@ namespace dynamo {
 namespace {
 
 constexpr std::chrono::milliseconds clearing_period{20};
+constexpr std::size_t kept_decisions = 50;
 
 absl::Status shutting_down() {
   return absl::UnavailableError("the server is shutting down");
@@ -35,6 +36,9 @@ void gateway_node::on_topology() {
   {
     const std::lock_guard lock{mutex_};
     view_ = view;
+    replicas_ = static_cast<std::size_t>(std::ranges::count_if(members.with_role(pb::GATEWAY), [&](const auto* other) {
+      return other->node() == members.find(context_->id())->node() && other->state() == pb::Replica::READY;
+    }));
     absl::erase_if(loads_, [&](const auto& entry) { return !members.has(entry.first); });
     changed_.notify_all();
   }
@@ -68,7 +72,7 @@ void gateway_node::clear_draining() {
   const auto needed = tracker_.needed(draining);
   const auto clear = [](auto& message) { message.set_cleared(true); };
   for (const auto* replica : draining) {
-    if (replica->role() == pb::DIFFUSION ? media_->jobs.has_job_on(replica->id()) : needed.contains(replica->id()))
+    if (takes_jobs(replica->role()) ? media_->jobs.has_job_on(replica->id()) : needed.contains(replica->id()))
       continue;
     cleared_.insert(replica->id());
     if (has_engine(replica->role()))
@@ -105,6 +109,9 @@ void gateway_node::receive(pb::ToGateway& message) {
       media_->receive(from, message.media());
       count_media_jobs();
       break;
+    case pb::ToGateway::kDecision:
+      note_decision(message.decision());
+      break;
     case pb::ToGateway::BODY_NOT_SET:
       break;
   }
@@ -119,6 +126,22 @@ void gateway_node::note_load(replica_id from, const pb::Load& load) {
   lock.unlock();
   if (is_first)
     tracker_.on_first_report(*sender);
+}
+
+void gateway_node::note_decision(std::string text) {
+  const std::lock_guard lock{mutex_};
+  decisions_.insert(decisions_.begin(), {std::chrono::system_clock::now(), std::move(text)});
+  decisions_.resize(std::min(decisions_.size(), kept_decisions));
+}
+
+std::vector<planner_note> gateway_node::decisions() const {
+  const std::lock_guard lock{mutex_};
+  return decisions_;
+}
+
+gateway_capacity gateway_node::capacity() const {
+  const std::lock_guard lock{mutex_};
+  return {max_sequences_, replicas_};
 }
 
 absl::Status gateway_node::submit(std::vector<submission> choices) {

@@ -33,6 +33,8 @@ public:
   absl::Status can_serve(const std::string& model) const override;
   void at_media_desk(std::function<void(media_desk&)> task) override;
   pb::Topology topology() const override;
+  gateway_capacity capacity() const override;
+  std::vector<planner_note> decisions() const override;
 
   /// Takes new limits. Thread-safe.
   void configure(const pb::GatewaySettings& settings);
@@ -48,6 +50,7 @@ public:
 
 private:
   void note_load(replica_id from, const pb::Load& load);
+  void note_decision(std::string text);
   void free_place(sequence_id id);
   std::vector<const pb::Replica*> uncleared() const;
   void count_media_jobs();
@@ -64,6 +67,8 @@ private:
   mutable std::mutex mutex_;
   mutable std::condition_variable changed_;
   std::size_t max_sequences_;
+  std::size_t replicas_ = 1;
+  std::vector<planner_note> decisions_;
   absl::flat_hash_set<sequence_id> in_flight_;
   absl::flat_hash_set<sequence_id> idle_in_flight_;
   std::size_t media_jobs_ = 0;

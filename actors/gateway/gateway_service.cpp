@@ -13,11 +13,14 @@ namespace {
 absl::Status check_same_listener(const pb::NodeSpec& running, const pb::NodeSpec& wanted) {
   const auto& before = running.gateway();
   const auto& after = wanted.gateway();
-  for (const auto& [key, same] : {std::pair{"http", before.http() == after.http()},
-                                  {"host", before.host() == after.host()},
-                                  {"port", before.port() == after.port()},
-                                  {"max_body", before.max_body_bytes() == after.max_body_bytes()},
-                                  {"idle_timeout", before.idle_timeout_ms() == after.idle_timeout_ms()}}) {
+  for (const auto& [key, same] :
+       {std::pair{"http", before.http() == after.http()},
+        {"host", before.host() == after.host()},
+        {"port", before.port() == after.port()},
+        {"tls_certificate", before.access().tls_certificate() == after.access().tls_certificate()},
+        {"tls_key", before.access().tls_key() == after.access().tls_key()},
+        {"max_body", before.max_body_bytes() == after.max_body_bytes()},
+        {"idle_timeout", before.idle_timeout_ms() == after.idle_timeout_ms()}}) {
     if (!same)
       return make_error(absl::StatusCode::kFailedPrecondition, "a change of {}.{} needs a restart", running.name(),
                         key);

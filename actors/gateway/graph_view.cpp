@@ -7,6 +7,7 @@
 #include <array>
 
 #include "actors/sleeping_pool.hpp"
+#include "actors/topology.hpp"
 
 namespace dynamo {
 namespace {
@@ -25,7 +26,7 @@ std::vector<node_view> view_graph(const pb::GraphSpec& spec, const pb::Topology&
   std::vector<node_view> nodes;
   for (const auto& node : spec.nodes())
     nodes.push_back({node.name(), node.kind(), node.role(),
-                     node.role() == pb::DIFFUSION ? node.model() : model_name(spec, node.model())});
+                     takes_jobs(node.role()) ? node.model() : model_name(spec, node.model())});
   const auto node_of = [&](const pb::Replica& replica) -> node_view& {
     if (const auto known = std::ranges::find(nodes, replica.node(), &node_view::name); known != nodes.end())
       return *known;

@@ -14,6 +14,9 @@ struct planner_decision {
   std::string switched_from;  ///< The node that gives up a running worker for it, if one does.
   std::string reason;
   bool is_advice = false;  ///< Nothing was changed.
+
+  /// "scales decode from 1 to 2".
+  std::string news() const;
 };
 
 using decision_observer = std::function<void(const planner_decision&)>;

@@ -277,11 +277,13 @@ std::string planner::reason_for(const pool& each, std::uint32_t replicas, const 
   return need;
 }
 
+std::string planner_decision::news() const {
+  return before == after
+             ? fmt::format("advises keeping {} at {}", node, after)
+             : fmt::format("{} {} from {} to {}", is_advice ? "advises scaling" : "scales", node, before, after);
+}
+
 void planner::announce(const pool& each, const planner_decision& decision) const {
-  const auto news = decision.before == decision.after
-                        ? fmt::format("advises keeping {} at {}", decision.node, decision.after)
-                        : fmt::format("{} {} from {} to {}", decision.is_advice ? "advises scaling" : "scales",
-                                      decision.node, decision.before, decision.after);
   std::vector<log_field> fields{{"node", decision.node},
                                 {"before", decision.before},
                                 {"after", decision.after},
@@ -289,7 +291,7 @@ void planner::announce(const pool& each, const planner_decision& decision) const
                                 {"reason", decision.reason}};
   if (!decision.switched_from.empty())
     fields.emplace_back("switched_from", decision.switched_from);
-  log_event(spdlog::level::info, "the planner " + news, fields);
+  log_event(spdlog::level::info, "the planner " + decision.news(), fields);
   if (on_decision_)
     on_decision_(decision);
 }

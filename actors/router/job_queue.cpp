@@ -26,8 +26,12 @@ bool job_queue::push(pb::Job job, time_point now) {
     return false;
   const auto home =
       lanes_.try_emplace({sequence.model(), sequence.pinned_prefill_worker(), sequence.pinned_decode_worker()}).first;
-  const rank place{job.resumed(), urgency::of(sequence.hints()), ++arrivals_};
-  const auto& added = home->second.jobs[place] = {std::move(job), now, size(), place.number};
+  const auto& hints = sequence.hints();
+  const auto tenant = hints.tenant();
+  auto& turns = tenants_[tenant];
+  const rank place{job.resumed(), urgency::of(hints), ++arrivals_, std::max(turns.next_start, virtual_time_)};
+  turns = {turns.waiting + 1, place.start + (hints.share() > 0 ? 1 / hints.share() : 0)};
+  const auto& added = home->second.jobs[place] = {std::move(job), now, size(), place.number, tenant};
   home->second.by_age[place.number] = place;
   if (!added.job.admitted())
     refusable_[place] = &added;
@@ -41,6 +45,8 @@ bool job_queue::erase(sequence_id id) {
     return false;
   const auto& [home, place] = found.mapped();
   refusable_.erase(place);
+  if (const auto tenant = home->second.jobs.at(place).tenant; --tenants_.at(tenant).waiting == 0)
+    tenants_.erase(tenant);
   home->second.by_age.erase(place.number);
   home->second.jobs.erase(place);
   if (home->second.jobs.empty())
@@ -89,6 +95,7 @@ void job_queue::serve(time_point now, const taker& take) {
       if (!take(job, passed))
         return false;
       note_taken(next.home, job.number);
+      virtual_time_ = std::max(virtual_time_, places_.at(id).second.start);
       const bool has_more = jobs.size() > 1;
       erase(id);
       if (has_more)

@@ -14,9 +14,9 @@
 
 namespace dynamo {
 
-/// Jobs that wait for a worker with room: resumed ones first, then by urgency, then by age, with a turn now and then
-/// for the oldest. Jobs that need different workers (other models, other pins) stand in different lanes and do not hold
-/// one another up.
+/// Jobs that wait for a worker with room: resumed ones first, then by urgency, then in turns among tenants, then by
+/// age, with a turn now and then for the oldest. Jobs that need different workers (other models, other pins) stand in
+/// different lanes and do not hold one another up.
 class job_queue {
 public:
   struct entry {
@@ -24,6 +24,7 @@ public:
     time_point arrived;
     std::size_t depth = 0;     ///< Of the queue, when it came.
     std::uint64_t number = 0;  ///< Counts up from 1 in order of arrival.
+    std::uint64_t tenant = 0;
   };
 
   /// Says whether it has taken the job. `passed` is 0 in the job's turn, and else the number of the job whose turn it
@@ -55,9 +56,10 @@ private:
     bool resumed = false;
     urgency worth;
     std::uint64_t number = 0;
+    double start = 0;  // In virtual time, which passes for each tenant in inverse proportion to its share.
 
     bool operator<(const rank& other) const {
-      return std::tie(other.resumed, other.worth, number) < std::tie(resumed, worth, other.number);
+      return std::tie(other.resumed, other.worth, start, number) < std::tie(resumed, worth, other.start, other.number);
     }
   };
 
@@ -80,6 +82,13 @@ private:
   absl::flat_hash_map<sequence_id, std::pair<lane_map::iterator, rank>> places_;
   std::map<rank, const entry*> refusable_;
   std::uint64_t arrivals_ = 0;
+
+  struct tenant_turns {
+    std::size_t waiting = 0;
+    double next_start = 0;
+  };
+  absl::flat_hash_map<std::uint64_t, tenant_turns> tenants_;  // Those that have a job here.
+  double virtual_time_ = 0;
 };
 
 }  // namespace dynamo

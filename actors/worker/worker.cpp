@@ -63,7 +63,8 @@ worker::worker(std::shared_ptr<node_context> context, const pb::WorkerSettings& 
       importer_{parts_},
       lender_{parts_, cache_},
       borrower_{parts_},
-      images_{parts_, home_, transports_->first(), settings, std::move(hardware.images)} {
+      images_{parts_, home_, transports_->first(), settings, std::move(hardware.images)},
+      grammars_{std::move(hardware.vocabulary), device_->info().vocab_size} {
   engine_.set_backing(cache_);
   engine_.set_measurements(steps_);
   for (const auto& [work, seconds] : device_->info().calibration)
@@ -227,8 +228,29 @@ bool worker::accept(pb::Job& job) {
     job.set_last_resort(true);  // If it is to generate here again, no peer had room.
   if (!jobs_.open(job))
     return false;
+  if (!sequence.grammar().empty() && device.echoes) {
+    jobs_.fail(sequence.id(), invalid("the echo engine cannot make its reply follow a schema"));
+    return false;
+  }
+  if (!grammars_.can_compile())
+    sequence.clear_grammar();  // A simulated reply has no meaning anyway.
+  if (!sequence.grammar().empty() && job.decode_worker() == context_->id())
+    compile_grammar(sequence);
   images_.open(job);
   return true;
+}
+
+void worker::compile_grammar(const pb::Sequence& sequence) {
+  grammars_.compile(sequence, [this, id = sequence.id()](absl::StatusOr<std::shared_ptr<token_constraint>> compiled) {
+    home_.post([this, id, compiled = std::move(compiled)] {
+      if (compiled.ok()) {
+        engine_.constrain(id, *compiled);
+      } else if (jobs_.has(id)) {
+        jobs_.fail(id, compiled.status());
+        cancel(id);
+      }
+    });
+  });
 }
 
 void worker::start(pb::Job& job) {
@@ -250,6 +272,7 @@ void worker::cancel(sequence_id id) {
   jobs_.close(id);
   exporter_.cancel(id);
   importer_.cancel(id);
+  grammars_.cancel(id);
   engine_.remove(id);
 }
 

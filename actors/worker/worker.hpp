@@ -6,6 +6,7 @@
 #include "actors/lifecycle.hpp"
 #include "actors/node.hpp"
 #include "actors/watchdog.hpp"
+#include "actors/worker/grammar_desk.hpp"
 #include "actors/worker/image_supply.hpp"
 #include "actors/worker/job_book.hpp"
 #include "actors/worker/kv_exporter.hpp"
@@ -25,6 +26,7 @@ struct worker_hardware {
   tier_set tiers;
   image_hardware images;
   std::unique_ptr<rank_transports> transports;
+  vocabulary_source vocabulary;  ///< Empty for an engine that follows no grammar.
 };
 
 /// A prefill or decode replica: one device with its KV pool and the tiers below it. The two differ only in the jobs
@@ -54,6 +56,7 @@ private:
 
   /// Opens the job's account and adapts it to this engine. False if it is not to be run.
   bool accept(pb::Job& job);
+  void compile_grammar(const pb::Sequence& sequence);
   void start(pb::Job& job);
   void cancel(sequence_id id);
   void finish_handshake();
@@ -94,6 +97,7 @@ private:
   kv_lender lender_;
   kv_borrower borrower_;
   image_supply images_;
+  grammar_desk grammars_;
   // While it drains, or once it has turned from decode to prefill: the longest sequence that a peer can take over as it
   // is.
   std::int64_t heir_tokens_ = 0;

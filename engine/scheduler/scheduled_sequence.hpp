@@ -36,7 +36,7 @@ struct scheduler::sequence {
   int pending_tokens() const {
     if (in_transit() || paused())
       return 0;
-    return kv.length() - kv.computed() - (what == duty::export_kv ? 1 : 0);
+    return kv.length() - kv.computed() - (what == duty::export_kv || rules.awaits_constraint() ? 1 : 0);
   }
 
   /// Of those, the ones before the first whose embedding has yet to come.

@@ -10,6 +10,7 @@
 #include "engine/kv/block_chain.hpp"
 #include "engine/kv/eviction/policies.hpp"
 #include "engine/scheduler/scheduled_sequence.hpp"
+#include "transport/error.hpp"
 
 namespace dynamo {
 
@@ -141,6 +142,11 @@ void scheduler::grant(sequence_id id, int credit) {
     found->second->credit = std::max(found->second->credit, credit);
 }
 
+void scheduler::constrain(sequence_id id, std::shared_ptr<token_constraint> constraint) {
+  if (const auto found = sequences_.find(id); found != sequences_.end())
+    found->second->rules.constrain(std::move(constraint), limits_.vocab_size);
+}
+
 scheduler::sequence& scheduler::at(sequence_id id) const {
   const auto found = sequences_.find(id);
   DYNAMO_ASSERT(found != sequences_.end());
@@ -211,12 +217,24 @@ const batch_plan* scheduler::plan_step(time_point now) {
   grow_running();
   admit(now);
   plan_->clear();
-  for (auto* who : admitted_)
-    if (who->pending_tokens() == 1 && who->rank.awaited && who->kv.missing_blocks() == 0 && who->ready_tokens() == 1 &&
-        std::ssize(in_flight_) < limits_.max_batch)
-      plan_tokens(*who, 1, now);
+  plan_streams(now);
   plan_prompts(now);
   return in_flight_.empty() ? nullptr : plan_;
+}
+
+/// The streams of tenants with much in flight sit out a few steps in a row for the first token of one with little.
+void scheduler::plan_streams(time_point now) {
+  const auto has_way = [](const sequence* who) {
+    return who->rank.is_light && !who->answered && who->rank.awaited && who->ready_tokens() > 0 &&
+           who->kv.missing_blocks() == 0;
+  };
+  const auto first = std::ranges::find_if(admitted_, has_way);
+  const bool yields = first != admitted_.end() && steps_sat_out_ < turn_keeper::most_passes;
+  steps_sat_out_ = yields ? steps_sat_out_ + 1 : 0;
+  for (auto* who : admitted_)
+    if (who->pending_tokens() == 1 && who->rank.awaited && who->kv.missing_blocks() == 0 && who->ready_tokens() == 1 &&
+        std::ssize(in_flight_) < limits_.max_batch && !(yields && !who->rank.is_light && who->rank < (*first)->rank))
+      plan_tokens(*who, 1, now);
 }
 
 bool scheduler::goes_on_after_step(const sequence& who) const {
@@ -232,7 +250,7 @@ const batch_plan* scheduler::plan_ahead(time_point now) {
   urgency least = in_flight_.front().who->rank;
   bool has_streams = false;
   for (const auto& [who, tokens, sampled] : in_flight_) {
-    if (!sampled || !who->rank.awaited || who->rules.is_penalised())
+    if (!sampled || !who->rank.awaited || who->rules.looks_at_output())
       return nullptr;
     if (!goes_on_after_step(*who))
       continue;
@@ -336,6 +354,9 @@ pb::SequenceUpdate scheduler::accept(sequence& who, const sample_result& result,
   who.kv.append(token.id());
   who.times.note_token(now);
   update.set_finish(who.rules.accept(token.id()));
+  if (update.finish() == pb::FAILED)
+    return failed_update(who.id,
+                         invalid("no token fits the reply's grammar, `min_tokens` and `stop_token_ids` together"));
   const bool is_full = who.kv.length() >= limits_.context_length || who.kv.length() > capacity_tokens();
   if (is_full && update.finish() == pb::UNFINISHED)
     update.set_finish(pb::LENGTH);

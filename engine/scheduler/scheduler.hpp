@@ -25,6 +25,7 @@
 namespace dynamo {
 
 class step_fit;
+class token_constraint;
 struct allowance;
 struct image_embeddings;
 
@@ -95,6 +96,9 @@ public:
 
   void grant(sequence_id id, int credit);
 
+  /// A sequence with a grammar has its prompt computed meanwhile, and draws once it has this. An unknown id is ignored.
+  void constrain(sequence_id id, std::shared_ptr<token_constraint> constraint);
+
   /// Gives blocks to waiting sequences. At any time.
   void admit(time_point now);
 
@@ -160,6 +164,7 @@ private:
   void grow_running();
   void pass_down(const sequence& who);
   int tokens_to_come(const sequence& who) const;
+  void plan_streams(time_point now);
   void plan_prompts(time_point now);
   /// Orders the prompts, which are of one rank, and says what the step may spend on them.
   allowance pace_prompts(std::span<sequence*> prompts, time_point now) const;
@@ -178,6 +183,7 @@ private:
   std::vector<sequence*> admitted_;  // Oldest first.
   turn_keeper admissions_;
   turn_keeper chunks_;
+  int steps_sat_out_ = 0;  // In a row, by the streams of heavy tenants.
   std::vector<sequence_id> reserved_;
   std::array<batch_plan, 2> plans_;
   batch_plan* plan_ = plans_.data();  // Of the newest step.

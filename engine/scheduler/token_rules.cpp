@@ -10,6 +10,7 @@ token_rules::token_rules(const pb::Sequence& sequence)
       max_tokens_{static_cast<int>(sequence.stop().max_tokens())},
       penalised_{sampling_.repetition_penalty() != 1 || sampling_.frequency_penalty() != 0 ||
                  sampling_.presence_penalty() != 0},
+      has_grammar_{!sequence.grammar().empty()},
       stop_tokens_{sequence.stop().stop_tokens().begin(), sequence.stop().stop_tokens().end()} {
   for (const auto& [token, bias] : sampling_.logit_bias())
     edited_[token].bias = bias;
@@ -21,6 +22,11 @@ token_rules::token_rules(const pb::Sequence& sequence)
       edited_[token].seen = true;
   for (const auto token : sequence.output())
     accept(token);
+}
+
+void token_rules::constrain(std::shared_ptr<token_constraint> constraint, int vocab_size) {
+  constraint_ = std::move(constraint);
+  mask_words_ = (vocab_size + 31) / 32;
 }
 
 void token_rules::request_sample(int position, int unseen, batch_plan& plan) const {
@@ -36,6 +42,11 @@ void token_rules::request_sample(int position, int unseen, batch_plan& plan) con
       .first_edit = static_cast<int>(plan.edits.size()),
       .edit_count = static_cast<int>(edited_.size()),
   });
+  if (constraint_) {
+    plan.samples.back().first_mask_word = static_cast<int>(plan.masks.size());
+    plan.masks.resize(plan.masks.size() + mask_words_);
+    constraint_->fill_mask(std::span{plan.masks}.last(mask_words_));
+  }
   for (const auto& [token, past] : edited_) {
     float bias = past.bias;
     if (past.drawn > 0)
@@ -53,8 +64,12 @@ pb::Finish token_rules::accept(token_id token) {
     past.seen = true;
     ++past.drawn;
   }
+  if (constraint_ && !constraint_->accept(token))
+    return pb::FAILED;
   if (stop_tokens_.contains(token))
     return pb::STOP_TOKEN;
+  if (constraint_ && constraint_->is_over())
+    return pb::EXHAUSTED;
   return output_tokens_ >= max_tokens_ ? pb::LENGTH : pb::UNFINISHED;
 }
 

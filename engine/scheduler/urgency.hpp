@@ -15,8 +15,11 @@ struct urgency {
   bool awaited = true;  ///< False for idle work.
   std::uint32_t strict_priority = 0;
   double priority = 0;
+  bool is_light = false;
 
-  static urgency of(const pb::Hints& hints) { return {!hints.idle(), hints.strict_priority(), hints.priority()}; }
+  static urgency of(const pb::Hints& hints) {
+    return {!hints.idle(), hints.strict_priority(), hints.priority(), hints.is_light()};
+  }
 
   friend std::partial_ordering operator<=>(const urgency&, const urgency&) = default;
 };

@@ -107,7 +107,7 @@ absl::Status serve_http(const invocation& call, const graph_file::resolved_graph
   const auto greeting = gateway == nullptr
                             ? fmt::format("Running {}\n", fmt::join(call.cluster.only, ", "))
                             : fmt::format("{}Listening on {}\nTry it:\n  {}\n", graph_as_text(graph), running.url(),
-                                          graph.models.empty() ? image_curl_line(running.url())
+                                          graph.models.empty() ? job_curl_line(running.url(), graph)
                                                                : curl_line(running.url(), graph.models.front().name(),
                                                                            running.can_chat().ok()));
   print(greeting).IgnoreError();  // Clients are served even if nobody reads this.

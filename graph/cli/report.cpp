@@ -33,7 +33,7 @@ std::string brief_value(std::string_view key, const std::string& text) {
 std::string choices_of(const resolved_node& node, bool with_model) {
   std::string text;
   for (const auto& [name, content, place] : node.keys) {
-    const bool shows_model = ((with_model && node.is_worker()) || node.is_diffusion()) && name == "served_name";
+    const bool shows_model = ((with_model && node.is_worker()) || node.takes_jobs()) && name == "served_name";
     if ((place || shows_model) && node.spec.role() != pb::STAGE &&
         (name == "topology" || !graph_file::is_common_key(name)))
       text += fmt::format(", {} {}", name, brief_value(name, content.text));
@@ -122,10 +122,11 @@ std::string graph_as_json(const resolved_graph& graph) {
   return dump_json(report) + "\n";
 }
 
-std::string image_curl_line(std::string_view url) {
+std::string job_curl_line(std::string_view url, const graph_file::resolved_graph& graph) {
+  const bool paints = std::ranges::any_of(graph.nodes, &resolved_node::is_diffusion);
   return fmt::format("curl {} -H 'Content-Type: application/json' -d {}",
-                     shell_word(fmt::format("{}/v1/images/generations", url)),
-                     shell_word(R"({"prompt":"A lighthouse at dusk"})"));
+                     shell_word(fmt::format("{}/v1/{}", url, paints ? "images/generations" : "embeddings")),
+                     shell_word(fmt::format(R"({{"{}":"A lighthouse at dusk"}})", paints ? "prompt" : "input")));
 }
 
 std::string curl_line(std::string_view url, std::string_view served_name, bool chat) {

@@ -18,6 +18,6 @@ std::string graph_as_json(const graph_file::resolved_graph& graph);
 
 /// A chat request, or else a completion, for a POSIX shell.
 std::string curl_line(std::string_view url, std::string_view served_name, bool chat);
-std::string image_curl_line(std::string_view url);
+std::string job_curl_line(std::string_view url, const graph_file::resolved_graph& graph);
 
 }  // namespace dynamo::cli

@@ -1,7 +1,9 @@
 #include "graph/file/description.hpp"
 
+#include <absl/strings/match.h>
 #include <absl/strings/numbers.h>
 #include <absl/strings/str_join.h>
+#include <absl/strings/str_replace.h>
 
 #include <algorithm>
 #include <cstdlib>
@@ -56,7 +58,7 @@ private:
       items.reserve(value.children.size());
       for (const auto& item : value.children)
         items.push_back(is_command ? shell_word(item.text) : item.text);
-      if (is_command || is_among(value.key, {"image_hosts", "urls", "kv_events", "kv_replay"}))
+      if (is_command || is_among(value.key, {"cors_origins", "image_hosts", "urls", "kv_events", "kv_replay"}))
         return {value.key, absl::StrJoin(items, is_command ? " " : ", "), place_of(value), folder_};
     }
     return {value.key, value.text, place_of(value), folder_, value.type};
@@ -144,8 +146,13 @@ void description::set_model(std::string name, std::string named_at) {
     return node.find("kind") != nullptr && node.find("kind")->text == kind;
   };
   const bool has_text = std::ranges::any_of(nodes, [&](const auto& node) { return has_kind(node, "decode"); });
+  const auto leads_on = [this](const node_description& node) {
+    return std::ranges::any_of(chains, [&](const chain_description& chain) {
+      return absl::StrContains(absl::StrReplaceAll("->" + chain.text, {{" ", ""}}), "->" + node.name + "->");
+    });
+  };
   for (auto& node : nodes)
-    if (!has_text || !has_kind(node, "diffusion"))
+    if (!has_text || !(has_kind(node, "diffusion") || (has_kind(node, "encode") && !chains.empty() && !leads_on(node))))
       std::erase_if(node.settings, [](const setting& old) { return old.key == "model"; });
 }
 

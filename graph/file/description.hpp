@@ -45,7 +45,7 @@ struct description {
   std::vector<node_description> nodes;
   std::vector<chain_description> chains;
 
-  /// Replaces the graph's model and those of its nodes. Beside text workers, a diffusion node keeps its own.
+  /// Replaces the graph's model and those of its nodes. Beside text workers, one that takes jobs keeps its own.
   void set_model(std::string name, std::string named_at);
 
   /// Fails if there is no such node.

@@ -1,5 +1,6 @@
 #include "graph/file/key_table.hpp"
 
+#include <algorithm>
 #include <array>
 
 #include "base/shell.hpp"
@@ -64,6 +65,25 @@ void store_command(pb::NodeSpec& node, const value& line) {
 void store_diffusion_engine(pb::NodeSpec& node, const value& name) {
   constexpr std::array engines{pb::OPENAI, pb::SGLANG, pb::VLLM, pb::VLLM, pb::FASTVIDEO, pb::TRTLLM};
   node.mutable_worker()->set_engine(engines.at(name.number));
+}
+
+bool is_web_url(std::string_view text) {
+  return (text.starts_with("http://") || text.starts_with("https://")) && !text.ends_with("//") &&
+         std::ranges::all_of(text, [](char c) { return c > ' ' && c <= '~'; });
+}
+
+absl::StatusOr<value> web_origins(const setting& written) {
+  for (const auto& origin : items_of(written.text))
+    if (origin != "*" && (!is_web_url(origin) || std::ranges::count(origin, '/') != 2))
+      return invalid("cors_origins must be '*' or such as https://app.example.com, with no path, not {}",
+                     quote(origin));
+  return value{written.text};
+}
+
+absl::StatusOr<value> collector_url(const setting& written) {
+  if (!written.text.empty() && (!is_web_url(written.text) || written.text.find('@') != std::string::npos))
+    return invalid("otlp_endpoint must be such as http://localhost:4318, with no user or password");
+  return value{written.text};
 }
 
 void store_packing(pb::NodeSpec& node, const value& wish) {
@@ -131,6 +151,20 @@ const std::vector<key_row>& key_table() {
      DYNAMO_STORE(mutable_gateway()->set_drain_timeout_ms(v.number))},
     {"admin_key_env", gateways, "DYNAMO_ADMIN_KEY", variable_name,
      DYNAMO_STORE(mutable_gateway()->set_admin_key_env(v.text))},
+    {"api_keys", gateways, "", folder_path,
+     DYNAMO_STORE(mutable_gateway()->mutable_access()->set_api_keys(v.text))},
+    {"api_keys_env", gateways, "DYNAMO_API_KEYS", variable_name_or_none,
+     DYNAMO_STORE(mutable_gateway()->mutable_access()->set_api_keys_env(v.text))},
+    {"tls_certificate", gateways, "", folder_path,
+     DYNAMO_STORE(mutable_gateway()->mutable_access()->set_tls_certificate(v.text))},
+    {"tls_key", gateways, "", folder_path,
+     DYNAMO_STORE(mutable_gateway()->mutable_access()->set_tls_key(v.text))},
+    {"cors_origins", gateways, "", web_origins,
+     DYNAMO_STORE(mutable_gateway()->mutable_access()->mutable_cors_origins()->MergeFrom(repeated_items(v)))},
+    {"otlp_endpoint", gateways, "", collector_url,
+     DYNAMO_STORE(mutable_gateway()->mutable_traces()->set_endpoint(v.text))},
+    {"otlp_sample", gateways, "1", real(1),
+     DYNAMO_STORE(mutable_gateway()->mutable_traces()->set_share(v.real))},
     {"overload_status", gateways, "429", count_among({"429", "503", "529"}),
      DYNAMO_STORE(mutable_gateway()->set_overload_status(v.count()))},
     {"max_attempts", gateways, "3", count(1, 1000),
@@ -290,8 +324,11 @@ const std::vector<key_row>& key_table() {
      DYNAMO_STORE(mutable_worker()->mutable_sim()->set_encode_rate(v.count())), sim_engine},
     {"sim_transfer_rate", workers, "16GiB", size("1KiB", "16TiB"),
      DYNAMO_STORE(mutable_worker()->mutable_sim()->set_transfer_rate(v.number)), sim_engine},
-    // These two go into the worker's model.
-    {"served_name", fronts, "", one_line, nullptr},
+    // These go into the worker's model.
+    {"tool_parser", gateways | workers, "auto",
+     choice({"auto", "hermes", "qwen3_coder", "llama3", "mistral", "deepseek", "gpt_oss"}), nullptr},
+    {"reasoning_parser", gateways | workers, "auto", choice({"auto", "none", "think", "gpt_oss"}), nullptr},
+    {"served_name", model_runners | painters, "", one_line, nullptr},
     {"chat_template", workers, "", jinja_source, nullptr},
   };
   // clang-format on

@@ -46,7 +46,8 @@ struct resolved_node {
   bool is_encoder() const { return spec.role() == pb::ENCODE; }
   bool is_worker() const { return runs_model() && !is_encoder(); }
   bool is_diffusion() const { return spec.role() == pb::DIFFUSION; }
-  bool runs_model() const { return spec.has_worker() && !is_diffusion(); }
+  bool takes_jobs() const { return is_diffusion() || spec.role() == pb::EMBEDDER; }
+  bool runs_model() const { return spec.has_worker() && !takes_jobs(); }
 };
 
 /// Checks one node by itself and fills in its defaults.

@@ -52,7 +52,7 @@ absl::StatusOr<std::vector<mention>> read_mentions(const std::optional<setting>&
     }
   }
   for (const auto& node : graph.nodes) {
-    if (node.model && !node.is_diffusion()) {
+    if (node.model && !node.takes_jobs()) {
       DYNAMO_ASSIGN_OR_RETURN(mentions.emplace_back(), read_mention(*node.model, &node));
     }
   }
@@ -175,6 +175,14 @@ absl::StatusOr<pb::Model> make_model(const assignment& first, const std::vector<
   DYNAMO_ASSIGN_OR_RETURN(const auto* setter, setter_of(nodes, "chat_template"));
   if (setter != nullptr)
     model.set_chat_template(setter->key("chat_template").content.text);
+  for (const auto& [key, store] : {std::pair{"tool_parser", &pb::Model::set_tool_parser},
+                                   {"reasoning_parser", &pb::Model::set_reasoning_parser}}) {
+    auto setters = nodes;
+    std::erase_if(setters, [name = key](const resolved_node* node) { return node->key(name).content.number == 0; });
+    DYNAMO_ASSIGN_OR_RETURN(const auto* chooser, setter_of(setters, key));
+    if (chooser != nullptr)
+      (model.*store)(chooser->key(key).content.count());
+  }
   return model;
 }
 
@@ -255,15 +263,17 @@ absl::Status resolve_text_models(const std::optional<setting>& graph_model, reso
   return assign_encoders(mentions, graph);
 }
 
-/// Nothing of it is read here, so it is only a name for the API and the engine.
-absl::Status resolve_diffusion_model(const std::optional<setting>& written, const resolved_graph& graph,
-                                     resolved_node& node) {
+/// Nothing of it is read here, so it is only a name for the API and the replicas.
+absl::Status resolve_job_model(const std::optional<setting>& written, const resolved_graph& graph,
+                               resolved_node& node) {
   auto& settings = *node.spec.mutable_worker()->mutable_external();
   auto name = settings.model().empty() ? node.spec.name() : settings.model();
   if (written) {
     DYNAMO_ASSIGN_OR_RETURN(const auto found, read_mention(*written, &node));
     settings.set_source(found.source);
     name = written->text;
+  } else if (!node.is_diffusion()) {
+    return invalid("{}: the node {} needs a model to embed texts with", node.place, quote(node.spec.name()));
   }
   if (const auto& served = node.key("served_name").content.text; !served.empty())
     name = served;
@@ -282,10 +292,11 @@ absl::Status resolve_models(const std::optional<setting>& graph_model, resolved_
   if (has_text)
     DYNAMO_RETURN_IF_ERROR(resolve_text_models(graph_model, graph));
   for (auto& node : graph.nodes) {
-    if (node.is_diffusion())
-      DYNAMO_RETURN_IF_ERROR(resolve_diffusion_model(node.model || has_text ? node.model : graph_model, graph, node));
+    if (node.takes_jobs())
+      DYNAMO_RETURN_IF_ERROR(resolve_job_model(node.model || has_text ? node.model : graph_model, graph, node));
     if (!has_text && node.is_gateway() && node.is_set("served_name"))
-      return invalid("{}: a diffusion node takes its own served_name", node.place_of("served_name"));
+      return invalid("{}: without text workers, served_name goes on the node that runs the model",
+                     node.place_of("served_name"));
     if (external::mentions(node.spec.worker().external(), "model") &&
         (node.is_diffusion() ? node.spec.worker().external().source()
                              : std::ranges::find(graph.models, node.spec.model(), &pb::Model::key)->source())

@@ -1,5 +1,7 @@
 #include "graph/file/shape.hpp"
 
+#include "actors/topology.hpp"
+
 #include <algorithm>
 #include <iterator>
 #include <map>
@@ -14,7 +16,7 @@ constexpr std::string_view same_engine = "all workers of a model need the same e
 absl::Status check_members(const resolved_graph& graph) {
   for (const auto& [role, kind] : {std::pair{pb::GATEWAY, "gateway"}, {pb::ROUTER, "router"}, {pb::DECODE, "decode"}}) {
     if (std::ranges::count(graph.nodes, role, [](const resolved_node& node) { return node.spec.role(); }) == 0 &&
-        (role == pb::GATEWAY || std::ranges::none_of(graph.nodes, &resolved_node::is_diffusion)))
+        (role == pb::GATEWAY || std::ranges::none_of(graph.nodes, &resolved_node::takes_jobs)))
       return invalid("{}: the graph needs a node of kind {}", graph.place, kind);
   }
   for (const auto& node : graph.nodes) {
@@ -38,10 +40,11 @@ std::optional<std::string_view> objection(pb::Role from, pb::Role to) {
     return "a request ends at a decode node";
   if (from == pb::DIFFUSION)
     return "a request ends at a diffusion node";
-  if (to == pb::DIFFUSION && (from == pb::GATEWAY || from == pb::ROUTER))
+  if (takes_jobs(to) && (from == pb::GATEWAY || from == pb::ROUTER))
     return std::nullopt;
-  if (to == pb::DIFFUSION)
-    return "a diffusion node follows a gateway or a router";
+  if (takes_jobs(to))
+    return to == pb::DIFFUSION ? "a diffusion node follows a gateway or a router"
+                               : "an encode node follows a gateway or a router";
   if (from == pb::PREFILL && to != pb::DECODE)
     return "a prefill node leads to a decode node";
   if (from == pb::ENCODE && to != pb::PREFILL && to != pb::DECODE)
@@ -113,7 +116,7 @@ absl::Status check_paths(const resolved_graph& graph) {
   for (std::size_t index = 0; index < graph.nodes.size(); ++index) {
     const auto& node = graph.nodes[index];
     const auto role = node.spec.role();
-    if (role != pb::DECODE && role != pb::DIFFUSION && role != pb::PLANNER &&
+    if (role != pb::DECODE && !takes_jobs(role) && role != pb::PLANNER &&
         std::ranges::count(graph.edges, index, &resolved_edge::from) == 0)
       return invalid("{}: the node {} needs an edge to a {} node", node.place, quote(node.spec.name()),
                      node.runs_model() || role == pb::ROUTER ? "decode" : "router");
@@ -162,7 +165,7 @@ absl::Status check_engines(const resolved_graph& graph) {
 absl::Status check_unstaged(const resolved_graph& graph) {
   for (const auto& edge : graph.edges)
     for (const auto& before : graph.edges)
-      if (graph.nodes[edge.to].is_diffusion() && before.to == edge.from &&
+      if (graph.nodes[edge.to].takes_jobs() && before.to == edge.from &&
           graph.nodes[before.from].spec.role() == pb::STAGE)
         return invalid("{}: stages see only requests for text, so {} cannot lie behind {}; join it to the gateway",
                        edge.place, quote(graph.nodes[edge.to].spec.name()),

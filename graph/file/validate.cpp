@@ -62,6 +62,34 @@ absl::Status resolve_edges(const description& written, resolved_graph& graph) {
   return absl::OkStatus();
 }
 
+/// An encode node that leads to no worker embeds texts, if it has a model for that.
+absl::Status find_embedders(resolved_graph& graph) {
+  const bool has_workers = std::ranges::any_of(graph.nodes, &resolved_node::is_worker);
+  for (std::size_t index = 0; index < graph.nodes.size(); ++index) {
+    auto& node = graph.nodes[index];
+    if (!node.is_encoder())
+      continue;
+    if (std::ranges::count(graph.edges, index, &resolved_edge::from) == 0 && (node.model || !has_workers))
+      node.spec.set_role(pb::EMBEDDER);
+    if (node.is_encoder() && node.is_set("served_name"))
+      return invalid("{}: an encode node has a served_name only if it embeds texts", node.place_of("served_name"));
+    for (const auto* key : {"min_replicas", "max_replicas", "embedding_cache", "kv_lease", "peer_weights", "profile"})
+      if (!node.is_encoder() && node.is_set(key))
+        return invalid("{}: {} is not for an encode node that embeds texts", node.place_of(key), key);
+    if (!node.is_encoder() && node.spec.worker().engine() != pb::NATIVE)
+      return invalid("{}: only the native engine embeds texts", node.place_of("engine"));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status check_tls_keys(const resolved_graph& graph) {
+  for (const auto& node : graph.nodes)
+    if (const auto& access = node.spec.gateway().access(); access.tls_certificate().empty() != access.tls_key().empty())
+      return invalid("{}: HTTPS needs both tls_certificate and tls_key",
+                     node.place_of(access.tls_key().empty() ? "tls_certificate" : "tls_key"));
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 const pb::GatewaySettings& resolved_graph::gateway() const {
@@ -93,6 +121,8 @@ absl::StatusOr<resolved_graph> validate(const description& written) {
   resolved_graph graph{.place = written.place};
   DYNAMO_RETURN_IF_ERROR(resolve_nodes(written, graph));
   DYNAMO_RETURN_IF_ERROR(resolve_edges(written, graph));
+  DYNAMO_RETURN_IF_ERROR(find_embedders(graph));
+  DYNAMO_RETURN_IF_ERROR(check_tls_keys(graph));
   DYNAMO_RETURN_IF_ERROR(check_shape(graph));
   DYNAMO_RETURN_IF_ERROR(resolve_models(written.model, graph));
   DYNAMO_RETURN_IF_ERROR(check_routes(graph));

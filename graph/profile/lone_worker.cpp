@@ -33,7 +33,7 @@ absl::StatusOr<std::size_t> choose_node(const description& written, const resolv
                                         const std::string& name) {
   auto first = std::ranges::find(graph.nodes, pb::DECODE, [](const auto& node) { return node.spec.role(); });
   if (first == graph.nodes.end())
-    first = std::ranges::find_if(graph.nodes, &graph_file::resolved_node::is_diffusion);
+    first = std::ranges::find_if(graph.nodes, &graph_file::resolved_node::takes_jobs);
   auto index = written.index_of(name.empty() ? first->spec.name() : name);
   DYNAMO_RETURN_IF_ERROR(graph_file::located("--node", index.status()));
   if (is_external(graph.nodes[*index].spec.worker().engine()))

@@ -126,6 +126,9 @@ private:
     // /live answers while a model loads, so no start-up probe has to guess how long that takes.
     container_["livenessProbe"] = probe_of("/live", port, 10, 6);
     container_["readinessProbe"] = probe_of("/health", port, 2, 3);
+    if (!spec_.gateway().access().tls_key().empty())
+      for (const auto* probe : {"livenessProbe", "readinessProbe"})
+        container_[probe]["httpGet"]["scheme"] = "HTTPS";
     if (node_.is_gateway())
       container_["lifecycle"]["preStop"]["sleep"]["seconds"] = unlisting_seconds;
   }

@@ -13,7 +13,8 @@ absl::StatusOr<std::string> portable_value(const setting& written, const graph_f
   const bool is_ours = node != nullptr && node->spec.role() != pb::STAGE;
   if (is_ours && is_among(written.key, {"chat_template", "profile"}))
     return node->key(written.key).content.text;
-  const bool is_path = is_ours && is_among(written.key, {"snapshot_dir", "disk_cache_dir", "record_trace"});
+  const bool is_path = is_ours && is_among(written.key, {"snapshot_dir", "disk_cache_dir", "record_trace", "api_keys",
+                                                         "tls_certificate", "tls_key"});
   const bool is_folder = written.key == "model" && graph_file::find_path(written);
   if ((is_path || is_folder) && !written.text.empty() && !written.text.starts_with('/'))
     return invalid(

@@ -37,6 +37,8 @@ absl::StatusOr<timing_table> time_workers(const pb::GraphSpec& graph) {
       return invalid(
           "{}: an external engine cannot be simulated; describe it with 'engine: sim' and a gpu or a profile",
           node.name());
+    if (node.role() == pb::EMBEDDER)
+      return invalid("{}: an encode node that embeds texts cannot be simulated", node.name());
     if (!runs_model(node.role()))
       continue;
     auto timing = timing_of(node.worker(), std::ranges::find(graph.models(), node.model(), &pb::Model::key)->folder(),

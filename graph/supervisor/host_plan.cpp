@@ -28,6 +28,8 @@ pb::Launch recipe_for(const pb::GraphSpec& graph, const pb::NodeSpec& node) {
     if (node.role() == pb::STAGE || (runs_model(node.role()) && node.model() == model.key())) {
       auto& needed = *recipe.add_models() = model;
       needed.clear_chat_template();
+      needed.clear_tool_parser();
+      needed.clear_reasoning_parser();
     }
   }
   return recipe;
@@ -110,7 +112,7 @@ std::optional<std::string_view> difference_between(const pb::Launch& a, const pb
 }
 
 bool computes(const pb::NodeSpec& node) {
-  return runs_model(node.role()) && node.worker().engine() == pb::NATIVE;
+  return has_engine(node.role()) && node.worker().engine() == pb::NATIVE;
 }
 
 bool launches_engine(const pb::NodeSpec& node) {
@@ -158,7 +160,7 @@ std::string group_recipe(const pb::NodeSpec& node) {
 }
 
 bool streams_weights(const pb::NodeSpec& node) {
-  return computes(node) && node.worker().peer_weights();
+  return computes(node) && runs_model(node.role()) && node.worker().peer_weights();
 }
 
 }  // namespace dynamo

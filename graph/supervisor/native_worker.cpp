@@ -4,12 +4,16 @@
 
 #include <utility>
 
+#include "actors/encoder/embedder_node.hpp"
 #include "actors/weights/weights_node.hpp"
+#include "engine/hub/hub.hpp"
 #include "engine/model/native_executor.hpp"
 #include "engine/model/native_vision.hpp"
+#include "engine/model/text_encoder.hpp"
 #include "engine/ranks/follower.hpp"
 #include "graph/supervisor/host_plan.hpp"
 #include "graph/supervisor/worker_assembly.hpp"
+#include "text/tokenizer/tokenizer.hpp"
 
 namespace dynamo {
 namespace {
@@ -84,12 +88,28 @@ absl::StatusOr<built_worker> build_worker(const pb::Launch& launch, const roster
   return built;
 }
 
+absl::StatusOr<any_node> build_embedder(const pb::Launch& launch, std::shared_ptr<node_context> context,
+                                        pb::Replica& record) {
+  const auto& spec = launch.node();
+  const auto options = options_of(launch);
+  DYNAMO_ASSIGN_OR_RETURN(const auto found, resolve_model(spec.worker().external().source(), model_parts::everything));
+  DYNAMO_ASSIGN_OR_RETURN(
+      auto model,
+      text_encoder::load(found.folder, options.cpu, options.gpu ? std::optional{options.gpu->index} : std::nullopt));
+  DYNAMO_ASSIGN_OR_RETURN(auto vocabulary, tokenizer::load(found.folder, snapshots_of(launch)));
+  spdlog::info("{} {}: {}, embeddings of {} dimensions", spec.name(), launch.id(), model->device(), model->width());
+  record.set_model(spec.model());
+  return make_embedder(std::move(context), std::move(model), std::move(vocabulary), spec.worker(), record);
+}
+
 }  // namespace
 
 absl::StatusOr<any_node> make_native_worker(const pb::Launch& launch, std::shared_ptr<node_context> context,
                                             pb::Replica& record, std::function<void(pb::Replica)> announce,
                                             const roster_exchange& exchange) {
   const auto& spec = launch.node();
+  if (spec.role() == pb::EMBEDDER)
+    return build_embedder(launch, std::move(context), record);
   DYNAMO_ASSIGN_OR_RETURN(auto store, open_store(launch));
   return start_with_weights(std::move(context), std::move(store),
                             {.name = spec.name(),

@@ -77,7 +77,12 @@ any_node supervisor::make_planner(const pb::Launch& launch, std::shared_ptr<node
     std::optional<planner_node> logic;
   };
   const auto both = std::make_shared<parts>(*this, launch.id());
-  both->logic.emplace(std::move(context), launch.graph(), launch.node(), both->replicas, decision_observer{});
+  const auto tell_gateways = [context](const planner_decision& decision) {
+    const auto sentence = fmt::format("The planner {}: {}", decision.news(), decision.reason);
+    for (const auto* gateway : context->members().with_role(pb::GATEWAY))
+      tell<pb::ToGateway>(*context, gateway->id(), [&](auto& message) { message.set_decision(sentence); });
+  };
+  both->logic.emplace(std::move(context), launch.graph(), launch.node(), both->replicas, tell_gateways);
   return std::shared_ptr<node<pb::ToRouter>>{both, &*both->logic};
 }
 

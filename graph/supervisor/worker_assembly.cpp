@@ -10,8 +10,11 @@
 #include "actors/worker/worker.hpp"
 #include "base/units.hpp"
 #include "engine/gpu/checked_gpu.hpp"
+#include "engine/hub/hub.hpp"
 #include "engine/kv/tiers/transport_medium.hpp"
 #include "engine/sim/sim_vision.hpp"
+#include "graph/supervisor/host_plan.hpp"
+#include "text/tokenizer/tokenizer.hpp"
 
 namespace dynamo {
 namespace {
@@ -26,6 +29,15 @@ std::string describe(const tier_set& tiers, std::int64_t block_size) {
   if (tiers.object.medium)
     text += ", and an object store";
   return text;
+}
+
+/// A worker that has its weights from a peer may have none of the model's files yet.
+absl::StatusOr<std::shared_ptr<const tokenizer>> load_vocabulary(const pb::Model& model,
+                                                                 const snapshot_store& snapshots) {
+  if (!model.folder().empty())
+    return tokenizer::load(model.folder(), snapshots);
+  DYNAMO_ASSIGN_OR_RETURN(const auto found, resolve_model(model.source(), model_parts::text_only));
+  return tokenizer::load(found.folder, snapshots);
 }
 
 worker_node put_together(const pb::Launch& launch, std::shared_ptr<node_context> context, worker_hardware hardware,
@@ -70,6 +82,9 @@ absl::StatusOr<worker_node> assemble_worker(const pb::Launch& launch, std::share
                                             pb::Replica& record) {
   worker_hardware hardware{.device = std::move(ranks.device)};
   auto& device = *hardware.device;
+  if (computes(launch.node()) && !launch.models().empty())
+    hardware.vocabulary = std::bind_front(load_vocabulary, launch.models(0),
+                                          snapshot_store{launch.node().snapshot(), launch.node().snapshot_dir()});
   DYNAMO_ASSIGN_OR_RETURN(hardware.tiers, open_tiers(launch.node().worker().tiers(), launch.node().name(), device));
   std::vector memory{hardware.tiers.host_memory()};
   if (device.info().embedding_width > 0) {

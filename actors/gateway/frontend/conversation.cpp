@@ -8,6 +8,7 @@
 #include <optional>
 #include <vector>
 
+#include "base/checksum.hpp"
 #include "text/image_token.hpp"
 
 namespace dynamo {
@@ -22,6 +23,10 @@ const std::string* string_member(const json& object, const char* key) {
   return found == object.end() ? nullptr : found->get_ptr<const std::string*>();
 }
 
+json text_part(const std::string& text) {
+  return {{"type", "text"}, {"text", text}};
+}
+
 /// Whether the word "probe" in `messages` reaches the prompt, other than in Python's notation or escaped twice.
 bool shows_probe(const chat_template& source, const json& messages) {
   const auto prompt = source.render({.messages = &messages});
@@ -29,12 +34,11 @@ bool shows_probe(const chat_template& source, const json& messages) {
   return prompt.ok() && shows("probe") && !shows("'probe'") && !shows(R"(\"probe)");
 }
 
-json conversation_with_call(const json& arguments) {
-  const json call = {
-      {"id", "call00001"}, {"type", "function"}, {"function", {{"name", "f"}, {"arguments", arguments}}}};
+json conversation_with_call(const json& arguments, const char* id = "call00001") {
+  const json call = {{"id", id}, {"type", "function"}, {"function", {{"name", "f"}, {"arguments", arguments}}}};
   return json::array({{{"role", "user"}, {"content", "?"}},
                       {{"role", "assistant"}, {"content", ""}, {"tool_calls", json::array({call})}},
-                      {{"role", "tool"}, {"content", "!"}, {"tool_call_id", "call00001"}}});
+                      {{"role", "tool"}, {"content", "!"}, {"tool_call_id", id}}});
 }
 
 template_habits habits_of(const chat_template& source) {
@@ -44,6 +48,17 @@ template_habits habits_of(const chat_template& source) {
   const json arguments = {{"probe", 1}};
   habits.arguments_as_text = !shows_probe(source, conversation_with_call(arguments)) &&
                              shows_probe(source, conversation_with_call(arguments.dump()));
+  habits.shows_calls = habits.arguments_as_text || shows_probe(source, conversation_with_call(arguments));
+  const auto takes_id = [&](const char* id) {
+    const auto messages = conversation_with_call(habits.arguments_as_text ? json(arguments.dump()) : arguments, id);
+    return source.render({.messages = &messages}).ok();
+  };
+  habits.needs_short_ids = takes_id("call00001") && !takes_id("call_0000000001");
+  const auto content = habits.needs_parts ? json::array({text_part("probe")}) : json("probe");
+  const auto question = habits.needs_parts ? json::array({text_part("?")}) : json("?");
+  habits.shows_system = shows_probe(
+      source, json::array({{{"role", "system"}, {"content", content}}, {{"role", "user"}, {"content", question}}}));
+  habits.format = detect_reply_format(source);
   return habits;
 }
 
@@ -79,6 +94,8 @@ public:
       adapted["role"] = "system";
     if (adapted.count("tool_calls") > 0)
       DYNAMO_RETURN_IF_ERROR(adapt_calls(adapted["tool_calls"]));
+    if (adapted.count("tool_call_id") > 0)
+      adapt_id(adapted["tool_call_id"]);
     static const json nothing;
     const auto& content = message.contains("content") ? message["content"] : nothing;
     if (content.is_null() && *role != "assistant")
@@ -92,6 +109,7 @@ public:
     const bool as_parts =
         has_images || habits_.needs_parts || (habits_.reads_parts && content.is_array() && *role == "user");
     adapted["content"] = as_parts ? std::move(parts) : json(joined(parts));
+    adapt_reasoning(message, adapted);
     return json(std::move(adapted));
   }
 
@@ -101,8 +119,6 @@ private:
   absl::Status bad(std::string_view member, std::string_view complaint) const {
     return bad_field(name_of(member), complaint);
   }
-
-  static json text_part(const std::string& text) { return {{"type", "text"}, {"text", text}}; }
 
   static std::string joined(const json& parts) {
     std::vector<std::string_view> texts;
@@ -165,8 +181,27 @@ private:
       if (function == calls[i].end() || string_member(*function, "name") == nullptr)
         return bad(fmt::format(".tool_calls[{}].function", i), "must be an object with a name");
       adapt_arguments((*function)["arguments"]);
+      if (calls[i].contains("id"))
+        adapt_id(calls[i]["id"]);
     }
     return absl::OkStatus();
+  }
+
+  void adapt_id(json& id) const {
+    if (const auto text = text_or_empty(id); habits_.needs_short_ids && text.size() != 9)
+      id = fmt::format("{:09x}", checksum(std::as_bytes(std::span{text})) >> 28U);
+  }
+
+  /// Clients and templates each have two names for it.
+  void adapt_reasoning(const json& message, json::object_t& adapted) const {
+    const auto* reasoning = string_member(message, "reasoning_content");
+    reasoning = reasoning != nullptr ? reasoning : string_member(message, "reasoning");
+    if (reasoning == nullptr)
+      return;
+    adapted["reasoning_content"] = *reasoning;
+    // That template refuses a call that has both.
+    if (habits_.format.reasoning == reasoning_format::gpt_oss && adapted["content"] == "")
+      adapted.emplace("thinking", *reasoning);
   }
 
   void adapt_arguments(json& arguments) const {
@@ -240,14 +275,39 @@ absl::StatusOr<rendered_chat> conversation_renderer::render(const chat_prompt& c
     DYNAMO_ASSIGN_OR_RETURN(auto adapted, adapter.adapt(message));
     messages.push_back(std::move(adapted));
   }
+  if (!habits_.format.template_has_tools && (chat.tools || !habits_.shows_calls))
+    teach_tools(chat.tools.get(), messages);
   DYNAMO_ASSIGN_OR_RETURN(auto text, apply_template(messages, chat));
   if (!images.sources.empty() && !passes_images_)
     DYNAMO_RETURN_IF_ERROR(check_markers(text, images_->marker(), images));
   return rendered_chat{std::move(text), std::move(images.sources)};
 }
 
+void conversation_renderer::teach_tools(const json* tools, json& messages) const {
+  const auto has_calls = [](const json& message) { return message.contains("tool_calls"); };
+  if (tools == nullptr && std::ranges::none_of(messages, has_calls))
+    return;
+  messages = rewrite_tool_history(messages);
+  if (tools != nullptr) {
+    const auto lesson = describe_tools_for_system_message(*tools);
+    if (habits_.shows_system && messages[0]["role"] != "system") {
+      messages.insert(messages.begin(), json{{"role", "system"}, {"content", lesson}});
+    } else {
+      const auto user = std::ranges::find_if(messages, [](const json& message) { return message["role"] == "user"; });
+      auto& content = (habits_.shows_system || user == messages.end() ? messages[0] : *user)["content"];
+      if (content.is_array())
+        content.push_back(text_part("\n\n" + lesson));
+      else
+        content = text_or_empty(content) + "\n\n" + lesson;
+    }
+  }
+  for (auto& message : messages)
+    if (auto& content = message["content"]; habits_.needs_parts && !content.is_array())
+      content = json::array({text_part(text_or_empty(content))});
+}
+
 absl::StatusOr<std::string> conversation_renderer::apply_template(const json& messages, const chat_prompt& chat) const {
-  std::array inputs{&messages, chat.tools.get(), chat.variables.get()};
+  std::array inputs{&messages, habits_.format.template_has_tools ? chat.tools.get() : nullptr, chat.variables.get()};
   std::array<json, 3> copies;
   for (std::size_t i = 0; images_ && i < inputs.size(); ++i)
     if (inputs[i] != nullptr)
@@ -259,7 +319,7 @@ absl::StatusOr<std::string> conversation_renderer::apply_template(const json& me
   return prompt;
 }
 
-std::string conversation_for_engine(const chat_prompt& chat) {
+std::string conversation_for_engine(const chat_prompt& chat, const reply_rules& rules) {
   json conversation{{"messages", *chat.messages}};
   for (auto& message : conversation["messages"]) {
     if (!member_of(message, "content").is_array())
@@ -275,6 +335,17 @@ std::string conversation_for_engine(const chat_prompt& chat) {
   }
   if (chat.variables)
     conversation["chat_template_kwargs"] = *chat.variables;
+  if (rules.format)
+    conversation["response_format"] = *rules.format;
+  if (chat.tools) {
+    conversation["tools"] = *chat.tools;
+    if (!rules.only_tool.empty())
+      conversation["tool_choice"] = {{"type", "function"}, {"function", {{"name", rules.only_tool}}}};
+    else if (rules.needs_call)
+      conversation["tool_choice"] = "required";
+    if (!rules.allows_parallel)
+      conversation["parallel_tool_calls"] = false;
+  }
   return dump_json(conversation);
 }
 

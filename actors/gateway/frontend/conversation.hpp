@@ -17,6 +17,10 @@ struct template_habits {
   bool needs_parts = false;        ///< It cannot show content that is a string.
   bool reads_parts = false;        ///< It can show a user's content that is a list.
   bool arguments_as_text = false;  ///< It pastes a call's arguments in as they are.
+  bool shows_calls = false;
+  bool needs_short_ids = false;  ///< The id of a call must be nine letters or digits.
+  bool shows_system = false;
+  reply_format format;
 };
 
 struct rendered_chat {
@@ -35,7 +39,11 @@ public:
   /// Errors name the message and the part of it that is wrong.
   absl::StatusOr<rendered_chat> render(const chat_prompt& chat, std::size_t max_images) const;
 
+  /// How the model seems to write its replies.
+  const reply_format& format() const { return habits_.format; }
+
 private:
+  void teach_tools(const json* tools, json& messages) const;
   absl::StatusOr<std::string> apply_template(const json& messages, const chat_prompt& chat) const;
 
   chat_template template_;
@@ -45,6 +53,6 @@ private:
 };
 
 /// A `pb::Sequence::conversation`, of a chat that has rendered.
-std::string conversation_for_engine(const chat_prompt& chat);
+std::string conversation_for_engine(const chat_prompt& chat, const reply_rules& rules);
 
 }  // namespace dynamo

@@ -1,178 +1,23 @@
 #include "actors/gateway/frontend/frontend.hpp"
 
 #include <algorithm>
-#include <limits>
 #include <set>
 
 #include "actors/gateway/frontend/image_prompt.hpp"
 #include "actors/gateway/frontend/model_catalog.hpp"
+#include "actors/gateway/frontend/reply_shape.hpp"
+#include "actors/gateway/frontend/request_checks.hpp"
 #include "actors/gateway/frontend/running_request.hpp"
 #include "actors/gateway/frontend/text_model.hpp"
+#include "actors/gateway/metrics/gateway_meters.hpp"
 #include "base/scramble.hpp"
 #include "base/units.hpp"
-#include "kernels/sampling.hpp"
-#include "text/utf8.hpp"
 
 namespace dynamo {
 namespace {
 
-constexpr std::size_t max_stop_bytes = std::size_t{16} << 10;
-constexpr std::size_t max_cache_salt_bytes = 1024;
-
-/// Dividing logits by less would overflow, and the outcome is the greedy one anyway.
-constexpr double min_temperature = 1e-5;
-
-template <class Number>
-absl::Status check_range(std::string_view field, Number value, std::type_identity_t<Number> low,
-                         std::type_identity_t<Number> high) {
-  if (low <= value && value <= high)  // False for NaN.
-    return absl::OkStatus();
-  return bad_field(field, fmt::format("must be between {} and {}, but is {}", low, high, value));
-}
-
-absl::Status check_at_least(std::string_view field, std::int64_t value, std::int64_t low) {
-  return value >= low ? absl::OkStatus() : bad_field(field, fmt::format("must be at least {}, but is {}", low, value));
-}
-
-/// Without its files, only an external engine knows its model's vocabulary.
-std::uint32_t id_limit(const text_model& model) {
-  return model.is_external && !model.has_files ? std::numeric_limits<token_id>::max() : model.vocab_size;
-}
-
-absl::StatusOr<token_id> check_token(const text_model& model, std::string_view field, std::int64_t id) {
-  if (id >= 0 && std::cmp_less(id, id_limit(model)))
-    return static_cast<token_id>(id);
-  return bad_field(field,
-                   fmt::format("has the token id {}, but the model's ids run from 0 to {}", id, id_limit(model) - 1));
-}
-
-/// All but the seed, which differs between choices.
-absl::StatusOr<pb::Sampling> sampling_of(const text_model& model, const text_request& what) {
-  DYNAMO_RETURN_IF_ERROR(check_range("temperature", what.temperature, 0, 2));
-  DYNAMO_RETURN_IF_ERROR(check_range("top_p", what.top_p, 0, 1));
-  DYNAMO_RETURN_IF_ERROR(check_at_least("top_k", what.top_k, -1));
-  DYNAMO_RETURN_IF_ERROR(check_range("min_p", what.min_p, 0, 1));
-  DYNAMO_RETURN_IF_ERROR(check_range("frequency_penalty", what.frequency_penalty, -2, 2));
-  DYNAMO_RETURN_IF_ERROR(check_range("presence_penalty", what.presence_penalty, -2, 2));
-  DYNAMO_RETURN_IF_ERROR(check_range("repetition_penalty", what.repetition_penalty, 0.01, 100));
-
-  pb::Sampling sampling;
-  sampling.set_temperature(what.temperature < min_temperature ? 0 : static_cast<float>(what.temperature));
-  // A top_p of 0 asks for the likeliest token, not for none.
-  sampling.set_top_p(std::max(static_cast<float>(what.top_p), std::numeric_limits<float>::min()));
-  if (what.top_k > 0 && std::cmp_less(what.top_k, id_limit(model)))
-    sampling.set_top_k(static_cast<std::uint32_t>(what.top_k));
-  sampling.set_seed_is_given(what.seed.has_value());
-  sampling.set_min_p(static_cast<float>(what.min_p));
-  sampling.set_frequency_penalty(static_cast<float>(what.frequency_penalty));
-  sampling.set_presence_penalty(static_cast<float>(what.presence_penalty));
-  sampling.set_repetition_penalty(static_cast<float>(what.repetition_penalty));
-  for (const auto& [id, bias] : what.logit_bias) {
-    DYNAMO_ASSIGN_OR_RETURN(const auto token, check_token(model, "logit_bias", id));
-    DYNAMO_RETURN_IF_ERROR(check_range("logit_bias", bias, -100, 100));
-    (*sampling.mutable_logit_bias())[token] = static_cast<float>(bias);
-  }
-  if (what.top_logprobs) {
-    DYNAMO_RETURN_IF_ERROR(check_range("top_logprobs", *what.top_logprobs, 0, max_top_logprobs));
-    sampling.set_top_logprobs(static_cast<std::uint32_t>(*what.top_logprobs));
-  }
-  return sampling;
-}
-
-/// All but max_tokens, which depends on the prompt.
-absl::StatusOr<pb::StopRules> stop_rules_of(const text_model& model, const text_request& what) {
-  DYNAMO_RETURN_IF_ERROR(check_at_least("max_tokens", what.max_tokens.value_or(1), 1));
-  DYNAMO_RETURN_IF_ERROR(check_range("min_tokens", what.min_tokens, 0, what.max_tokens.value_or(model.context_tokens)));
-
-  std::set<token_id> tokens;
-  if (!what.ignore_eos)
-    tokens.insert(model.eos_tokens.begin(), model.eos_tokens.end());
-  for (const auto id : what.stop_token_ids) {
-    DYNAMO_ASSIGN_OR_RETURN(const auto token, check_token(model, "stop_token_ids", id));
-    tokens.insert(token);
-  }
-  if (what.min_tokens > 0 && tokens.size() >= model.vocab_size)
-    return bad_field("stop_token_ids", "leaves no token to draw before `min_tokens` is reached");
-
-  pb::StopRules rules;
-  rules.set_min_tokens(static_cast<std::uint32_t>(what.min_tokens));
-  rules.set_ignores_eos(what.ignore_eos);
-  rules.set_has_own_stop_tokens(!what.stop_token_ids.empty());
-  rules.set_is_open_ended(!what.max_tokens);
-  rules.mutable_stop_tokens()->Add(tokens.begin(), tokens.end());
-  return rules;
-}
-
-absl::StatusOr<stop_matcher> stop_matcher_of(const text_request& what) {
-  std::size_t bytes = 0;
-  for (const auto& stop : what.stop) {
-    if (!is_utf8(stop))
-      return bad_field("stop", "is not UTF-8");
-    bytes += std::max<std::size_t>(stop.size(), 1);
-  }
-  if (bytes > max_stop_bytes)
-    return bad_field("stop", fmt::format("is longer than the limit of {} in all", format_bytes(max_stop_bytes)));
-  return stop_matcher{what.stop};
-}
-
-absl::StatusOr<pb::Sequence> pattern_of(const text_model& model, const text_request& what) {
-  pb::Sequence pattern;
-  DYNAMO_ASSIGN_OR_RETURN(*pattern.mutable_sampling(), sampling_of(model, what));
-  DYNAMO_ASSIGN_OR_RETURN(*pattern.mutable_stop(), stop_rules_of(model, what));
-  for (const auto& [field, text] : {std::pair{"cache_salt", &what.cache_salt}, {"x-tenant-id", &what.tenant}})
-    if (text->size() > max_cache_salt_bytes || !is_utf8(*text))
-      return bad_field(field, fmt::format("must be text of at most {} bytes", max_cache_salt_bytes));
-  // The separator is not UTF-8, so no salt can spell another tenant's.
-  pattern.set_cache_salt(what.tenant.empty() ? what.cache_salt : what.tenant + '\xff' + what.cache_salt);
-  pattern.set_pinned_prefill_worker(what.prefill_worker);
-  pattern.set_pinned_decode_worker(what.decode_worker);
-  pattern.set_explain_routing(what.explain_routing);
-  pattern.set_shows_special_tokens(!what.skip_special_tokens);
-  return pattern;
-}
-
-/// The first words are the ones that OpenAI's clients look for.
-absl::Status context_overflow(const text_model& model, std::string_view field, std::string_view detail) {
-  return blame(field,
-               make_error(absl::StatusCode::kOutOfRange, "This model's maximum context length is {} tokens, but {}",
-                          model.context_tokens, detail));
-}
-
-template <class Id>
-absl::StatusOr<std::vector<token_id>> check_prompt(const text_model& model, std::string_view field,
-                                                   const std::vector<Id>& ids) {
-  if (ids.empty())
-    return bad_field(field, "must give at least one token");
-  if (ids.size() >= model.context_tokens)
-    return context_overflow(model, field, fmt::format("the prompt has {} and leaves no room for a reply", ids.size()));
-  std::vector<token_id> tokens(ids.size());
-  for (std::size_t i = 0; i < ids.size(); ++i) {
-    DYNAMO_ASSIGN_OR_RETURN(tokens[i], check_token(model, field, ids[i]));
-  }
-  return tokens;
-}
-
-absl::StatusOr<std::vector<token_id>> encode_prompt(const text_model& model, std::string_view text, bool is_chat) {
-  const auto* field = is_chat ? "messages" : "prompt";
-  // Counting goes on past the context to tell a client how much to cut, but not through all of a huge prompt.
-  const auto count_limit = std::size_t{2} * model.context_tokens;
-  const auto ids = is_chat ? model.encode_chat(text, count_limit) : model.vocabulary->encode(text, true, count_limit);
-  if (absl::IsOutOfRange(ids.status()))
-    return context_overflow(model, field, fmt::format("the prompt has more than {}", count_limit));
-  if (!ids.ok())
-    return bad_field(field, "cannot be tokenized: " + message_of(ids.status()));
-  return check_prompt(model, field, *ids);
-}
-
-absl::StatusOr<std::uint32_t> token_budget(const text_model& model, const text_request& what,
-                                           std::size_t prompt_tokens) {
-  const auto room = static_cast<std::int64_t>(model.context_tokens - prompt_tokens);
-  const auto* field = what.max_tokens ? "max_tokens" : "min_tokens";
-  if (const auto wanted = what.max_tokens.value_or(what.min_tokens); wanted > room)
-    return context_overflow(model, field,
-                            fmt::format("the prompt has {} and `{}` asks for {} more", prompt_tokens, field, wanted));
-  return static_cast<std::uint32_t>(what.max_tokens.value_or(room));
-}
+constexpr std::size_t max_counted_tokens = std::size_t{1} << 21U;
+constexpr std::size_t max_spelled_bytes = std::size_t{16} << 20U;
 
 absl::Status with_share_of_images(const absl::Status& error, std::uint64_t image_tokens) {
   if (!absl::IsOutOfRange(error))
@@ -191,6 +36,7 @@ struct frontend::draft {
   pb::Sequence pattern;
   stop_matcher stops;
   std::uint64_t seed = 0;
+  std::optional<reply_parser> parser;
 };
 
 struct frontend::encoded_prompt {
@@ -204,10 +50,13 @@ frontend::frontend(const model_catalog& catalog, const catalog_entry& entry, req
     : key_{entry.model.key()},
       name_{entry.model.name()},
       model_{entry.text},
+      format_{format_for(entry.model, model_->chat.ok() ? model_->chat->format() : reply_format{})},
       max_choices_{catalog.settings.max_choices()},
       max_pin_ms_{catalog.settings.max_pin_ttl_ms()},
       image_settings_{image_settings_of(catalog.settings)},
       has_stages_{catalog.has_stages},
+      splits_reasoning_{format_for(entry.model, {.reasoning = reasoning_format::think}).reasoning !=
+                        reasoning_format::none},
       meters_{std::move(meters)},
       speculator_{std::move(next_turns)},
       image_loader_{std::move(images)},
@@ -237,6 +86,7 @@ absl::Status frontend::begin(const text_request& what, const std::shared_ptr<run
   DYNAMO_ASSIGN_OR_RETURN(auto common, draft_of(what, running->id()));
   const auto* chat = std::get_if<chat_prompt>(&what.input);
   if (chat == nullptr) {
+    DYNAMO_RETURN_IF_ERROR(constrain(what.rules, nullptr, {}, "", common.pattern));
     for (const auto& raw : std::get<std::vector<raw_prompt>>(what.input)) {
       DYNAMO_ASSIGN_OR_RETURN(const auto prompt, encode_raw(raw));
       DYNAMO_RETURN_IF_ERROR(add_choices(what, common, prompt, *running));
@@ -245,6 +95,7 @@ absl::Status frontend::begin(const text_request& what, const std::shared_ptr<run
   }
 
   DYNAMO_RETURN_IF_ERROR(model_->chat.status());
+  DYNAMO_RETURN_IF_ERROR(check_tools(chat->tools.get(), what.rules));
   DYNAMO_ASSIGN_OR_RETURN(auto rendered, model_->chat->render(*chat, image_settings_.max_images()));
   // Also if there are images, so that none is fetched for a text that is too long by itself.
   DYNAMO_ASSIGN_OR_RETURN(auto tokens, encode_prompt(*model_, rendered.text, /*is_chat=*/true));
@@ -254,7 +105,13 @@ absl::Status frontend::begin(const text_request& what, const std::shared_ptr<run
       return bad_field(
           "messages",
           "has images, which the engine takes only with its own chat template, and the graph names another");
-    common.pattern.set_conversation(conversation_for_engine(*chat));
+    common.pattern.set_conversation(conversation_for_engine(*chat, what.rules));
+    // The engine parses the reply, and its dialect writes that out again in this format.
+    const auto reasoning = splits_reasoning_ ? reasoning_format::think : reasoning_format::none;
+    common.parser = parser_for(what.rules, chat->tools, {.reasoning = reasoning}, "");
+  } else {
+    DYNAMO_RETURN_IF_ERROR(constrain(what.rules, chat->tools.get(), format_, rendered.text, common.pattern));
+    common.parser = parser_for(what.rules, chat->tools, format_, rendered.text);
   }
   if (what.speculative_prefill && passes_chats_)
     return bad_field("nvext.agent_hints.speculative_prefill", "is not supported by the openai engine");
@@ -284,7 +141,10 @@ absl::StatusOr<frontend::draft> frontend::draft_of(const text_request& what, con
   pattern.set_model(key_);
   pattern.set_request_id(id);
   *pattern.mutable_hints() = what.hints;
-  pattern.mutable_hints()->set_pin_ms(std::min(what.hints.pin_ms(), max_pin_ms_));
+  pattern.mutable_hints()->set_pin_ms(
+      what.pin_is_optional && model_->is_external ? 0 : std::min(what.hints.pin_ms(), max_pin_ms_));
+  if (meters_.gateway->recent.is_watched(std::chrono::steady_clock::now()))
+    pattern.set_explain_routing(true);
   // Scrambled twice, so that choice 1 under seed 5 is not choice 0 under seed 6.
   return draft{std::move(pattern), std::move(stops), scramble(what.seed ? *what.seed : random_id())};
 }
@@ -298,7 +158,7 @@ absl::StatusOr<frontend::encoded_prompt> frontend::encode_raw(const raw_prompt& 
   }
   if (model_->is_external && !model_->has_files)
     return bad_field("prompt", "must be text, since the graph names no model whose tokenizer could read ids");
-  DYNAMO_ASSIGN_OR_RETURN(auto tokens, check_prompt(*model_, "prompt", std::get<std::vector<std::int64_t>>(raw)));
+  DYNAMO_ASSIGN_OR_RETURN(auto tokens, check_prompt_ids(*model_, std::get<std::vector<std::int64_t>>(raw)));
   auto text = model_->vocabulary->decode(tokens, false);
   return encoded_prompt{std::move(tokens), std::move(text), false};
 }
@@ -309,6 +169,7 @@ absl::Status frontend::load_images(text_request what, draft common, rendered_cha
   if (!loader)
     return absl::UnavailableError("the server is shutting down");
   what.input = chat_prompt{};  // Lets go of the request's body, which no limit of the loader's counts.
+  what.rules = {};
   std::vector<image_source> sources;
   sources.reserve(chat.images.size());
   for (auto& image : chat.images)
@@ -358,7 +219,7 @@ absl::Status frontend::add_choices(const text_request& what, draft& common, cons
     pattern.mutable_text()->set_add_special_tokens(prompt.add_special_tokens);
   }
   const bool echoes = what.echo && !std::holds_alternative<chat_prompt>(what.input);
-  const choice_decoder decoder{model_->vocabulary, what, common.stops, echoes ? prompt.text : ""};
+  const choice_decoder decoder{model_->vocabulary, what, common.stops, common.parser, echoes ? prompt.text : ""};
   for (std::int64_t i = 0; i < what.n; ++i) {
     pattern.set_id(random_id());
     pattern.mutable_sampling()->set_seed(scramble(++common.seed));
@@ -395,6 +256,47 @@ absl::Status frontend::explain(const absl::Status& refusal) const {
           message_of(refusal), node);
   }
   return refusal;
+}
+
+absl::StatusOr<const text_model*> frontend::with_tokenizer() const {
+  if (model_->is_external && !model_->has_files)
+    return bad_field("model", "has no tokenizer here, since the graph names no files for it");
+  return model_.get();
+}
+
+absl::StatusOr<std::vector<token_id>> frontend::tokenize(const std::string& text, bool add_special_tokens) const {
+  DYNAMO_ASSIGN_OR_RETURN(const auto* model, with_tokenizer());
+  auto tokens = model->vocabulary->encode(text, add_special_tokens, max_counted_tokens);
+  if (!tokens.ok())
+    return bad_field("prompt", "cannot be tokenized: " + message_of(tokens.status()));
+  return tokens;
+}
+
+absl::StatusOr<std::vector<token_id>> frontend::tokenize(const chat_prompt& chat) const {
+  DYNAMO_ASSIGN_OR_RETURN(const auto* model, with_tokenizer());
+  DYNAMO_RETURN_IF_ERROR(model->chat.status());
+  DYNAMO_RETURN_IF_ERROR(check_tools(chat.tools.get(), {}));
+  DYNAMO_ASSIGN_OR_RETURN(const auto rendered, model->chat->render(chat, image_settings_.max_images()));
+  if (!rendered.images.empty())
+    return bad_field("messages", "has images, whose tokens are counted only when a reply is asked for");
+  auto tokens = model->encode_chat(rendered.text, max_counted_tokens);
+  if (!tokens.ok())
+    return bad_field("messages", "cannot be tokenized: " + message_of(tokens.status()));
+  return tokens;
+}
+
+absl::StatusOr<std::string> frontend::detokenize(const std::vector<std::int64_t>& ids) const {
+  DYNAMO_ASSIGN_OR_RETURN(const auto* model, with_tokenizer());
+  std::size_t bytes = 0;
+  for (const auto id : ids) {
+    if (id < 0 || std::cmp_greater_equal(id, model->vocab_size))
+      return bad_field("tokens",
+                       fmt::format("has the id {}, but the model's ids run from 0 to {}", id, model->vocab_size - 1));
+    bytes += model->vocabulary->token_bytes(static_cast<token_id>(id)).size();
+  }
+  if (bytes > max_spelled_bytes)
+    return bad_field("tokens", "spells more than the limit of " + format_bytes(max_spelled_bytes));
+  return model->vocabulary->decode(std::vector<token_id>{ids.begin(), ids.end()}, /*skip_special=*/false);
 }
 
 absl::Status frontend::can_chat() const {

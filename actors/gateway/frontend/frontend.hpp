@@ -64,6 +64,11 @@ public:
   /// with images goes on elsewhere once its fields and its text have passed, so any later refusal is its one event.
   absl::StatusOr<request_handle> submit(const text_request& what, event_sink sink) const;
 
+  /// These three are not bound by the model's context. A chat gives the tokens that a request would have.
+  absl::StatusOr<std::vector<token_id>> tokenize(const std::string& text, bool add_special_tokens) const;
+  absl::StatusOr<std::vector<token_id>> tokenize(const chat_prompt& chat) const;
+  absl::StatusOr<std::string> detokenize(const std::vector<std::int64_t>& ids) const;
+
   /// Why a request would not be served at once.
   absl::Status can_serve() const;
 
@@ -91,17 +96,20 @@ private:
                            running_request& running) const;
   absl::Status start(running_request& running, const std::vector<std::shared_ptr<const std::string>>& files = {}) const;
   absl::Status explain(const absl::Status& refusal) const;
+  absl::StatusOr<const text_model*> with_tokenizer() const;
 
   std::string key_;
   std::string name_;
   std::vector<std::string> worker_nodes_;
   std::shared_ptr<const text_model> model_;
+  reply_format format_;
   std::uint32_t max_choices_;
   std::uint64_t max_pin_ms_;
   pb::ImageSettings image_settings_;
   std::uint32_t block_size_ = 0;  // The least among its workers.
   bool has_stages_;
   bool passes_chats_ = false;  // Its engine renders them.
+  bool splits_reasoning_;      // Of the chats that an engine renders.
   request_meters meters_;
   std::shared_ptr<speculator> speculator_;
   std::weak_ptr<image_loader> image_loader_;  // Its loads own this frontend.

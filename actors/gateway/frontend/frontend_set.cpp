@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "actors/gateway/access/tenant_directory.hpp"
 #include "actors/gateway/frontend/image_loader.hpp"
 #include "actors/gateway/frontend/speculator.hpp"
 #include "actors/gateway/metrics/graph_series.hpp"
@@ -14,6 +15,10 @@ namespace {
 
 /// Dynamo's label for every name that is not served.
 constexpr const char* unknown_model = "unknown_model";
+
+std::string products_of(pb::Role role, std::string_view conjunction) {
+  return role == pb::EMBEDDER ? "embeddings" : fmt::format("images {} videos", conjunction);
+}
 
 }  // namespace
 
@@ -31,10 +36,13 @@ frontend_set::frontend_set(std::shared_ptr<const model_catalog> catalog, dispatc
                is_known ? previous->model_meters_.at(name) : std::make_shared<metrics::model_meters>(name);
   };
   add_meters(unknown_model);
+  for (const auto& each : catalog_->media)
+    if (each.role == pb::EMBEDDER)
+      add_meters(each.name);
   for (const auto& entry : catalog_->entries)
     frontends_.push_back(std::make_shared<const frontend>(
-        *catalog_, entry, request_meters{add_meters(entry.model.name()), gateway_meters_}, speculator_, image_loader_,
-        graph));
+        *catalog_, entry, request_meters{add_meters(entry.model.name()), gateway_meters_, catalog_->spans}, speculator_,
+        image_loader_, graph));
 }
 
 absl::StatusOr<std::shared_ptr<const frontend>> frontend_set::find(std::string_view name) const {
@@ -44,26 +52,31 @@ absl::StatusOr<std::shared_ptr<const frontend>> frontend_set::find(std::string_v
       return each;
     served.emplace_back(each->name());
   }
-  if (served.empty() || std::ranges::count(catalog_->media, name, &media_model::name) > 0)
-    return blame("model", make_error(absl::StatusCode::kNotFound, "{} makes only images and videos",
-                                     served.empty() ? "this server" : "the model " + excerpt(name)));
+  const auto other =
+      served.empty() ? catalog_->media.begin() : std::ranges::find(catalog_->media, name, &media_model::name);
+  if (other != catalog_->media.end())
+    return blame("model", make_error(absl::StatusCode::kNotFound, "{} makes only {}",
+                                     served.empty() ? "this server" : "the model " + excerpt(name),
+                                     products_of(other->role, "and")));
   return blame("model", make_error(absl::StatusCode::kNotFound, "the model {} does not exist; this server has '{}'",
                                    excerpt(name), fmt::join(served, "', '")));
 }
 
-absl::StatusOr<media_model> frontend_set::find_media(std::string_view name) const {
+absl::StatusOr<media_model> frontend_set::find_media(std::string_view name, pb::Role role) const {
   std::vector<std::string_view> served;
   for (const auto& each : catalog_->media) {
+    if (each.role != role)
+      continue;
     if (name.empty() || name == each.name)
       return each;
     served.emplace_back(each.name);
   }
   if (served.empty())
-    return blame("model",
-                 absl::NotFoundError("this server makes no images or videos, as its graph has no diffusion node"));
-  return blame("model",
-               make_error(absl::StatusCode::kNotFound, "no model {} makes images or videos here; this server has '{}'",
-                          excerpt(name), fmt::join(served, "', '")));
+    return blame("model", make_error(absl::StatusCode::kNotFound, "this server makes no {}, as its graph has no {}",
+                                     products_of(role, "or"),
+                                     role == pb::EMBEDDER ? "encode node for texts" : "diffusion node"));
+  return blame("model", make_error(absl::StatusCode::kNotFound, "no model {} makes {} here; this server has '{}'",
+                                   excerpt(name), products_of(role, "or"), fmt::join(served, "', '")));
 }
 
 absl::Status frontend_set::can_serve() const {
@@ -83,11 +96,14 @@ absl::Status frontend_set::can_serve() const {
   return first_reason;
 }
 
-void frontend_set::count_refusal(const frontend* text_side, const request_origin& origin,
+request_meters frontend_set::meters_of(const std::string& model) const {
+  return {model_meters_.at(model_meters_.contains(model) ? model : unknown_model), gateway_meters_, catalog_->spans};
+}
+
+void frontend_set::count_refusal(const std::string& model, const request_origin& origin,
                                  const absl::Status& why) const {
   const auto now = std::chrono::steady_clock::now();
-  const auto& model = model_meters_.at(text_side != nullptr ? text_side->name() : unknown_model);
-  request_account{{model, gateway_meters_}, origin, now}.finish(why, now);
+  request_account{meters_of(model), origin, now}.finish(why, now);
 }
 
 void frontend_set::stop_loading_images() const {
@@ -105,6 +121,8 @@ std::string frontend_set::scrape() const {
   }
   out.gauge("dynamo_frontend_disconnected_clients", "HTTP clients that have left before the end of their reply", {},
             gateway_meters_->disconnected_clients);
+  if (catalog_->tenants)
+    catalog_->tenants->expose(out);
   metrics::expose_graph(out, catalog_->spec, topology(), *gateway_meters_);
   return out.text();
 }

@@ -20,8 +20,8 @@ public:
   /// By its name in the API; an empty name means the first. A kNotFound lists those that are served.
   absl::StatusOr<std::shared_ptr<const frontend>> find(std::string_view name) const;
 
-  /// The same among the models of diffusion nodes.
-  absl::StatusOr<media_model> find_media(std::string_view name) const;
+  /// The same among the models of the nodes of a role that takes jobs.
+  absl::StatusOr<media_model> find_media(std::string_view name, pb::Role role) const;
   void at_media_desk(std::function<void(media_desk&)> task) const { graph_.at_media_desk(std::move(task)); }
 
   const std::vector<std::shared_ptr<const frontend>>& all() const { return frontends_; }
@@ -29,8 +29,11 @@ public:
   /// OK if some model has a usable path now, or else why the first has none.
   absl::Status can_serve() const;
 
-  /// Counts and logs a request that never reached `submit`. `text_side` is null if it names no model that is served.
-  void count_refusal(const frontend* text_side, const request_origin& origin, const absl::Status& why) const;
+  /// Where the requests for the model of this name are counted, which is one place for all that are not served.
+  request_meters meters_of(const std::string& model) const;
+
+  /// Counts and logs a request that never reached `submit`.
+  void count_refusal(const std::string& model, const request_origin& origin, const absl::Status& why) const;
 
   /// Fails the requests that wait for their images and all later ones, also those of the sets before this one.
   void stop_loading_images() const;
@@ -39,6 +42,8 @@ public:
   std::string scrape() const;
 
   const model_catalog& catalog() const { return *catalog_; }
+  const dispatcher& graph() const { return graph_; }
+  metrics::gateway_meters& meters() const { return *gateway_meters_; }
   pb::Topology topology() const { return graph_.topology(); }
 
 private:

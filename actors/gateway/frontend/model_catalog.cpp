@@ -3,8 +3,11 @@
 #include <algorithm>
 #include <set>
 
+#include "actors/gateway/access/tenant_directory.hpp"
+#include "actors/gateway/activity/span_exporter.hpp"
 #include "actors/gateway/frontend/text_model.hpp"
 #include "actors/gateway/frontend/trace_recorder.hpp"
+#include "actors/topology.hpp"
 
 namespace dynamo {
 namespace {
@@ -33,6 +36,28 @@ absl::StatusOr<std::shared_ptr<const text_model>> text_of(const pb::Model& model
                           is_external);
 }
 
+/// Those whose settings have not changed go on from `previous`, with their counts.
+absl::Status open_services(model_catalog& catalog, const model_catalog* previous) {
+  const auto& now = catalog.settings;
+  const auto& before = previous != nullptr ? previous->settings : now;
+  if (previous != nullptr && before.access().api_keys() == now.access().api_keys() &&
+      before.access().api_keys_env() == now.access().api_keys_env()) {
+    catalog.tenants = previous->tenants;
+  } else {
+    DYNAMO_ASSIGN_OR_RETURN(catalog.tenants, tenant_directory::open(now.access()));
+  }
+  if (previous != nullptr && before.record_trace() == now.record_trace()) {
+    catalog.recorder = previous->recorder;
+  } else if (!now.record_trace().empty()) {
+    DYNAMO_ASSIGN_OR_RETURN(catalog.recorder, trace_recorder::open(now.record_trace()));
+  }
+  if (previous != nullptr && before.traces().SerializeAsString() == now.traces().SerializeAsString())
+    catalog.spans = previous->spans;
+  else if (!now.traces().endpoint().empty())
+    catalog.spans = std::make_shared<span_exporter>(now.traces());
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 absl::StatusOr<std::shared_ptr<const model_catalog>> model_catalog::load(const pb::GraphSpec& spec,
@@ -53,20 +78,17 @@ absl::StatusOr<std::shared_ptr<const model_catalog>> model_catalog::load(const p
     catalog.entries.push_back({model, std::move(text)});
   }
   for (const auto* node : nodes) {
-    if (node->role() != pb::DIFFUSION)
+    if (!takes_jobs(node->role()))
       continue;
     const auto known = std::ranges::find(catalog.media, node->model(), &media_model::name);
-    (known != catalog.media.end() ? *known : catalog.media.emplace_back(media_model{node->model()}))
+    (known != catalog.media.end()
+         ? *known
+         : catalog.media.emplace_back(media_model{.name = node->model(), .role = node->role()}))
         .nodes.insert(node->name());
   }
   if (catalog.entries.empty() && catalog.media.empty())
     return invalid("no edges lead from the gateway '{}' to a decode worker", gateway.name());
-  if (const auto& file = catalog.settings.record_trace();
-      previous != nullptr && previous->settings.record_trace() == file) {
-    catalog.recorder = previous->recorder;
-  } else if (!file.empty()) {
-    DYNAMO_ASSIGN_OR_RETURN(catalog.recorder, trace_recorder::open(file));
-  }
+  DYNAMO_RETURN_IF_ERROR(open_services(catalog, previous));
   return std::make_shared<const model_catalog>(std::move(catalog));
 }
 

@@ -10,6 +10,8 @@
 
 namespace dynamo {
 
+class span_exporter;
+class tenant_directory;
 class trace_recorder;
 struct text_model;
 
@@ -32,7 +34,9 @@ struct model_catalog {
   bool has_stages = false;
   std::vector<catalog_entry> entries;  ///< These two are in the graph's order, and not both empty.
   std::vector<media_model> media;
-  std::shared_ptr<trace_recorder> recorder;  ///< Null unless `record_trace` is set.
+  std::shared_ptr<trace_recorder> recorder;   ///< Null unless `record_trace` is set.
+  std::shared_ptr<tenant_directory> tenants;  ///< Null if no API key is needed.
+  std::shared_ptr<span_exporter> spans;       ///< Null unless `otlp_endpoint` is set.
 };
 
 }  // namespace dynamo

@@ -1,7 +1,10 @@
 #include "actors/gateway/frontend/request_account.hpp"
 
+#include <array>
 #include <cmath>
 
+#include "actors/gateway/access/tenant.hpp"
+#include "actors/gateway/activity/span_exporter.hpp"
 #include "actors/gateway/metrics/gateway_meters.hpp"
 #include "actors/gateway/metrics/model_meters.hpp"
 #include "base/log.hpp"
@@ -10,9 +13,9 @@ namespace dynamo {
 namespace {
 
 std::string_view endpoint_name(endpoint route) {
-  if (route == endpoint::embedded)
-    return "embedded";
-  return route == endpoint::chat ? "chat_completions" : "completions";
+  constexpr std::array names{"chat_completions",   "completions", "responses",
+                             "anthropic_messages", "embeddings",  "embedded"};
+  return names.at(static_cast<std::size_t>(route));
 }
 
 std::string_view error_type(const absl::Status& outcome) {
@@ -28,7 +31,7 @@ std::string_view error_type(const absl::Status& outcome) {
     case absl::StatusCode::kNotFound:
       return "not_found";
     case absl::StatusCode::kResourceExhausted:
-      return metrics::overload_error;
+      return field_of(outcome) == allowance_field ? "rate_limit" : metrics::overload_error;
     case absl::StatusCode::kUnavailable:
       return "unavailable";
     default:
@@ -51,12 +54,20 @@ request_account::request_account(request_meters meters, request_origin origin, t
   if (origin_.id.empty())
     origin_.id = fmt::format("{:x}", random_id());
   origin_.received = origin_.received.value_or(now);
+  if (!origin_.trace && meters_.spans)
+    origin_.trace = meters_.spans->start_trace();
   ++meters_.model->active_requests;
   ++meters_.model->queued_requests;
 }
 
 request_account::~request_account() {
   finish(absl::InternalError("the request was dropped"), std::chrono::steady_clock::now());
+}
+
+void request_account::keep(std::unique_ptr<tenant_seat> seat) {
+  const std::scoped_lock lock{mutex_};
+  if (!finished_)
+    seat_ = std::move(seat);
 }
 
 void request_account::on_update(std::uint32_t choice, const pb::SequenceUpdate& update, std::size_t tokens,
@@ -81,11 +92,13 @@ void request_account::on_update(std::uint32_t choice, const pb::SequenceUpdate& 
 }
 
 void request_account::on_placed(choice_pace& choice, const pb::Prefill& prefill, time_point now) {
-  prefill_worker_ = prefill.prefill_worker();
-  decode_worker_ = prefill.decode_worker();
+  if (!first_token_)
+    prefill_ = prefill;
+  prefill_.set_prefill_worker(prefill.prefill_worker());
+  prefill_.set_decode_worker(prefill.decode_worker());
   if (!choice.last_token)
-    meters_.gateway->worker(prefill_worker_)->first_token_seconds = seconds_in(now - *origin_.received);
-  choice.worker = meters_.gateway->worker(decode_worker_);
+    meters_.gateway->worker(prefill.prefill_worker())->first_token_seconds = seconds_in(now - *origin_.received);
+  choice.worker = meters_.gateway->worker(prefill.decode_worker());
   if (prefill.has_routing())
     meters_.gateway->router(prefill.routing().router())->observe(prefill.routing());
 }
@@ -94,6 +107,8 @@ void request_account::on_tokens(choice_pace& choice, std::size_t tokens, time_po
   auto& model = *meters_.model;
   usage_.completion_tokens += tokens;
   model.output_tokens += tokens;
+  if (seat_)
+    seat_->count_output(tokens);
   if (!first_token_) {
     first_token_ = now;
     --model.queued_requests;
@@ -139,7 +154,33 @@ void request_account::finish(const absl::Status& outcome, time_point now) {
     ++meters_.gateway->disconnected_clients;
   model.count({endpoint_name(origin_.route), origin_.streams, error_type(outcome)});
   --model.active_requests;
+  // A client that leaves pays for its prompt, which may well have been computed.
+  if (seat_ && !absl::IsCancelled(outcome) && (outcome.ok() || !first_token_))
+    seat_->settle(usage_.prompt_tokens);
+  seat_ = nullptr;
   write_log(outcome, now);
+  publish(outcome, now);
+}
+
+void request_account::publish(const absl::Status& outcome, time_point now) {
+  const auto received = *origin_.received;
+  const auto record = std::make_shared<const request_record>(request_record{
+      .id = origin_.id,
+      .model = meters_.model->name(),
+      .tenant = origin_.payer ? origin_.payer->name() : "",
+      .endpoint = endpoint_name(origin_.route),
+      .error_type = error_type(outcome),
+      .trace = origin_.trace,
+      .arrival = std::chrono::system_clock::now() - (now - received),
+      .usage = usage_,
+      .first_token_ms = first_token_ ? std::optional{to_milliseconds(*first_token_ - received)} : std::nullopt,
+      .total_ms = to_milliseconds(now - received),
+      .prefill = std::move(prefill_),
+      .failovers = failovers_,
+      .moves = moves_});
+  meters_.gateway->recent.add(record);
+  if (meters_.spans)
+    meters_.spans->add(record);
 }
 
 void request_account::write_log(const absl::Status& outcome, time_point now) const {
@@ -147,17 +188,22 @@ void request_account::write_log(const absl::Status& outcome, time_point now) con
                                 {"model", meters_.model->name()},
                                 {"endpoint", endpoint_name(origin_.route)},
                                 {"status", outcome.ok() ? "success" : "error"}};
+  if (origin_.payer)
+    fields.emplace_back("tenant", origin_.payer->name());
+  if (origin_.trace)
+    fields.emplace_back("trace_id", origin_.trace->trace_id);
   if (!outcome.ok())
     fields.emplace_back("error_type", error_type(outcome));
   // The messages of other errors may quote the request.
   if (absl::IsUnavailable(outcome) || absl::IsResourceExhausted(outcome))
     fields.emplace_back("reason", std::string_view{outcome.message().data(), outcome.message().size()});
+  if (first_token_ || outcome.ok())
+    fields.emplace_back("prompt_tokens", usage_.prompt_tokens);
   if (first_token_)
-    fields.insert(fields.end(), {{"prompt_tokens", usage_.prompt_tokens},
-                                 {"cached_tokens", usage_.cached_tokens},
+    fields.insert(fields.end(), {{"cached_tokens", usage_.cached_tokens},
                                  {"completion_tokens", usage_.completion_tokens},
-                                 {"prefill_worker", prefill_worker_},
-                                 {"decode_worker", decode_worker_},
+                                 {"prefill_worker", prefill_.prefill_worker()},
+                                 {"decode_worker", prefill_.decode_worker()},
                                  {"ttft_ms", rounded_milliseconds(*first_token_ - *origin_.received)}});
   for (const auto& [name, tokens] : {std::pair{"host_tokens", restored_.host_tokens()},
                                      {"disk_tokens", restored_.disk_tokens()},

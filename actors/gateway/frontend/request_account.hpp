@@ -10,6 +10,10 @@
 
 namespace dynamo {
 
+class span_exporter;
+class tenant_seat;
+struct request_record;
+
 namespace metrics {
 class gateway_meters;
 class model_meters;
@@ -20,9 +24,10 @@ struct worker_meters;
 struct request_meters {
   std::shared_ptr<metrics::model_meters> model;
   std::shared_ptr<metrics::gateway_meters> gateway;
+  std::shared_ptr<span_exporter> spans;  ///< Null unless traces are sent.
 };
 
-/// Follows one request for the metrics, and writes its line of the log. Thread-safe.
+/// Follows one request for the metrics, its tenant and its trace, and writes its line of the log. Thread-safe.
 class request_account {
 public:
   /// Fills in what `origin` leaves open.
@@ -33,6 +38,10 @@ public:
 
   const std::string& id() const { return origin_.id; }
   const request_meters& meters() const { return meters_; }
+  const std::shared_ptr<tenant>& payer() const { return origin_.payer; }
+
+  /// Until the request ends.
+  void keep(std::unique_ptr<tenant_seat> seat);
 
   /// `tokens` of the update's reach the client; a stop string may cut off the rest.
   void on_update(std::uint32_t choice, const pb::SequenceUpdate& update, std::size_t tokens, time_point now);
@@ -52,6 +61,7 @@ private:
   void on_placed(choice_pace& choice, const pb::Prefill& prefill, time_point now);
   void on_tokens(choice_pace& choice, std::size_t tokens, time_point now);
   void write_log(const absl::Status& outcome, time_point now) const;
+  void publish(const absl::Status& outcome, time_point now);
 
   const request_meters meters_;
   request_origin origin_;
@@ -63,8 +73,8 @@ private:
   request_usage usage_;
   pb::Restored restored_;
   std::optional<std::uint64_t> pinned_tokens_;
-  replica_id prefill_worker_ = 0;
-  replica_id decode_worker_ = 0;
+  pb::Prefill prefill_;  // The first that came, with the last workers.
+  std::unique_ptr<tenant_seat> seat_;
   std::uint32_t failovers_ = 0;
   std::uint32_t moves_ = 0;
 };

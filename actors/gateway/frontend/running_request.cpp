@@ -3,76 +3,17 @@
 #include <algorithm>
 #include <utility>
 
+#include "actors/gateway/access/tenant.hpp"
 #include "transport/error.hpp"
 
 namespace dynamo {
 namespace {
-
-std::size_t count_characters(std::string_view text) {
-  const auto starts_character = [](unsigned char byte) { return (byte & 0xC0U) != 0x80U; };
-  return static_cast<std::size_t>(std::ranges::count_if(text, starts_character));
-}
 
 time_point now() {
   return std::chrono::steady_clock::now();
 }
 
 }  // namespace
-
-choice_decoder::choice_decoder(std::shared_ptr<const tokenizer> vocabulary, const text_request& what,
-                               stop_matcher stops, std::string lead_in)
-    : vocabulary_{std::move(vocabulary)},
-      detokenizer_{
-          vocabulary_,
-          {.skip_special = what.skip_special_tokens, .starts_text = std::holds_alternative<chat_prompt>(what.input)}},
-      stops_{std::move(stops)},
-      lead_in_{std::move(lead_in)},
-      wants_logprobs_{what.top_logprobs.has_value()},
-      min_tokens_{static_cast<std::uint64_t>(what.min_tokens)},
-      characters_{count_characters(lead_in_)} {}
-
-text_event choice_decoder::decode(const pb::SequenceUpdate& update) {
-  text_event event;
-  event.text = std::exchange(lead_in_, {});
-  const int text_tokens = update.tokens_size() - (update.finish() == pb::STOP_TOKEN ? 1 : 0);
-  for (int i = 0; i < update.tokens_size() && !stops_.match(); ++i) {
-    event.tokens.push_back(describe(update.tokens(i)));
-    ++tokens_;
-    if (const auto& token = update.tokens(i); token.id() == nameless_token)
-      append(token.text(), event.text);
-    else if (i < text_tokens)
-      append(detokenizer_.push(token.id()), event.text);
-  }
-
-  if (!stops_.match() && update.finish() != pb::UNFINISHED && update.finish() != pb::FAILED) {
-    append(detokenizer_.finish(), event.text);
-    event.text += stops_.finish();
-    event.finish = update.finish() == pb::LENGTH ? finish_cause::length : finish_cause::stop;
-  }
-  if (stops_.match())
-    event.finish = finish_cause::stop;
-  return event;
-}
-
-generated_token choice_decoder::describe(const pb::Token& token) const {
-  if (!wants_logprobs_)
-    return {{token.id()}, characters_};
-  const auto bytes_of = [this](token_id id, const std::string& text) {
-    return id == nameless_token ? text : std::string{vocabulary_->token_bytes(id)};
-  };
-  generated_token described{{token.id(), token.logprob(), bytes_of(token.id(), token.text())}, characters_};
-  for (const auto& other : token.alternatives())
-    described.alternatives.push_back({other.token(), other.logprob(), bytes_of(other.token(), other.text())});
-  return described;
-}
-
-void choice_decoder::append(std::string_view piece, std::string& text) {
-  characters_ += count_characters(piece);
-  if (tokens_ <= min_tokens_)
-    text += piece;
-  else
-    text += stops_.push(piece);
-}
 
 running_request::choice::choice(pb::Sequence unsent, choice_decoder text, bool first_of_prompt)
     : id{unsent.id()},
@@ -121,7 +62,22 @@ void running_request::await(std::shared_ptr<void> loading) {
   loading_ = std::move(loading);
 }
 
+absl::Status running_request::take_seat() {
+  tenant::claim wanted{.places = choices_.size(), .capacity = graph_.capacity().max_sequences};
+  for (const auto& each : choices_)
+    wanted.prompt_tokens += each.counts_prompt ? each.prompt_tokens : 0;
+  DYNAMO_ASSIGN_OR_RETURN(auto seat, account_.payer()->seat(wanted, now()));
+  for (auto& each : choices_)
+    seat->mark(*each.sequence.mutable_hints());
+  if (next_turn_)
+    seat->mark(next_turn_->hints());
+  account_.keep(std::move(seat));
+  return absl::OkStatus();
+}
+
 absl::Status running_request::start(const std::vector<std::shared_ptr<const std::string>>& image_files) {
+  if (account_.payer())
+    DYNAMO_RETURN_IF_ERROR(take_seat());
   std::vector<dispatcher::submission> all;
   all.reserve(choices_.size());
   for (std::uint32_t index = 0; index < choices_.size(); ++index)
@@ -208,6 +164,7 @@ void running_request::on_update(std::uint32_t index, const pb::SequenceUpdate& u
   const bool failed = update.finish() == pb::FAILED && !event.finish;
   if (event.finish)
     finish(current, event);
+  event.so_far = usage_;
   if (next_turn_ && index == 0)
     next_turn_->add(event);
   const bool is_complete = event.usage.has_value();
@@ -234,6 +191,7 @@ void running_request::finish(choice& ended, text_event& event) {
   if (ended.running.exchange(false))
     graph_.cancel(ended.id);  // It ended on a stop string, of which the worker knows nothing.
   event.prefill = ended.prefill;
+  usage_.reasoning_tokens += ended.decoder.reasoning_tokens();
   if (++finished_choices_ < choices_.size())
     return;
   event.usage = usage_;

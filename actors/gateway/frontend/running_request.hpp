@@ -9,37 +9,12 @@
 #include <string>
 #include <vector>
 
+#include "actors/gateway/frontend/choice_decoder.hpp"
 #include "actors/gateway/frontend/frontend.hpp"
 #include "actors/gateway/frontend/speculator.hpp"
 #include "actors/gateway/frontend/trace_recorder.hpp"
-#include "text/detokenizer.hpp"
-#include "text/stop_matcher.hpp"
 
 namespace dynamo {
-
-/// Turns the tokens of one choice into its text.
-class choice_decoder {
-public:
-  /// `lead_in` goes before the first text, and is not searched for stop strings.
-  choice_decoder(std::shared_ptr<const tokenizer> vocabulary, const text_request& what, stop_matcher stops,
-                 std::string lead_in);
-
-  /// Fills in the text, the tokens and the finish. Tokens after a stop string are dropped.
-  text_event decode(const pb::SequenceUpdate& update);
-
-private:
-  generated_token describe(const pb::Token& token) const;
-  void append(std::string_view piece, std::string& text);
-
-  std::shared_ptr<const tokenizer> vocabulary_;
-  detokenizer detokenizer_;
-  stop_matcher stops_;
-  std::string lead_in_;
-  bool wants_logprobs_;
-  std::uint64_t min_tokens_;
-  std::uint64_t tokens_ = 0;
-  std::size_t characters_ = 0;
-};
 
 /// A request's sequences from their submission to its last event.
 class running_request : public std::enable_shared_from_this<running_request> {
@@ -86,6 +61,7 @@ private:
     std::atomic<bool> running = true;
   };
 
+  absl::Status take_seat();
   void steer_choices();
   void on_update(std::uint32_t index, const pb::SequenceUpdate& update);
   void count_prompt(choice& first);

@@ -1,6 +1,7 @@
 #include "actors/gateway/frontend/speculator.hpp"
 
 #include <algorithm>
+#include <array>
 #include <nlohmann/json.hpp>
 #include <utility>
 
@@ -36,11 +37,29 @@ absl::StatusOr<rendering> render(const text_model& model, const chat_prompt& cha
   return result;
 }
 
+/// Adds the reply as a client would send it back, and what must follow it, whose content is left open.
+void add_turn(const std::vector<reply_piece>& reply, json& messages) {
+  std::array<std::string, 2> texts;
+  auto calls = json::array();
+  for (const auto& [what, text] : reply) {
+    if (what == reply_piece::kind::call_start)
+      calls.push_back({{"id", "call00001"}, {"type", "function"}, {"function", {{"name", text}, {"arguments", ""}}}});
+    else if (what == reply_piece::kind::arguments)
+      calls.back()["function"]["arguments"].get_ref<std::string&>() += text;
+    else
+      texts.at(what == reply_piece::kind::reasoning ? 1 : 0) += text;
+  }
+  messages.push_back({{"role", "assistant"}, {"content", texts[0]}, {"tool_calls", calls}});
+  if (!texts[1].empty())
+    messages.back()["reasoning_content"] = texts[1];
+  messages.push_back(calls.empty() ? json{{"role", "user"}} : json{{"role", "tool"}, {"tool_call_id", "call00001"}});
+}
+
 /// A template may rewrite earlier turns once another follows, or refuse a conversation that ends with the assistant. So
 /// this renders two whole turns and keeps what they share. One message joins a space before it into its first token,
 /// and the other a newline.
 absl::StatusOr<rendering> shared_prefix(const text_model& model, std::string_view conversation,
-                                        const std::string& reply) {
+                                        const std::vector<reply_piece>& reply) {
   DYNAMO_ASSIGN_OR_RETURN(auto parsed, parse_json(conversation));
   const auto parts = std::make_shared<json>(std::move(parsed));
   const auto borrow = [&](std::size_t index) {
@@ -48,8 +67,8 @@ absl::StatusOr<rendering> shared_prefix(const text_model& model, std::string_vie
   };
   const chat_prompt chat{.messages = borrow(0), .tools = borrow(1), .variables = borrow(2)};
   auto& messages = parts->at(0);
-  messages.push_back({{"role", "assistant"}, {"content", reply}});
-  messages.push_back({{"role", "user"}, {"content", "a"}});
+  add_turn(reply, messages);
+  messages.back()["content"] = "a";
   DYNAMO_ASSIGN_OR_RETURN(auto shared, render(model, chat));
   messages.back()["content"] = "\n0";
   DYNAMO_ASSIGN_OR_RETURN(const auto other, render(model, chat));
@@ -91,7 +110,11 @@ next_turn::next_turn(std::shared_ptr<const text_model> model, const chat_prompt&
 }
 
 void next_turn::add(const text_event& event) {
-  reply_ += event.text;
+  event.for_each_piece([this](reply_piece::kind what, const std::string& text) {
+    if (reply_.empty() || reply_.back().what != what || what == reply_piece::kind::call_start)
+      reply_.push_back({what});
+    reply_.back().text += text;
+  });
   for (const auto& token : event.tokens)
     output_.push_back(token.id);
   if (event.prefill)
@@ -117,6 +140,8 @@ absl::StatusOr<pb::Sequence> next_turn::to_sequence() const {
   sequence.clear_stop();
   sequence.mutable_stop()->set_max_tokens(1);
   sequence.clear_explain_routing();
+  sequence.clear_grammar();
+  sequence.clear_answer_schema();
   sequence.mutable_hints()->set_idle(true);
   sequence.mutable_hints()->clear_expected_output();
   return sequence;

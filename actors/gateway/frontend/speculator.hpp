@@ -25,6 +25,7 @@ public:
             std::uint32_t block_size);
 
   void add(const text_event& event);
+  pb::Hints& hints() { return *asked_.mutable_hints(); }
 
   /// An idle sequence for the tokens that every next message of the user's would follow. kAlreadyExists if they hold no
   /// new block, kOutOfRange if no turn would fit, kInvalidArgument if the template refuses. Slow.
@@ -37,7 +38,7 @@ private:
   std::string conversation_;  // As text, which takes a fraction of the document's memory. Empty if it is too long.
   pb::Sequence asked_;
   std::uint32_t block_size_;
-  std::string reply_;
+  std::vector<reply_piece> reply_;
   std::vector<token_id> output_;
   bool has_one_worker_ = false;
 };

@@ -49,6 +49,7 @@ connection::connection(unique_fd socket, connection_context& context, std::funct
       context_{context},
       wake_{std::move(wake)},
       last_progress_{now},
+      tls_{context.bounds.tls ? context.bounds.tls->begin_session() : nullptr},
       reader_{context.bounds.max_body_bytes},
       charge_{context.body_bytes} {}
 
@@ -67,7 +68,7 @@ void connection::on_events(std::uint32_t epoll_events, time_point now) {
   if ((epoll_events & (EPOLLERR | EPOLLRDHUP)) != 0 || (phase_ == phase::answering && (epoll_events & EPOLLHUP) != 0))
     phase_ = phase::closed;
   else if ((epoll_events & (EPOLLIN | EPOLLHUP)) != 0 && phase_ != phase::answering)
-    receive(now);
+    receive();
   advance(now);
 }
 
@@ -96,23 +97,48 @@ void connection::wind_down() {
     phase_ = phase::closed;
 }
 
-void connection::receive(time_point now) {
+void connection::receive() {
   std::array<char, std::size_t{64} << 10> buffer;
   const auto count = ::recv(fd(), buffer.data(), buffer.size(), 0);
   if (count == 0 || (count < 0 && !should_retry(errno)))
     phase_ = phase::closed;
   if (count <= 0 || phase_ != phase::reading)
     return;
-  inbox_.append(buffer.data(), static_cast<std::size_t>(count));
-  // A head has one timeout in all, so trickling it in buys no time.
-  if (!reader_.started() || reader_.past_head())
+  const std::string_view received{buffer.data(), static_cast<std::size_t>(count)};
+  if (tls_)
+    decrypt(received);
+  else
+    inbox_ += received;
+}
+
+void connection::decrypt(std::string_view received) {
+  constexpr char handshake_record = 0x16;
+  if (!std::exchange(has_received_, true) && received.front() != handshake_record) {
+    tls_ = nullptr;
+    return refuse({400, "this port speaks HTTPS"});
+  }
+  const bool goes_on = tls_->open(received, inbox_, outbox_);
+  sealed_bytes_ = outbox_.size();
+  if (goes_on)
+    return;
+  ::send(fd(), outbox_.data() + sent_bytes_, unsent_bytes(), MSG_NOSIGNAL);  // An alert, which says why.
+  phase_ = phase::closed;
+}
+
+/// A head has one timeout from its first byte, and a body one from the head's last.
+void connection::note_progress(time_point now) {
+  const std::size_t mark = reader_.past_head() ? 2 + (reader_.result().body.size() / min_body_progress_bytes)
+                                               : static_cast<std::size_t>(reader_.started());
+  if (std::exchange(progress_mark_, mark) < mark)
     last_progress_ = now;
 }
 
 void connection::advance(time_point now) {
   while (phase_ == phase::reading || phase_ == phase::answering) {
-    if (phase_ == phase::reading)
+    if (phase_ == phase::reading) {
       parse();
+      note_progress(now);
+    }
     if (phase_ == phase::answering)
       collect(now);
     send(now);
@@ -130,13 +156,17 @@ void connection::advance(time_point now) {
 }
 
 void connection::parse() {
+  const bool was_small = reader_.result().body.size() <= small_body_bytes;
   std::string_view input = inbox_;
   reader_.feed(input);
   std::string{input}.swap(inbox_);
 
   const auto body_bytes = reader_.result().body.size();
   const auto budget_bytes = max_full_bodies * context_.bounds.max_body_bytes;
-  if (const auto& why = reader_.refused()) {
+  auto why = reader_.refused();
+  if (!why && was_small && body_bytes > small_body_bytes)
+    why = context_.routes.screen(reader_.result());
+  if (why) {
     refuse(*why);
   } else if (body_bytes > small_body_bytes && charge_.grow_to(body_bytes) > budget_bytes) {
     refuse({429, fmt::format("the large requests that are being read fill the limit of {}; try again shortly",
@@ -207,7 +237,17 @@ void connection::queue_head(const response& head, bool streams) {
   outbox_ += reply_.keep_alive ? "Connection: keep-alive\r\n\r\n" : "Connection: close\r\n\r\n";
 }
 
+void connection::encrypt() {
+  const auto plain = outbox_.substr(sealed_bytes_);
+  outbox_.resize(sealed_bytes_);
+  if (!tls_->seal(plain, /*is_last=*/reply_.finished && !reply_.keep_alive, outbox_))
+    phase_ = phase::closed;
+  sealed_bytes_ = outbox_.size();
+}
+
 void connection::send(time_point now) {
+  if (tls_ && (outbox_.size() > sealed_bytes_ || reply_.finished))
+    encrypt();
   if (unsent_bytes() == 0)
     return;
   const auto count = ::send(fd(), outbox_.data() + sent_bytes_, unsent_bytes(), MSG_NOSIGNAL);
@@ -220,6 +260,7 @@ void connection::send(time_point now) {
   sent_bytes_ += static_cast<std::size_t>(count);
   if (sent_bytes_ >= unsent_bytes())  // Keeps the moving of bytes linear in the length of the reply.
     outbox_.erase(0, std::exchange(sent_bytes_, 0));
+  sealed_bytes_ = outbox_.size();
 }
 
 void connection::end_reply(time_point now) {

@@ -10,6 +10,7 @@
 
 #include "actors/gateway/http/request_reader.hpp"
 #include "actors/gateway/http/responder.hpp"
+#include "actors/gateway/http/tls.hpp"
 #include "base/types.hpp"
 #include "base/unique_fd.hpp"
 
@@ -18,6 +19,7 @@ namespace dynamo::http {
 struct limits {
   std::uint64_t max_body_bytes = 0;
   std::chrono::milliseconds idle_timeout{};
+  std::shared_ptr<const tls_identity> tls;  ///< Null for plain HTTP.
 };
 
 /// Bodies up to this size never wait for larger ones, and are never refused because of them.
@@ -25,6 +27,9 @@ inline constexpr std::size_t small_body_bytes = std::size_t{256} << 10;
 
 /// All larger bodies in memory share this many times `max_body_bytes`.
 inline constexpr std::uint64_t max_full_bodies = 8;
+
+/// A body must grow by this much within each `idle_timeout`, so that trickling it in buys no time.
+inline constexpr std::size_t min_body_progress_bytes = std::size_t{4} << 10;
 
 /// A producer is paused while more than this waits to be sent.
 inline constexpr std::size_t max_unsent_bytes = std::size_t{128} << 10;
@@ -91,13 +96,16 @@ private:
   /// connection and could destroy the reply.
   enum class phase : std::uint8_t { reading, answering, lingering, closed };
 
-  void receive(time_point now);
+  void receive();
+  void decrypt(std::string_view received);
+  void note_progress(time_point now);
   void advance(time_point now);
   void parse();
   void begin_reply();
   void refuse(const refusal& why);
   void collect(time_point now);
   void queue_head(const response& head, bool streams);
+  void encrypt();
   void send(time_point now);
   void end_reply(time_point now);
   std::size_t unsent_bytes() const { return outbox_.size() - sent_bytes_; }
@@ -107,7 +115,10 @@ private:
   std::function<void()> wake_;
   phase phase_ = phase::reading;
   time_point last_progress_;
+  std::size_t progress_mark_ = 0;  // Of the request, at the last progress.
   bool winding_down_ = false;
+  std::unique_ptr<tls_session> tls_;
+  bool has_received_ = false;
 
   std::string inbox_;  // Received and not yet parsed: the start of a pipelined request.
   request_reader reader_;
@@ -125,6 +136,7 @@ private:
   } reply_;
   std::string outbox_;
   std::size_t sent_bytes_ = 0;
+  std::size_t sealed_bytes_ = 0;  // With TLS, the rest of `outbox_` has yet to be encrypted.
 };
 
 }  // namespace dynamo::http

@@ -76,6 +76,9 @@ public:
   /// that it is answered however busy the others are, and must not block.
   virtual void handle(request message, const std::shared_ptr<responder>& client) = 0;
 
+  /// Whether to turn a request down before more of a large body is read. On the I/O thread.
+  virtual std::optional<refusal> screen(const request& /*so_far*/) const { return std::nullopt; }
+
   /// Puts the server's own errors in the service's shape. `so_far` is what is known of the request.
   virtual response describe(const refusal& why, const request& so_far) const = 0;
 };

@@ -5,7 +5,7 @@
 
 namespace dynamo {
 
-/// The part of a gateway actor that deals with diffusion nodes.
+/// The part of a gateway actor that deals with the nodes that take whole jobs.
 struct media_desk {
   explicit media_desk(node_context& context) : jobs{context}, videos{context, jobs} {}
 

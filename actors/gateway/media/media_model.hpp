@@ -8,13 +8,14 @@
 
 namespace dynamo {
 
-/// A model that diffusion nodes serve, with those of them that a gateway's edges lead to.
+/// A model that diffusion nodes or embedders serve, with those of them that a gateway's edges lead to.
 struct media_model {
   std::string name;
   std::set<std::string> nodes;
+  pb::Role role = pb::DIFFUSION;
 
   bool runs_on(const pb::Replica& replica) const {
-    return replica.role() == pb::DIFFUSION && replica.model() == name && nodes.contains(replica.node());
+    return replica.role() == role && replica.model() == name && nodes.contains(replica.node());
   }
 
   /// Why not, unless a replica is ready or, with `or_soon`, on its way.

@@ -3,7 +3,6 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <iterator>
 #include <tuple>
 #include <utility>
 
@@ -83,8 +82,7 @@ void media_queue::receive(replica_id from, pb::MediaMessage& message) {
   } else if (!status.ok()) {
     end(found, status);
   } else {
-    auto& files = *message.mutable_outcome()->mutable_files();
-    end(found, std::vector<std::string>{std::make_move_iterator(files.begin()), std::make_move_iterator(files.end())});
+    end(found, std::move(*message.mutable_outcome()));
   }
   dispatch();
 }
@@ -114,7 +112,7 @@ void media_queue::dispatch() {
 const pb::Replica* media_queue::choose(const job& next) const {
   const pb::Replica* best = nullptr;
   std::pair<bool, double> least;
-  for (const auto* replica : context_.members().with_role(pb::DIFFUSION)) {
+  for (const auto* replica : context_.members().with_role(next.model.role)) {
     const auto others = backlogs_.find(replica->id());
     if (others == backlogs_.end() || replica->state() != pb::Replica::READY || !next.model.runs_on(*replica))
       continue;
@@ -158,7 +156,7 @@ void media_queue::retry(place lost, const absl::Status& cause) {
   lost->watcher.on_progress(std::nullopt);
 }
 
-void media_queue::end(place over, absl::StatusOr<std::vector<std::string>> outcome) {
+void media_queue::end(place over, absl::StatusOr<pb::MediaOutcome> outcome) {
   const auto on_end = std::move(over->watcher.on_end);
   jobs_.erase(over);
   on_end(std::move(outcome));

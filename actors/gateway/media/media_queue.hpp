@@ -13,13 +13,14 @@
 
 namespace dynamo {
 
-/// Owns a gateway's image and video jobs until they end. A job waits here until a replica has room, so a long one holds
-/// up none that another replica could take. It goes to the one of those with the least work, and again if that dies.
+/// Owns a gateway's image, video and embedding jobs until they end. A job waits here until a replica has room, so a
+/// long one holds up none that another replica could take. It goes to the one of those with the least work, and again
+/// if that dies.
 class media_queue {
 public:
   struct observer {
     std::function<void(std::optional<std::uint32_t> percent)> on_progress;  ///< Nothing if it waits again.
-    std::function<void(absl::StatusOr<std::vector<std::string>> files)> on_end;
+    std::function<void(absl::StatusOr<pb::MediaOutcome>)> on_end;
   };
 
   explicit media_queue(node_context& context) : context_{context} {}
@@ -55,7 +56,7 @@ private:
   const pb::Replica* choose(const job& next) const;
   void strand(place waiting);
   void retry(place lost, const absl::Status& cause);
-  void end(place over, absl::StatusOr<std::vector<std::string>> outcome);
+  void end(place over, absl::StatusOr<pb::MediaOutcome> outcome);
 
   node_context& context_;
   pb::GatewaySettings settings_;

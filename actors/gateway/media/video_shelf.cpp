@@ -23,7 +23,8 @@ pb::Error no_such_video() {
 
 }  // namespace
 
-absl::StatusOr<pb::Video> video_shelf::create(media_model model, pb::MediaOrder order) {
+absl::StatusOr<pb::Video> video_shelf::create(media_model model, pb::MediaOrder order,
+                                              const std::shared_ptr<const void>& seat) {
   if (bytes_ >= settings_.result_bytes())
     return make_error(
         absl::StatusCode::kResourceExhausted,
@@ -39,7 +40,7 @@ absl::StatusOr<pb::Video> video_shelf::create(media_model model, pb::MediaOrder 
   video.set_created_us(epoch_us());
   weigh(held, order.reference().size());
   auto fresh = video;
-  const auto on_progress = [this, serial](std::optional<std::uint32_t> percent) {
+  const auto on_progress = [this, serial, seat](std::optional<std::uint32_t> percent) {
     auto& same = videos_.at(serial).video;
     same.set_status(percent ? pb::Video::IN_PROGRESS : pb::Video::QUEUED);
     same.set_percent(percent.value_or(0));
@@ -52,18 +53,18 @@ absl::StatusOr<pb::Video> video_shelf::create(media_model model, pb::MediaOrder 
   return status;
 }
 
-void video_shelf::on_end(std::uint64_t serial, absl::StatusOr<std::vector<std::string>> files) {
+void video_shelf::on_end(std::uint64_t serial, absl::StatusOr<pb::MediaOutcome> outcome) {
   const std::chrono::milliseconds life{settings_.result_ttl_ms()};
   auto& held = videos_.at(serial);
   auto& video = held.video;
-  video.set_status(files.ok() ? pb::Video::COMPLETED : pb::Video::FAILED);
+  video.set_status(outcome.ok() ? pb::Video::COMPLETED : pb::Video::FAILED);
   video.set_completed_us(epoch_us());
   video.set_expires_us(video.completed_us() + life / std::chrono::microseconds{1});
-  if (files.ok()) {
+  if (outcome.ok()) {
     video.set_percent(100);
-    held.content = std::move(files->at(0));
+    held.content = std::move(*outcome->mutable_files(0));
   } else {
-    *video.mutable_error() = to_proto(files.status());
+    *video.mutable_error() = to_proto(outcome.status());
   }
   weigh(held, held.content.size());
   context_.post_after(life, [this, serial] { forget(serial); });
@@ -86,8 +87,9 @@ pb::VideoAnswer video_shelf::answer(const pb::VideoQuery& query) {
   const auto found = videos_.find(query.serial());
   if (query.kind() == pb::VideoQuery::LIST) {
     for (const auto& [serial, held] : videos_)
-      *result.add_videos() = held.video;
-  } else if (found == videos_.end()) {
+      if (held.video.order().tenant() == query.tenant())
+        *result.add_videos() = held.video;
+  } else if (found == videos_.end() || found->second.video.order().tenant() != query.tenant()) {
     *result.mutable_error() = no_such_video();
   } else {
     *result.add_videos() = found->second.video;

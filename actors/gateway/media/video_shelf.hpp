@@ -18,7 +18,8 @@ public:
 
   void configure(const pb::MediaSettings& settings) { settings_ = settings; }
 
-  absl::StatusOr<pb::Video> create(media_model model, pb::MediaOrder order);
+  /// `seat` is kept until the job ends.
+  absl::StatusOr<pb::Video> create(media_model model, pb::MediaOrder order, const std::shared_ptr<const void>& seat);
 
   /// A list goes to every gateway, whatever `owner` is. A video that is unknown, or whose gateway is, is kNotFound.
   void ask(replica_id owner, pb::VideoQuery query, answer_sink sink);
@@ -41,7 +42,7 @@ private:
     answer_sink sink;
   };
 
-  void on_end(std::uint64_t serial, absl::StatusOr<std::vector<std::string>> files);
+  void on_end(std::uint64_t serial, absl::StatusOr<pb::MediaOutcome> outcome);
   void weigh(entry& held, std::size_t extra_bytes);
   void forget(std::uint64_t serial);
   pb::VideoAnswer answer(const pb::VideoQuery& query);

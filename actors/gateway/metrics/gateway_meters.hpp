@@ -7,6 +7,7 @@
 #include <memory>
 #include <mutex>
 
+#include "actors/gateway/activity/recent_requests.hpp"
 #include "actors/gateway/dispatcher.hpp"
 #include "actors/gateway/metrics/exposition.hpp"
 
@@ -40,6 +41,7 @@ public:
   std::shared_ptr<router_meters> router(replica_id id);
 
   std::atomic<std::uint64_t> disconnected_clients = 0;
+  recent_requests recent;
 
 private:
   template <class Meters>

@@ -182,11 +182,13 @@ void expose_graph(exposition& out, const pb::GraphSpec& spec, const pb::Topology
       const auto model = model_name(spec, replica.model());
       if (replica.role() == pb::ENCODE)
         expose_requests(out, with(component_labels(replica), {{"model", model.value_or("")}}), replica.load());
+      if (replica.role() == pb::EMBEDDER)
+        expose_requests(out, with(component_labels(replica), {{"model", replica.model()}}), replica.load());
       if (replica.role() == pb::DIFFUSION)
         expose_diffusion(out, replica);
       if (replica.role() == pb::GATEWAY && replica.has_load() &&
-          std::ranges::count(spec.nodes(), pb::DIFFUSION, &pb::NodeSpec::role) > 0)
-        out.gauge("dynamo_frontend_queued_media_jobs", "Image and video jobs that wait for a replica", {},
+          std::ranges::any_of(spec.nodes(), takes_jobs, &pb::NodeSpec::role))
+        out.gauge("dynamo_frontend_queued_media_jobs", "Image, video and embedding jobs that wait for a replica", {},
                   replica.load().queued_requests());
       if (replica.load().has_encoder())
         expose_tower(out, replica, model.value_or(""));

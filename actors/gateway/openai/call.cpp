@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "actors/gateway/openai/chat_parts.hpp"
 #include "actors/gateway/openai/nvext_request.hpp"
 
 namespace dynamo::openai {
@@ -23,8 +24,6 @@ void read_sampling(const field_reader& body, text_request& request) {
   body.read("cache_salt", request.cache_salt);
   if (body.get<std::int64_t>("best_of", 1) > std::max<std::int64_t>(request.n, 1))
     body.fail("best_of", "greater than `n` is not supported");
-  if (body.nested("response_format").get<std::string>("type", "text") != "text")
-    body.fail("response_format", "of a type other than text is not supported");
   body.refuse_if_used({"guided_json", "guided_regex", "guided_choice", "guided_grammar", "structured_outputs",
                        "bad_words", "allowed_token_ids", "use_beam_search", "prompt_logprobs",
                        "truncate_prompt_tokens"});
@@ -34,7 +33,7 @@ void read_stopping(const field_reader& body, call& parsed) {
   auto& request = parsed.request;
   body.read("max_tokens", request.max_tokens);
   if (body.read("max_completion_tokens", request.max_tokens))
-    parsed.names.max_tokens = "max_completion_tokens";
+    parsed.names.usual_and_spelled.emplace_back("max_tokens", "max_completion_tokens");
   body.read("min_tokens", request.min_tokens);
   body.read("stop", request.stop);
   body.read("stop_token_ids", request.stop_token_ids);
@@ -43,73 +42,86 @@ void read_stopping(const field_reader& body, call& parsed) {
   body.refuse_if_used({"include_stop_str_in_output"});
 }
 
-void refuse_tools(const field_reader& body, const char* tools, const char* choice) {
-  const auto* chosen = body.find(choice);
-  if (chosen != nullptr && *chosen == "none")
-    return;
-  if (body.in_use(tools))
-    body.fail(tools, fmt::format("is not supported unless `{}` is \"none\"", choice));
-  if (chosen != nullptr && *chosen != "auto")
-    body.fail(choice, R"(other than "none" and "auto" is not supported)");
+void read_tools(const field_reader& body, call& parsed) {
+  if (body.in_use("functions") && body.get<std::string>("function_call") != "none")
+    body.fail("functions", "is not supported; send `tools`");
+  auto& rules = parsed.request.rules;
+  std::string choice = "required";
+  if (body.find("tool_choice") == nullptr || body.is_text("tool_choice"))
+    choice = body.get<std::string>("tool_choice", "auto");
+  else if (rules.only_tool = body.nested("tool_choice").nested("function").get<std::string>("name");
+           rules.only_tool.empty())
+    choice.clear();
+  body.read("parallel_tool_calls", rules.allows_parallel);
+  auto tools = json::array();
+  if (choice != "none" && body.in_use("tools"))
+    body.for_each("tools", [&](const field_reader& tool) {
+      if (tool.get<std::string>("type", "function") != "function")
+        tool.fail("type", "other than function is not supported");
+      tools.push_back(tool_from(tool.nested("function"), "parameters"));
+    });
+  offer_tools(std::move(tools), choice, parsed);
 }
 
+void read_common(const field_reader& body, call& parsed) {
+  read_sampling(body, parsed.request);
+  read_stopping(body, parsed);
+  const auto format = body.nested("response_format");
+  read_format(format, format.nested("json_schema"), parsed.request.rules);
+  body.nested("stream_options").read("include_usage", parsed.reply.include_usage);
+}
+
+}  // namespace
+
 void read_chat(const field_reader& body, const std::shared_ptr<const json>& document, call& parsed) {
-  const auto borrow = [&](const json* part) {
-    return part == nullptr ? nullptr : std::shared_ptr<const json>{document, part};
-  };
-  parsed.request.input = chat_prompt{.messages = borrow(body.find("messages")),
-                                     .variables = borrow(body.find_object("chat_template_kwargs"))};
+  parsed.request.input = chat_prompt{.messages = {document, body.find("messages")},
+                                     .variables = template_variables(body, body.get<std::string>("reasoning_effort"))};
   const auto alternatives = body.get<std::int64_t>("top_logprobs");
   if (body.get<bool>("logprobs"))
     parsed.request.top_logprobs = alternatives;
   else if (alternatives != 0)
     body.fail("top_logprobs", "needs `logprobs` to be true");
 
-  refuse_tools(body, "tools", "tool_choice");
-  refuse_tools(body, "functions", "function_call");
+  read_tools(body, parsed);
   body.refuse_if_used({"audio", "echo", "continue_final_message", "chat_template"});
   if (!body.get<bool>("add_generation_prompt", true))
     body.fail("add_generation_prompt", "must be true");
   if (std::ranges::any_of(body.get<std::vector<std::string>>("modalities"), [](auto& kind) { return kind != "text"; }))
     body.fail("modalities", "other than text are not supported");
+  read_common(body, parsed);
 }
 
-void read_completion(const field_reader& body, call& parsed) {
+void read_completion(const field_reader& body, const std::shared_ptr<const json>& /*document*/, call& parsed) {
   if (!body.read("prompt", parsed.request.input.emplace<std::vector<raw_prompt>>()))
     body.fail("prompt", "is required");
-  parsed.names.top_logprobs = "logprobs";
+  parsed.names.usual_and_spelled.emplace_back("top_logprobs", "logprobs");
   if (body.in_use("logprobs"))
     body.read("logprobs", parsed.request.top_logprobs);
   body.read("echo", parsed.request.echo);
   if (parsed.request.echo && parsed.request.top_logprobs)
     body.fail("echo", "together with `logprobs` is not supported");
   body.refuse_if_used({"suffix"});
+  read_common(body, parsed);
 }
-
-}  // namespace
 
 absl::Status field_names::respell(const absl::Status& error) const {
   const auto field = field_of(error);
-  for (const auto& [usual, spelled] : {std::pair{"max_tokens", max_tokens}, {"top_logprobs", top_logprobs}})
-    if (field == usual && field != spelled)
-      return blame(spelled, {error.code(), absl::StrReplaceAll(error.message(), {{field, std::string{spelled}}})});
+  for (const auto& [usual, spelled] : usual_and_spelled)
+    if (field == usual)
+      return blame(spelled, {error.code(), absl::StrReplaceAll(error.message(), {{fmt::format("`{}`", usual),
+                                                                                  fmt::format("`{}`", spelled)}})});
   return error;
 }
 
-absl::StatusOr<call> parse_call(endpoint route, const http::request& message, int max_depth) {
+absl::StatusOr<call> parse_call(endpoint route, call_reader read, const http::request& message, int max_depth) {
   DYNAMO_ASSIGN_OR_RETURN(const auto document, parse_body(message.body, max_depth));
   call parsed{.reply = {.route = route}};
   const field_reader fields{document.get(), "", parsed.complaint};
   fields.read("model", parsed.model);
-  if (route == endpoint::chat)
-    read_chat(fields, document, parsed);
-  else
-    read_completion(fields, parsed);
-  read_sampling(fields, parsed.request);
-  read_stopping(fields, parsed);
+  read(fields, document, parsed);
   read_nvext(fields.nested("nvext"), message, parsed);
   fields.read("stream", parsed.reply.stream);
-  fields.nested("stream_options").read("include_usage", parsed.reply.include_usage);
+  parsed.request.rules.is_parsed = true;
   parsed.reply.logprobs = parsed.request.top_logprobs.has_value();
   parsed.reply.choices_per_prompt = static_cast<std::size_t>(std::max<std::int64_t>(parsed.request.n, 1));
   return parsed;

@@ -182,6 +182,34 @@ public:
 
   field_reader nested(const char* key) const { return {find_object(key), prefix_ + key + ".", outcome_}; }
 
+  template <class T>
+  T require(const char* key) const {
+    T value{};
+    if (!read(key, value))
+      fail(key, "is required");
+    return value;
+  }
+
+  /// Calls `visit` with a reader for each object of a list, until something is wrong.
+  template <class Visit>
+  void for_each(const char* key, const Visit& visit) const {
+    const auto* list = find(key);
+    if (list != nullptr && !list->is_array())
+      return fail(key, "must be a list");
+    for (std::size_t i = 0; list != nullptr && i < list->size() && outcome_.ok(); ++i) {
+      const auto name = fmt::format("{}[{}]", name_of(key), i);
+      if ((*list)[i].is_object())
+        visit(field_reader{&(*list)[i], name + ".", outcome_});
+      else
+        outcome_.Update(bad_field(name, "must be an object"));
+    }
+  }
+
+  bool is_text(const char* key) const {
+    const auto* value = find(key);
+    return value != nullptr && value->is_string();
+  }
+
   /// Whether the field asks for anything. Clients send "", [], {} and false for what they do not use.
   bool in_use(const char* key) const {
     const auto* value = find(key);

@@ -1,10 +1,13 @@
+/// The routes that generate text.
 #pragma once
 
 #include "actors/gateway/openai/visit.hpp"
 
 namespace dynamo::openai {
 
-/// Answers a request for a chat or a completion.
-void generate(visit& current, endpoint route);
+void create_chat(visit& current);
+void create_completion(visit& current);
+void create_response(visit& current);
+void create_message(visit& current);
 
 }  // namespace dynamo::openai

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <optional>
-
 #include "actors/gateway/openai/visit.hpp"
 #include "actors/gateway/scaler.hpp"
 
@@ -10,7 +8,6 @@ namespace dynamo::openai {
 /// The routes under /v1/graph, which are for operators.
 class graph_routes {
 public:
-  /// Unless the server listens on `loopback`, they need the admin key.
   graph_routes(bool loopback, scaler scale, count_reader wanted)
       : loopback_{loopback}, scale_{std::move(scale)}, wanted_{std::move(wanted)} {}
 
@@ -18,8 +15,6 @@ public:
   http::response scale(const visit& current) const;
 
 private:
-  std::optional<http::response> refuse_non_admin(const visit& current) const;
-
   const bool loopback_;
   const scaler scale_;
   const count_reader wanted_;

@@ -18,8 +18,12 @@ struct http_gateway::state {
 absl::StatusOr<std::unique_ptr<http_gateway>> http_gateway::listen(const pb::GatewaySettings& options, scaler scale,
                                                                    count_reader wanted) {
   DYNAMO_ASSIGN_OR_RETURN(auto bound, http::listen_on(options.host(), options.port()));
+  http::limits bounds{options.max_body_bytes(), std::chrono::milliseconds{options.idle_timeout_ms()}};
+  if (const auto& access = options.access(); !access.tls_certificate().empty()) {
+    DYNAMO_ASSIGN_OR_RETURN(bounds.tls, http::tls_identity::load(access.tls_certificate(), access.tls_key()));
+    bound.url.replace(0, bound.url.find(':'), "https");
+  }
   auto parts = std::make_unique<state>(bound, std::move(scale), std::move(wanted));
-  const http::limits bounds{options.max_body_bytes(), std::chrono::milliseconds{options.idle_timeout_ms()}};
   DYNAMO_ASSIGN_OR_RETURN(parts->transport, http::server::start(std::move(bound.socket), bounds, parts->api));
   return std::unique_ptr<http_gateway>{new http_gateway{std::move(parts)}};
 }

@@ -11,6 +11,7 @@
 
 #include "actors/diffusion/media_messages.hpp"
 #include "actors/gateway/media/media_desk.hpp"
+#include "actors/gateway/openai/jobs.hpp"
 #include "actors/gateway/openai/media_call.hpp"
 #include "base/log.hpp"
 
@@ -47,32 +48,6 @@ struct video_id {
   auto operator<=>(const video_id&) const = default;
 };
 
-/// Answers a visit later, from the gateway actor.
-struct later {
-  explicit later(const visit& current) : client{current.client}, stamp{current.stamp} {}
-  void operator()(http::response whole) const { client->reply(stamp.apply(std::move(whole))); }
-
-  std::shared_ptr<http::responder> client;
-  reply_stamp stamp;
-};
-
-/// Cancels a job when its client goes away.
-class job_producer final : public http::producer {
-public:
-  job_producer(std::shared_ptr<const frontend_set> gateway, std::uint64_t id) : gateway_{std::move(gateway)}, id_{id} {}
-  job_producer(const job_producer&) = delete;
-  job_producer& operator=(const job_producer&) = delete;
-  ~job_producer() override {
-    gateway_->at_media_desk([id = id_](media_desk& desk) { desk.jobs.cancel(id); });
-  }
-
-  void set_paused(bool /*paused*/) override {}
-
-private:
-  std::shared_ptr<const frontend_set> gateway_;
-  std::uint64_t id_;
-};
-
 json or_null(bool is_known, json value) {
   return is_known ? std::move(value) : json{};
 }
@@ -96,23 +71,32 @@ json describe_video(const pb::Video& video) {
                                                 {"message", video.error().message()}})}};
 }
 
-http::response image_reply(const std::vector<std::string>& files, bool as_urls) {
+http::response image_reply(const pb::MediaOutcome& outcome, bool as_urls) {
+  const auto& files = outcome.files();
   auto body =
       fmt::format(R"({{"created":{},"output_format":"{}","data":[)", std::time(nullptr), format_of_file(files.at(0)));
   for (const auto& file : files) {
     body += as_urls ? fmt::format(R"({{"url":"data:image/{};base64,)", format_of_file(file)) : R"({"b64_json":")";
-    (body += absl::Base64Escape(file)) += &file == &files.back() ? R"("}]})" : R"("},)";
+    (body += absl::Base64Escape(file)) += &file == &*files.rbegin() ? R"("}]})" : R"("},)";
   }
   return json_response(std::move(body));
 }
 
-/// Replies with the refusal, if there is one.
-std::optional<std::pair<media_call, media_model>> accept_call(visit& current, absl::StatusOr<media_call> call) {
-  auto model = call.ok() ? current.frontends->find_media(call->model) : call.status();
-  if (model.ok())
-    return std::pair{*std::move(call), *std::move(model)};
-  current.reply(error_response(model.status()));
-  return std::nullopt;
+struct accepted_call {
+  media_call call;
+  media_model model;
+  std::shared_ptr<const tenant_seat> seat;
+};
+
+absl::StatusOr<accepted_call> accept_call(const visit& current, decltype(parse_image_call)* parse) {
+  accepted_call job;
+  DYNAMO_RETURN_IF_ERROR(current.admit());
+  DYNAMO_ASSIGN_OR_RETURN(job.call, parse(current.message, current.frontends->catalog().settings));
+  DYNAMO_ASSIGN_OR_RETURN(job.model, current.frontends->find_media(job.call.model, pb::DIFFUSION));
+  DYNAMO_ASSIGN_OR_RETURN(job.seat, seat_for_job(current));
+  if (current.payer)
+    job.call.order.set_tenant(current.payer->name());
+  return job;
 }
 
 void ask_about(const visit& current, pb::VideoQuery::Kind kind, const video_id& id,
@@ -120,6 +104,8 @@ void ask_about(const visit& current, pb::VideoQuery::Kind kind, const video_id& 
   pb::VideoQuery query;
   query.set_kind(kind);
   query.set_serial(id.serial);
+  if (current.payer)
+    query.set_tenant(current.payer->name());
   const auto on_answer = [reply = later{current}, describe = std::move(describe)](pb::VideoAnswer answer) {
     const auto status = from_proto(answer.error());
     reply(status.ok()                ? describe(answer)
@@ -149,38 +135,30 @@ http::response video_page(pb::VideoAnswer& all, const video_id& after, bool asce
 }  // namespace
 
 void generate_images(visit& current) {
-  auto accepted = accept_call(current, parse_image_call(current.message, current.frontends->catalog().settings));
-  if (!accepted)
-    return;
-  const auto id = random_id();
-  const auto on_end = [reply = later{current}, as_urls = accepted->first.wants_urls, model = accepted->second.name,
-                       began =
-                           std::chrono::steady_clock::now()](const absl::StatusOr<std::vector<std::string>>& files) {
-    log_event(spdlog::level::info, files.ok() ? "images are done" : "images have failed",
+  auto job = accept_call(current, &parse_image_call);
+  if (!job.ok())
+    return current.reply(error_response(job.status()));
+  const auto on_end = [reply = later{current}, as_urls = job->call.wants_urls, model = job->model.name,
+                       seat = job->seat,
+                       began = std::chrono::steady_clock::now()](const absl::StatusOr<pb::MediaOutcome>& outcome) {
+    log_event(spdlog::level::info, outcome.ok() ? "images are done" : "images have failed",
               {{"request_id", reply.stamp.request_id},
                {"model", model},
                {"duration_ms", to_milliseconds(std::chrono::steady_clock::now() - began)},
-               {"outcome", absl::StatusCodeToString(files.status().code())}});
-    reply(files.ok() ? image_reply(*files, as_urls) : error_response(files.status()));
+               {"outcome", absl::StatusCodeToString(outcome.status().code())}});
+    reply(outcome.ok() ? image_reply(*outcome, as_urls) : error_response(outcome.status()));
   };
-  current.frontends->at_media_desk([id, on_end, job = *std::move(accepted)](media_desk& desk) mutable {
-    auto status = desk.admission;
-    if (status.ok())
-      status =
-          desk.jobs.submit(id, std::move(job.second), std::move(job.first.order), {[](auto /*percent*/) {}, on_end});
-    if (!status.ok())
-      on_end(status);
-  });
-  current.client->follow(std::make_unique<job_producer>(current.frontends, id));
+  run_job(current, std::move(job->model), std::move(job->call.order), on_end);
 }
 
 void create_video(visit& current) {
-  auto accepted = accept_call(current, parse_video_call(current.message, current.frontends->catalog().settings));
-  if (!accepted)
-    return;
+  auto accepted = accept_call(current, &parse_video_call);
+  if (!accepted.ok())
+    return current.reply(error_response(accepted.status()));
   current.frontends->at_media_desk([reply = later{current}, job = *std::move(accepted)](media_desk& desk) mutable {
-    const auto video =
-        desk.admission.ok() ? desk.videos.create(std::move(job.second), std::move(job.first.order)) : desk.admission;
+    const auto video = desk.admission.ok()
+                           ? desk.videos.create(std::move(job.model), std::move(job.call.order), job.seat)
+                           : desk.admission;
     reply(video.ok() ? json_response(dump_json(describe_video(*video))) : error_response(video.status()));
   });
 }

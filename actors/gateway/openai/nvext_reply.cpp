@@ -44,25 +44,6 @@ std::string_view task_name(pb::Candidate::Task task) {
   return task == pb::Candidate::PREFILL ? "prefill" : "decode";
 }
 
-std::string describe_routing(const pb::Routing& routing) {
-  std::vector<std::string> candidates;
-  for (const auto& each : routing.candidates())
-    candidates.push_back(fmt::format(R"({{"worker_id":{},"task":"{}","overlap_blocks":{},"host_blocks":{},)"
-                                     R"("disk_blocks":{},"peer_blocks":{},"cost":{},"full":{},"chosen":{}}})",
-                                     each.worker(), task_name(each.task()), each.overlap_blocks(), each.host_blocks(),
-                                     each.disk_blocks(), each.peer_blocks(), number(each.cost()), each.full(),
-                                     each.chosen()));
-  std::string predictions;
-  if (routing.has_disaggregated_seconds())
-    predictions += R"("disaggregated_seconds":)" + number(routing.disaggregated_seconds()) + ',';
-  if (routing.has_aggregated_seconds())
-    predictions += R"("aggregated_seconds":)" + number(routing.aggregated_seconds()) + ',';
-  return fmt::format(
-      R"("routing":{{"policy":{},"router_id":{},"prompt_blocks":{},"queue_time_ms":{},{}"candidates":[{}]}})",
-      quote(routing.policy()), routing.router(), routing.prompt_blocks(), number(routing.queue_ms()), predictions,
-      fmt::join(candidates, ","));
-}
-
 std::string describe_cache(const pb::Prefill& prefill) {
   const auto& from = prefill.restored();
   const auto restored = from.host_tokens() + from.disk_tokens() + from.object_tokens() + from.peer_tokens();
@@ -80,6 +61,25 @@ std::string describe_pin(const pb::Pin& pin) {
 
 }  // namespace
 
+std::string describe_routing(const pb::Routing& routing) {
+  std::vector<std::string> candidates;
+  for (const auto& each : routing.candidates())
+    candidates.push_back(fmt::format(R"({{"worker_id":{},"task":"{}","overlap_blocks":{},"host_blocks":{},)"
+                                     R"("disk_blocks":{},"peer_blocks":{},"cost":{},"full":{},"chosen":{}}})",
+                                     each.worker(), task_name(each.task()), each.overlap_blocks(), each.host_blocks(),
+                                     each.disk_blocks(), each.peer_blocks(), number(each.cost()), each.full(),
+                                     each.chosen()));
+  std::string predictions;
+  if (routing.has_disaggregated_seconds())
+    predictions += R"("disaggregated_seconds":)" + number(routing.disaggregated_seconds()) + ',';
+  if (routing.has_aggregated_seconds())
+    predictions += R"("aggregated_seconds":)" + number(routing.aggregated_seconds()) + ',';
+  return fmt::format(
+      R"({{"policy":{},"router_id":{},"prompt_blocks":{},"overlap_blocks":{},"queue_time_ms":{},{}"candidates":[{}]}})",
+      quote(routing.policy()), routing.router(), routing.prompt_blocks(), routing.overlap_blocks(),
+      number(routing.queue_ms()), predictions, fmt::join(candidates, ","));
+}
+
 void append_nvext(std::string& out, const extra_fields& wanted, const pb::Prefill& prefill,
                   const request_times& times) {
   std::vector<std::string> members;
@@ -88,7 +88,7 @@ void append_nvext(std::string& out, const extra_fields& wanted, const pb::Prefil
   if (wanted.timing)
     members.push_back(describe_timing(prefill, times));
   if (wanted.routing && prefill.has_routing())
-    members.push_back(describe_routing(prefill.routing()));
+    members.push_back(R"("routing":)" + describe_routing(prefill.routing()));
   if (wanted.cache)
     members.push_back(describe_cache(prefill));
   if (wanted.cache_control)

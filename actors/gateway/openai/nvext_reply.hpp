@@ -23,6 +23,9 @@ struct request_times {
   double total_ms = 0;
 };
 
+/// As a JSON object.
+std::string describe_routing(const pb::Routing& routing);
+
 /// Appends `,"nvext":{...}`, unless nothing is wanted.
 void append_nvext(std::string& out, const extra_fields& wanted, const pb::Prefill& prefill, const request_times& times);
 

@@ -93,17 +93,6 @@ std::optional<std::chrono::milliseconds> parse_ttl(const json& ttl) {
   return *count * unit;
 }
 
-void read_cache_control(const field_reader& fields, call& parsed) {
-  const auto* written = fields.find("ttl");
-  if (const auto ttl = written == nullptr ? default_pin_ttl : parse_ttl(*written))
-    parsed.request.hints.set_pin_ms(static_cast<std::uint64_t>(ttl->count()));
-  else
-    fields.fail("ttl", R"(must be a time such as "30s", "5m" or "1h", or whole seconds: above 0 and below 2^63 ms)");
-  if (fields.get<std::string>("type") != "ephemeral")
-    fields.fail("type", R"(must be "ephemeral")");
-  parsed.reply.extras.cache_control = true;
-}
-
 /// Finds the workers that a request insists on. Errors go to `outcome`.
 class pin_reader {
 public:
@@ -155,6 +144,16 @@ private:
 
 }  // namespace
 
+void read_cache_control(const field_reader& fields, pb::Hints& hints) {
+  const auto* written = fields.find("ttl");
+  if (const auto ttl = written == nullptr ? default_pin_ttl : parse_ttl(*written))
+    hints.set_pin_ms(std::max(hints.pin_ms(), static_cast<std::uint64_t>(ttl->count())));
+  else
+    fields.fail("ttl", R"(must be a time such as "30s", "5m" or "1h", or whole seconds: above 0 and below 2^63 ms)");
+  if (fields.get<std::string>("type") != "ephemeral")
+    fields.fail("type", R"(must be "ephemeral")");
+}
+
 void read_nvext(const field_reader& nvext, const http::request& message, call& parsed) {
   nvext.read("cache_salt", parsed.request.cache_salt);
   parsed.request.tenant = message.header("x-tenant-id");
@@ -171,15 +170,18 @@ void read_nvext(const field_reader& nvext, const http::request& message, call& p
   parsed.request.explain_routing = parsed.reply.extras.routing;
 
   read_agent_hints(nvext.nested("agent_hints"), message, parsed);
-  if (nvext.find_object("cache_control") != nullptr)
-    read_cache_control(nvext.nested("cache_control"), parsed);
+  if (nvext.find_object("cache_control") != nullptr) {
+    read_cache_control(nvext.nested("cache_control"), parsed.request.hints);
+    parsed.request.pin_is_optional = false;
+    parsed.reply.extras.cache_control = true;
+  }
 
   // It asks for a routing decision instead of a reply, so generating would be the wrong answer.
   for (const auto& annotation : nvext.get<std::vector<std::string>>("annotations"))
     if (annotation.starts_with("query_instance_id"))
       nvext.fail("annotations", "with query_instance_id is not supported; `extra_fields` can show the routing");
   nvext.refuse_if_used({"token_data"});
-  if (parsed.reply.route == endpoint::chat)
+  if (parsed.reply.route != endpoint::completions)
     nvext.refuse_if_used({"use_raw_prompt"});
 }
 

@@ -3,6 +3,8 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <array>
+#include <functional>
 #include <iterator>
 #include <span>
 
@@ -94,13 +96,14 @@ void append_legacy_logprobs(std::string& out, std::span<const generated_token> t
 void append_usage(std::string& out, const request_usage& usage) {
   append(out, R"(,"usage":{{"prompt_tokens":{},"completion_tokens":{},"total_tokens":{},)", usage.prompt_tokens,
          usage.completion_tokens, usage.prompt_tokens + usage.completion_tokens);
+  if (usage.reasoning_tokens > 0)
+    append(out, R"("completion_tokens_details":{{"reasoning_tokens":{}}},)", usage.reasoning_tokens);
   append(out, R"("prompt_tokens_details":{{"cached_tokens":{}}}}})", usage.cached_tokens);
 }
 
 std::string_view finish_reason_of(std::optional<finish_cause> finish) {
-  if (!finish)
-    return "null";
-  return *finish == finish_cause::stop ? R"("stop")" : R"("length")";
+  constexpr std::array names{R"("stop")", R"("length")", R"("tool_calls")"};
+  return finish ? names.at(static_cast<std::size_t>(*finish)) : "null";
 }
 
 std::string_view object_name(const reply_options& options) {
@@ -109,167 +112,201 @@ std::string_view object_name(const reply_options& options) {
   return options.stream ? "chat.completion.chunk" : "chat.completion";
 }
 
-template <class Unit>
-std::int64_t since_epoch(std::chrono::system_clock::time_point date) {
-  return std::chrono::duration_cast<Unit>(date.time_since_epoch()).count();
+/// What has not been sent yet of one choice.
+struct unsent_choice {
+  struct tool_call {
+    std::string name;  // Empty if a frame before has begun the call.
+    std::string arguments;
+  };
+
+  std::string text;
+  std::string reasoning;
+  std::vector<tool_call> calls;
+  std::size_t begun_calls = 0;          // Sent or not.
+  std::vector<generated_token> tokens;  // Only with logprobs.
+  std::optional<finish_cause> finish;
+  pb::Prefill prefill;
+
+  bool is_empty() const { return text.empty() && reasoning.empty() && calls.empty() && tokens.empty(); }
+
+  void add(reply_piece::kind what, const std::string& piece) {
+    if (what == reply_piece::kind::content || what == reply_piece::kind::reasoning) {
+      (what == reply_piece::kind::content ? text : reasoning) += piece;
+      return;
+    }
+    const bool begins = what == reply_piece::kind::call_start;
+    begun_calls += begins ? 1 : 0;
+    if (begins || calls.empty())
+      calls.emplace_back();
+    (begins ? calls.back().name : calls.back().arguments) += piece;
+  }
+};
+
+void append_calls(std::string& out, const unsent_choice& choice, bool streams) {
+  out += R"(,"tool_calls":)";
+  auto index = choice.begun_calls - choice.calls.size();
+  append_list(out, choice.calls, [&](const unsent_choice::tool_call& each) {
+    out += streams ? fmt::format(R"({{"index":{},)", index++) : "{";
+    if (each.name.empty())
+      out += R"("function":{)";
+    else
+      append(out, R"("id":"{}","type":"function","function":{{"name":{},)", fresh_id("call", '_'), quote(each.name));
+    append(out, R"("arguments":{}}}}})", quote(each.arguments));
+  });
 }
+
+/// The members of a message or a delta.
+void append_message(std::string& out, const unsent_choice& choice, bool streams) {
+  out += R"("content":)";
+  if (choice.text.empty() && (!choice.calls.empty() || (streams && !choice.reasoning.empty())))
+    out += "null";
+  else
+    append_quoted(out, choice.text);
+  if (!choice.reasoning.empty())
+    append_quoted(out += R"(,"reasoning_content":)", choice.reasoning);
+  if (!choice.calls.empty())
+    append_calls(out, choice, streams);
+}
+
+class choice_writer final : public event_writer {
+public:
+  explicit choice_writer(reply_setting given)
+      : event_writer{std::move(given)},
+        options_{setting().options},
+        opening_{fmt::format(R"({}{{"id":{},"object":"{}","created":{},"model":{},"choices":[)",
+                             options_.stream ? "data: " : "", quote(setting().id), object_name(options_),
+                             created_seconds(), quote(setting().model))} {}
+
+private:
+  void take(const text_event& event) override {
+    choices_.resize(std::max<std::size_t>(choices_.size(), event.choice + 1));
+    auto& choice = choices_[event.choice];
+    event.for_each_piece(std::bind_front(&unsent_choice::add, &choice));
+    if (options_.logprobs)
+      choice.tokens.insert(choice.tokens.end(), event.tokens.begin(), event.tokens.end());
+    if (event.prefill)
+      choice.prefill = *event.prefill;
+    if (options_.stream)
+      return stream(event);
+    choice.finish = event.finish;
+    if (event.usage)
+      send_whole(whole_reply(*event.usage));
+  }
+
+  std::string last_frames(const absl::Status& error) override {
+    return fmt::format("data: {}\n\n{}", error_response(error).body, end_of_stream);
+  }
+
+  void stream(const text_event& event) {
+    std::string frames;
+    auto& choice = choices_[event.choice];
+    if (options_.route == endpoint::chat)
+      announce_through(frames, event.choice);
+    if (!choice.is_empty())
+      append_frame(frames, event.choice);
+    // In a chunk of its own, because some clients read no text from a chunk that has a finish reason.
+    if (event.finish) {
+      choice.finish = event.finish;
+      append_frame(frames, event.choice);
+    }
+    if (event.usage && options_.include_usage) {
+      (frames += opening_) += ']';
+      append_usage(frames, *event.usage);
+      frames += "}\n\n";
+    }
+    if (event.usage)
+      frames += end_of_stream;
+    send_frames(frames, event.usage.has_value());
+  }
+
+  std::string whole_reply(const request_usage& usage) const {
+    auto body = opening_;
+    for (std::uint32_t index = 0; index < choices_.size(); ++index) {
+      body += index > 0 ? "," : "";
+      append_choice(body, index);
+    }
+    body += ']';
+    append_usage(body, usage);
+    append_extras(body, whole_prefill());
+    return body += '}';
+  }
+
+  /// The stream helper of OpenAI's Python package fails unless the choices first appear in order.
+  void announce_through(std::string& out, std::uint32_t index) {
+    for (; announced_choices_ <= index; ++announced_choices_) {
+      append(out,
+             R"({}{{"index":{},"delta":{{"role":"assistant","content":""}},"logprobs":null,"finish_reason":null}})",
+             opening_, announced_choices_);
+      close_choices(out);
+      out += "}\n\n";
+    }
+  }
+
+  void close_choices(std::string& out) const { out += options_.include_usage ? R"(],"usage":null)" : "]"; }
+
+  void append_frame(std::string& out, std::uint32_t index) {
+    auto& choice = choices_[index];
+    out += opening_;
+    append_choice(out, index);
+    close_choices(out);
+    if (choice.finish)
+      append_extras(out, choice.prefill);
+    out += "}\n\n";
+    choice.text.clear();
+    choice.reasoning.clear();
+    choice.calls.clear();
+    choice.tokens.clear();
+  }
+
+  void append_choice(std::string& out, std::uint32_t index) const {
+    const auto& choice = choices_[index];
+    append(out, R"({{"index":{},)", index);
+    if (options_.route == endpoint::completions) {
+      out += R"("text":)";
+      append_quoted(out, choice.text);
+    } else if (options_.stream && choice.finish) {
+      out += R"("delta":{})";
+    } else {
+      out += options_.stream ? R"("delta":{)" : R"("message":{"role":"assistant",)";
+      append_message(out, choice, options_.stream);
+      out += options_.stream ? "}" : R"(,"refusal":null})";
+    }
+
+    out += R"(,"logprobs":)";
+    if (!options_.logprobs || (options_.stream && choice.tokens.empty()))
+      out += "null";
+    else if (options_.route == endpoint::chat)
+      append_chat_logprobs(out, choice.tokens);
+    else
+      append_legacy_logprobs(out, choice.tokens);
+    out += R"(,"finish_reason":)";
+    (out += finish_reason_of(choice.finish)) += '}';
+  }
+
+  /// That of the first choice, but with the pins of all prompts, so that no shortfall goes unsaid.
+  pb::Prefill whole_prefill() const {
+    auto whole = choices_.front().prefill;
+    const auto step = options_.choices_per_prompt;
+    for (auto index = step; index < choices_.size(); index += step) {
+      const auto& other = choices_[index].prefill.pin();
+      auto& pin = *whole.mutable_pin();
+      pin.set_tokens(pin.tokens() + other.tokens());
+      pin.set_ttl_ms(std::max(pin.ttl_ms(), other.ttl_ms()));
+      pin.set_over_quota(pin.over_quota() || other.over_quota());
+    }
+    return whole;
+  }
+
+  const reply_options& options_;
+  std::string opening_;  // Of the reply or of each chunk, up to the first choice.
+  std::uint32_t announced_choices_ = 0;
+  std::vector<unsent_choice> choices_;
+};
 
 }  // namespace
 
-reply_writer::reply_writer(std::shared_ptr<http::responder> client, reply_stamp stamp, const reply_options& options,
-                           std::string_view id, std::string_view model, const arrival& received)
-    : client_{std::move(client)},
-      stamp_{std::move(stamp)},
-      options_{options},
-      opening_{fmt::format(R"({}{{"id":{},"object":"{}","created":{},"model":{},"choices":[)",
-                           options.stream ? "data: " : "", quote(id), object_name(options),
-                           since_epoch<std::chrono::seconds>(received.date), quote(model))},
-      received_{received} {}
-
-void reply_writer::write(const text_event& event, time_point now) {
-  if (!event.error.ok()) {
-    fail(event.error);
-    return;
-  }
-  first_token_ = first_token_.value_or(now);
-  choices_.resize(std::max<std::size_t>(choices_.size(), event.choice + 1));
-  auto& choice = choices_[event.choice];
-  choice.text += event.text;
-  if (options_.logprobs)
-    choice.tokens.insert(choice.tokens.end(), event.tokens.begin(), event.tokens.end());
-  if (event.prefill)
-    choice.prefill = *event.prefill;
-
-  if (options_.stream) {
-    stream(event, now);
-    return;
-  }
-  choice.finish = event.finish;
-  if (event.usage)
-    send_whole(*event.usage, now);
-}
-
-void reply_writer::fail(const absl::Status& error) {
-  auto reply = error_response(error);
-  if (stream_open_)
-    client_->close_stream(fmt::format("data: {}\n\n{}", reply.body, end_of_stream));
-  else
-    client_->reply(stamp_.apply(std::move(reply)));
-}
-
-void reply_writer::stream(const text_event& event, time_point now) {
-  std::string frames;
-  auto& choice = choices_[event.choice];
-  if (options_.route == endpoint::chat)
-    announce_through(frames, event.choice);
-  if (!choice.text.empty() || !choice.tokens.empty())
-    append_frame(frames, event.choice, now);
-  // In a chunk of its own, because some clients read no text from a chunk that has a finish reason.
-  if (event.finish) {
-    choice.finish = event.finish;
-    append_frame(frames, event.choice, now);
-  }
-  if (event.usage && options_.include_usage) {
-    (frames += opening_) += ']';
-    append_usage(frames, *event.usage);
-    frames += "}\n\n";
-  }
-
-  if (!std::exchange(stream_open_, true)) {
-    auto head = http::response{.headers = {{"Content-Type", "text/event-stream"}}};
-    head.headers.emplace_back("Cache-Control", "no-cache");
-    head.headers.emplace_back("X-Accel-Buffering", "no");  // Or nginx would hold the tokens back.
-    client_->open_stream(stamp_.apply(std::move(head)));
-  }
-  if (event.usage)
-    client_->close_stream(frames += end_of_stream);
-  else if (!frames.empty())
-    client_->write(frames);
-}
-
-void reply_writer::send_whole(const request_usage& usage, time_point now) {
-  auto body = opening_;
-  for (std::uint32_t index = 0; index < choices_.size(); ++index) {
-    body += index > 0 ? "," : "";
-    append_choice(body, index);
-  }
-  body += ']';
-  append_usage(body, usage);
-  append_extras(body, whole_prefill(), now);
-  body += '}';
-  client_->reply(stamp_.apply(json_response(std::move(body))));
-}
-
-/// The stream helper of OpenAI's Python package fails unless the choices first appear in order.
-void reply_writer::announce_through(std::string& out, std::uint32_t index) {
-  for (; announced_choices_ <= index; ++announced_choices_) {
-    append(out, R"({}{{"index":{},"delta":{{"role":"assistant","content":""}},"logprobs":null,"finish_reason":null}})",
-           opening_, announced_choices_);
-    close_choices(out);
-    out += "}\n\n";
-  }
-}
-
-void reply_writer::close_choices(std::string& out) const {
-  out += options_.include_usage ? R"(],"usage":null)" : "]";
-}
-
-void reply_writer::append_frame(std::string& out, std::uint32_t index, time_point now) {
-  auto& choice = choices_[index];
-  out += opening_;
-  append_choice(out, index);
-  close_choices(out);
-  if (choice.finish)
-    append_extras(out, choice.prefill, now);
-  out += "}\n\n";
-  choice.text.clear();
-  choice.tokens.clear();
-}
-
-void reply_writer::append_choice(std::string& out, std::uint32_t index) const {
-  const auto& choice = choices_[index];
-  append(out, R"({{"index":{},)", index);
-  if (options_.route == endpoint::completions) {
-    out += R"("text":)";
-    append_quoted(out, choice.text);
-  } else if (options_.stream && choice.finish) {
-    out += R"("delta":{})";
-  } else {
-    out += options_.stream ? R"("delta":{"content":)" : R"("message":{"role":"assistant","content":)";
-    append_quoted(out, choice.text);
-    out += options_.stream ? "}" : R"(,"refusal":null})";
-  }
-
-  out += R"(,"logprobs":)";
-  if (!options_.logprobs || (options_.stream && choice.tokens.empty()))
-    out += "null";
-  else if (options_.route == endpoint::chat)
-    append_chat_logprobs(out, choice.tokens);
-  else
-    append_legacy_logprobs(out, choice.tokens);
-  out += R"(,"finish_reason":)";
-  (out += finish_reason_of(choice.finish)) += '}';
-}
-
-/// That of the first choice, but with the pins of all prompts, so that no shortfall goes unsaid.
-pb::Prefill reply_writer::whole_prefill() const {
-  auto whole = choices_.front().prefill;
-  const auto step = options_.choices_per_prompt;
-  for (auto index = step; index < choices_.size(); index += step) {
-    const auto& other = choices_[index].prefill.pin();
-    auto& pin = *whole.mutable_pin();
-    pin.set_tokens(pin.tokens() + other.tokens());
-    pin.set_ttl_ms(std::max(pin.ttl_ms(), other.ttl_ms()));
-    pin.set_over_quota(pin.over_quota() || other.over_quota());
-  }
-  return whole;
-}
-
-void reply_writer::append_extras(std::string& out, const pb::Prefill& prefill, time_point now) const {
-  append_nvext(out, options_.extras, prefill,
-               {.received_ms = since_epoch<std::chrono::milliseconds>(received_.date),
-                .first_token_ms = to_milliseconds(*first_token_ - received_.instant),
-                .total_ms = to_milliseconds(now - received_.instant)});
+std::shared_ptr<event_writer> make_choice_writer(reply_setting setting) {
+  return std::make_shared<choice_writer>(std::move(setting));
 }
 
 }  // namespace dynamo::openai

@@ -1,13 +1,14 @@
 #include "actors/gateway/openai/wire.hpp"
 
 #include <absl/strings/ascii.h>
+#include <absl/strings/str_replace.h>
 #include <fmt/format.h>
 
 #include <algorithm>
 #include <cmath>
 #include <iterator>
 
-#include "actors/gateway/frontend/text_request.hpp"
+#include "actors/gateway/access/tenant.hpp"
 #include "text/utf8.hpp"
 #include "transport/error.hpp"
 
@@ -82,6 +83,11 @@ std::string quote(std::string_view text) {
   return out;
 }
 
+std::string on_one_line(std::string_view json_text) {
+  return absl::StrReplaceAll({json_text.data(), json_text.size()},
+                             {{"\xc2\x85", "\\u0085"}, {"\xe2\x80\xa8", "\\u2028"}, {"\xe2\x80\xa9", "\\u2029"}});
+}
+
 void append_logprob(std::string& out, float logprob) {
   fmt::format_to(std::back_inserter(out), "{}", std::isfinite(logprob) ? logprob : -9999.0F);
 }
@@ -98,6 +104,8 @@ http::response error_response(int status, std::string_view message, std::string_
                     status);
   if (status == 429 || status == 503)
     reply.headers.emplace_back("Retry-After", "1");
+  if (status == 401)
+    reply.headers.emplace_back("WWW-Authenticate", "Bearer");
   return reply;
 }
 
@@ -119,7 +127,7 @@ http::response error_response(const absl::Status& error) {
     case absl::StatusCode::kNotFound:
       return with(404, "model_not_found");
     case absl::StatusCode::kResourceExhausted:
-      return with(429);
+      return with(429, field_of(error) == allowance_field ? "rate_limit_exceeded" : "");
     case absl::StatusCode::kUnavailable:
       return with(503);
     default:
@@ -129,8 +137,17 @@ http::response error_response(const absl::Status& error) {
 
 http::response reply_stamp::apply(http::response reply) const {
   reply.headers.emplace_back("X-Request-Id", request_id);
-  if (reply.status == 429)
+  if (reply.status == 429 && reply.body.ends_with(R"("code":"overloaded"}})"))
     reply.status = overload_status;
+  if (reshape_error != nullptr) {
+    reply.headers.emplace_back("Request-Id", request_id);
+    if (reply.status >= 400)
+      reply.body = reshape_error(reply);
+  }
+  if (!allowed_origin.empty())
+    reply.headers.insert(
+        reply.headers.end(),
+        {{"Access-Control-Allow-Origin", allowed_origin}, {"Access-Control-Expose-Headers", "*"}, {"Vary", "Origin"}});
   return reply;
 }
 
@@ -144,8 +161,8 @@ std::optional<std::string> request_id_of(const http::request& message) {
   return std::nullopt;
 }
 
-std::string fresh_id(std::string_view prefix) {
-  return fmt::format("{}-{:014x}{:014x}", prefix, random_id(), random_id());
+std::string fresh_id(std::string_view prefix, char separator) {
+  return fmt::format("{}{}{:014x}{:014x}", prefix, separator, random_id(), random_id());
 }
 
 }  // namespace dynamo::openai

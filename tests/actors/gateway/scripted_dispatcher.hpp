@@ -160,6 +160,8 @@ public:
     FAIL("a text model has asked for the media desk");
   }
 
+  gateway_capacity capacity() const override { return {.max_sequences = 16}; }
+  std::vector<planner_note> decisions() const override { return {}; }
   pb::Topology topology() const override { return replicas; }
 
   std::set<std::string> unserved;  ///< Keys of models.
