@@ -1,5 +1,6 @@
 """The real server, driven over HTTP on loopback."""
 
+import copy
 import http.client
 import json
 import os
@@ -50,6 +51,7 @@ class Server:
         if not PROGRAM.exists():
             raise BenchmarkError(f"{PROGRAM} is missing; build it with `scripts/run.sh --version`")
         self.port = free_port()
+        self.headers = {"Content-Type": "application/json"}
         self._command = [str(PROGRAM), str(graph), "--http-port", str(self.port)]
         self._command += [word for setting in settings for word in ("--set", setting)]
 
@@ -76,6 +78,12 @@ class Server:
             self._process.kill()
             self._process.wait()
         self._log.close()
+
+    def with_key(self, key: str) -> Self:
+        """The same server, for a client that has this API key."""
+        client = copy.copy(self)
+        client.headers = {**self.headers, "Authorization": f"Bearer {key}"}
+        return client
 
     def log(self) -> str:
         return Path(self._log.name).read_text(errors="replace")
@@ -136,7 +144,7 @@ class Server:
             if receive_buffer:
                 connection.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, receive_buffer)
             connection.sock.connect(("127.0.0.1", self.port))
-            connection.request(method, path, json.dumps(body) if body else None, {"Content-Type": "application/json"})
+            connection.request(method, path, json.dumps(body) if body else None, self.headers)
             with connection.getresponse() as response:
                 if response.status != 200:
                     raise RefusalError(path, response)

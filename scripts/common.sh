@@ -11,7 +11,7 @@ declare -A packages=(
     libhwy-dev libjpeg62-turbo-dev libpcre2-dev libpng-dev libprotobuf-dev libpugixml-dev libspdlog-dev libssl-dev
     libucx-dev libutf8proc-dev libwebp-dev libxxhash-dev libyaml-cpp-dev libzmq3-dev nlohmann-json3-dev
     prometheus-cpp-dev python3-pip"
-  [test]="doctest-dev iproute2 python3-venv"
+  [test]="chromium doctest-dev fonts-dejavu-core iproute2 openssl python3-venv"
   [lint]="clang-format-19 clang-tidy-19 clang-tools-19 shellcheck"
 )
 

@@ -25,6 +25,17 @@ run_ctest() {
   return "$status"
 }
 
+# A server that only embeds has no input but HTTP, so it is stopped once it has its model.
+fetch_embedding_model() {
+  local line
+  coproc server { exec "$folder/dynamo-run" embeddings --http-port 0; }
+  local pid=$!
+  while read -r line <&"${server[0]}"; do
+    [[ $line != Listening* ]] || { kill "$pid" && break; }
+  done
+  wait "$pid" || say "cannot fetch and run the embedding model; the tests that need it are skipped"
+}
+
 cd "$root"
 # The tests compare bits, so they keep to the CPU. scripts/gpu-check.sh is for a GPU.
 export CUDA_VISIBLE_DEVICES=
@@ -52,12 +63,14 @@ if [[ $preset == asan ]]; then
   export LSAN_OPTIONS="suppressions='$root/tests/data/leaks.txt':print_suppressions=0"
 fi
 
-install_python_packages test engines
+install_python_packages test engines browser
 scripts/fetch-engine-wheels.sh
 for model in HuggingFaceTB/SmolLM2-135M-Instruct HuggingFaceTB/SmolVLM-256M-Instruct; do
   echo hi | "$folder/dynamo-run" in=stdin out=native "$model" --max-tokens 1 >/dev/null ||
     say "cannot fetch and run $model; the tests that need it are skipped if it is not in the cache"
 done
+
+fetch_embedding_model
 
 run_ctest
 DYNAMO_BUILD=$folder "$python" -m pytest tests/e2e -rs

@@ -14,7 +14,7 @@ class tokenizer;
 /// Gets a model's tokenizer, which may take a download.
 using vocabulary_source = std::function<absl::StatusOr<std::shared_ptr<const tokenizer>>()>;
 
-/// Compiles the grammars of a worker's sequences on a thread of its own, which starts with the first.
+/// Compiles the grammars of a worker's sequences on threads of its own, which start with the first.
 class grammar_desk {
 public:
   using completion = std::function<void(absl::StatusOr<std::shared_ptr<token_constraint>>)>;
@@ -24,7 +24,7 @@ public:
 
   bool can_compile() const { return bool{vocabulary_}; }
 
-  /// `done` is called on that thread, unless the sequence is cancelled first.
+  /// `done` is called on one of those, unless the sequence is cancelled first.
   void compile(const pb::Sequence& sequence, completion done);
   void cancel(sequence_id id);
 

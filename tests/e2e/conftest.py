@@ -4,7 +4,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from harness import AGGREGATED, DISAGGREGATED, MODEL, VISION_MODEL, Server, skip
+from harness import AGGREGATED, DISAGGREGATED, EMBEDDING_MODEL, MODEL, VISION_MODEL, Server, skip
 
 pytest_plugins = ["kube", "seaweed"]
 
@@ -38,6 +38,11 @@ def real_model():
 @pytest.fixture(scope="session")
 def real_vision_model():
     return cached_folder(VISION_MODEL)
+
+
+@pytest.fixture(scope="session")
+def real_embedding_model():
+    return cached_folder(EMBEDDING_MODEL)
 
 
 @pytest.fixture(scope="session")

@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import signal
+import ssl
 import subprocess
 import tempfile
 import time
@@ -21,6 +22,7 @@ DYNAMO_RUN = BUILD / "dynamo-run"
 SHARED = Path(os.environ.get("DYNAMO_SHARED", ROOT.parent / "shared"))
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+EMBEDDING_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 AGGREGATED = ROOT / "configs/aggregated.yaml"
 DISAGGREGATED = ROOT / "configs/disaggregated.yaml"
 PATIENCE_S = int(os.environ.get("DYNAMO_TEST_PATIENCE", "120"))
@@ -74,7 +76,9 @@ def user(content):
 class Server:
     """`dynamo-run ARGUMENTS` on a free port, ready to serve inside a `with` block."""
 
-    def __init__(self, *arguments, env=None, program=DYNAMO_RUN, deaths_expected=False):
+    def __init__(self, *arguments, env=None, program=DYNAMO_RUN, deaths_expected=False, key="unused", authority=None):
+        self.key = key
+        self.tls = authority and ssl.create_default_context(cafile=authority)
         self.deaths_expected = deaths_expected
         self.command = [str(program), *map(str, arguments), "--http-port", "0"]
         self.env = {**os.environ, **(env or {})}
@@ -91,7 +95,13 @@ class Server:
         except BaseException:
             self.process.kill()
             raise
-        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="unused", max_retries=0, timeout=PATIENCE_S)
+        self.client = openai.OpenAI(
+            base_url=f"{self.url}/v1",
+            api_key=self.key,
+            max_retries=0,
+            timeout=PATIENCE_S,
+            http_client=self.tls and openai.DefaultHttpxClient(verify=self.tls),
+        )
         self.model = self.client.models.list().data[0].id
         return self
 
@@ -111,21 +121,26 @@ class Server:
 
     def _announced_url(self):
         assert self.process.poll() is None, self.log()
-        match = re.search(r"Listening on (http://\S+)\n", self.stdout.read_text())
+        match = re.search(r"Listening on (https?://\S+)\n", self.stdout.read_text())
         return match and match[1]
 
     def log(self):
         return self.stderr.read_text(errors="replace")
 
+    def exchange(self, path, body=None, headers=None, method=None):
+        """Returns the status, the headers and the text of the reply."""
+        data = None if body is None else json.dumps({"model": self.model, **body}).encode()
+        headers = {"Content-Type": "application/json", **(headers or {})}
+        request = urllib.request.Request(self.url + path, data, headers, method=method)
+        try:
+            with urllib.request.urlopen(request, timeout=PATIENCE_S, context=self.tls) as reply:
+                return reply.status, reply.headers, reply.read().decode()
+        except urllib.error.HTTPError as reply:
+            return reply.code, reply.headers, reply.read().decode()
+
     def request(self, path, body=None):
         """Returns the status and the text of the reply."""
-        data = None if body is None else json.dumps({"model": self.model, **body}).encode()
-        request = urllib.request.Request(self.url + path, data, {"Content-Type": "application/json"})
-        try:
-            with urllib.request.urlopen(request, timeout=PATIENCE_S) as reply:
-                return reply.status, reply.read().decode()
-        except urllib.error.HTTPError as reply:
-            return reply.code, reply.read().decode()
+        return self.exchange(path, body)[::2]
 
     def chat(self, content, **fields):
         messages = user(content) if isinstance(content, str) else content

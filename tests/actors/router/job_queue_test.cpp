@@ -1,5 +1,6 @@
 #include "actors/router/job_queue.hpp"
 
+#include <array>
 #include <random>
 
 #include "support/environment.hpp"
@@ -49,6 +50,27 @@ TEST_CASE("the queue serves resumed jobs, then by strict priority, by priority a
   CHECK_FALSE(queue.push(job_of(5, 99), {}));
   CHECK(take(queue, 9) == id_list{6, 4, 3, 2, 5, 1});
   CHECK(queue.size() == 0);
+}
+
+TEST_CASE("tenants are served by their shares, however much each has waiting") {
+  job_queue queue;
+  const auto push = [&](std::uint64_t tenant, double share, sequence_id count) {
+    for (sequence_id i = 0; i < count; ++i) {
+      auto job = job_of((1000 * tenant) + i);
+      job.mutable_sequence()->mutable_hints()->set_tenant(tenant);
+      job.mutable_sequence()->mutable_hints()->set_share(share);
+      queue.push(job, {});
+    }
+  };
+  push(1, 1, 500);
+  take(queue, 100);
+  push(2, 1, 40);
+  push(3, 2, 40);
+  std::array<int, 4> served{};
+  for (const auto id : take(queue, 39))
+    ++served.at(id / 1000);
+  CHECK(served == std::array{0, 9, 10, 20});
+  CHECK(take(queue, 1000).back() == 1499);
 }
 
 TEST_CASE("the oldest job has every fifth turn once it has waited long, and urgent ones are still offered") {

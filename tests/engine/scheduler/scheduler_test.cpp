@@ -110,6 +110,21 @@ TEST_CASE("an urgent prompt takes the blocks or the place of a less urgent strea
   }
 }
 
+TEST_CASE("a heavy tenant's stream sits out a few steps for a light one's prompt, and no more") {
+  echo_engine engine{200, 8};
+  engine.add(make_sequence(1, counting(8)));
+  engine.step();
+  auto light = make_sequence(2, counting(400, 100), 1);
+  light.mutable_hints()->set_is_light(true);
+  engine.add(light);
+  CHECK(engine.step() == 8);
+  CHECK(engine.outcomes[1].tokens == counting(1));
+  for (int step = 0; step < 45; ++step)
+    engine.step();
+  CHECK(engine.outcomes[1].tokens == counting(8));
+  CHECK(engine.outcomes[2].tokens.empty());
+}
+
 TEST_CASE("nobody is preempted for an urgent prompt that would not fit even then") {
   echo_engine engine{20};
   engine.add(with_priority(make_sequence(1, counting(40), 4), 1));

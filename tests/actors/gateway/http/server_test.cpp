@@ -224,6 +224,17 @@ TEST_CASE("idle and stalled connections time out, and one that waits for its rep
   CHECK(waiting.read_reply().body == "late");
 }
 
+TEST_CASE("a body that trickles in times out like one that has stalled") {
+  const mirror_server server{{100'000, std::chrono::milliseconds{100}}};
+  socket_client slow{server.url};
+  slow.send("POST / HTTP/1.1\r\nContent-Length: 2000\r\n\r\n");
+  for (int sent = 0; sent < 2000 && !slow.has_input(); ++sent) {
+    slow.send("a");
+    std::this_thread::sleep_for(std::chrono::milliseconds{2});
+  }
+  CHECK(slow.read_reply().status == 408);
+}
+
 TEST_CASE("a server that runs out of descriptors makes room and serves again") {
   const mirror_server server;
   socket_client idle{server.url};
