@@ -11,7 +11,7 @@ nodes:
     replicas: 2
     device: cuda
     block_size: 32
-    image: nvcr.io/nvidia/tensorrt-llm/release:1.2.1
+    image: nvidia/tensorrt-llm/release:1.2.1  # Put the registry that you pull it from in front.
     command: trtllm-serve serve {model} --host 127.0.0.1 --port {port} --tp_size {tensor_parallel}
 edges:
   - gateway -> router -> decode

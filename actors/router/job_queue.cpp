@@ -30,8 +30,10 @@ bool job_queue::push(pb::Job job, time_point now) {
   const auto tenant = hints.tenant();
   auto& turns = tenants_[tenant];
   const rank place{job.resumed(), urgency::of(hints), ++arrivals_, std::max(turns.next_start, virtual_time_)};
-  turns = {turns.waiting + 1, place.start + (hints.share() > 0 ? 1 / hints.share() : 0)};
-  const auto& added = home->second.jobs[place] = {std::move(job), now, size(), place.number, tenant};
+  const double cost = hints.share() > 0 ? 1 / hints.share() : 0;
+  turns = {turns.waiting + 1, place.start + cost};
+  starts_.insert(place.start);
+  const auto& added = home->second.jobs[place] = {std::move(job), now, size(), place.number, tenant, cost};
   home->second.by_age[place.number] = place;
   if (!added.job.admitted())
     refusable_[place] = &added;
@@ -45,8 +47,13 @@ bool job_queue::erase(sequence_id id) {
     return false;
   const auto& [home, place] = found.mapped();
   refusable_.erase(place);
-  if (const auto tenant = home->second.jobs.at(place).tenant; --tenants_.at(tenant).waiting == 0)
-    tenants_.erase(tenant);
+  starts_.erase(starts_.find(place.start));
+  const auto& leaving = home->second.jobs.at(place);
+  auto& turns = tenants_.at(leaving.tenant);
+  if (turns.next_start == place.start + leaving.cost)  // Otherwise a tenant would pay for all that is refused.
+    turns.next_start = place.start;
+  if (--turns.waiting == 0)
+    tenants_.erase(leaving.tenant);
   home->second.by_age.erase(place.number);
   home->second.jobs.erase(place);
   if (home->second.jobs.empty())
@@ -95,7 +102,7 @@ void job_queue::serve(time_point now, const taker& take) {
       if (!take(job, passed))
         return false;
       note_taken(next.home, job.number);
-      virtual_time_ = std::max(virtual_time_, places_.at(id).second.start);
+      virtual_time_ = std::max(virtual_time_, *starts_.begin());  // An urgent job may be far ahead of its turn.
       const bool has_more = jobs.size() > 1;
       erase(id);
       if (has_more)

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <functional>
 #include <map>
+#include <set>
 #include <string>
 #include <tuple>
 
@@ -25,6 +26,7 @@ public:
     std::size_t depth = 0;     ///< Of the queue, when it came.
     std::uint64_t number = 0;  ///< Counts up from 1 in order of arrival.
     std::uint64_t tenant = 0;
+    double cost = 0;  ///< In virtual time.
   };
 
   /// Says whether it has taken the job. `passed` is 0 in the job's turn, and else the number of the job whose turn it
@@ -88,6 +90,7 @@ private:
     double next_start = 0;
   };
   absl::flat_hash_map<std::uint64_t, tenant_turns> tenants_;  // Those that have a job here.
+  std::multiset<double> starts_;                              // Of all jobs.
   double virtual_time_ = 0;
 };
 

@@ -39,7 +39,8 @@ struct grammar_desk::state {
       return absl::OkStatus();
     const auto vocabulary = source();
     if (!vocabulary.ok())
-      return absl::InternalError("the worker has no tokenizer to follow a grammar with: " + message_of(vocabulary.status()));
+      return absl::InternalError("the worker has no tokenizer to follow a grammar with: " +
+                                 message_of(vocabulary.status()));
     compiler.emplace(*vocabulary, vocab_size);
     return absl::OkStatus();
   }

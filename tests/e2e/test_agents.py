@@ -114,7 +114,7 @@ SCHEMAS = [
     record(price={"type": "number", "exclusiveMinimum": 0, "maximum": 9.5}),
     record(code={"type": "string", "pattern": "^[A-Z]{2}-[0-9]{3}$"}),
     record(day={"type": "string", "format": "date"}),
-    record(note={"anyOf": [WORD, {"type": "null"}]}, kind={"const": "a\"b"}),
+    record(note={"anyOf": [WORD, {"type": "null"}]}, kind={"const": 'a"b'}),
     {"type": "array", "items": {"type": "boolean"}, "minItems": 2, "maxItems": 4},
     {"type": "array", "prefixItems": [WORD, {"enum": [1, None, "é"]}], "items": False},
     record(next={"anyOf": [{"$ref": "#"}, {"type": "null"}]}),
@@ -159,7 +159,7 @@ def test_a_schema_survives_disaggregation_and_failover(aggregated):
     fields = {"response_format": shaped(schema), "seed": 3, "max_tokens": 600}
     expected = aggregated.chat("List some cities.", **fields).choices[0].message.content
     jsonschema.validate(json.loads(expected), schema)
-    changes = settings("decode.replicas=2", "decode.placement=process", "router.disaggregate=always")
+    changes = settings("decode.replicas=2", "decode.placement=process")
     with Server(DISAGGREGATED, *changes, deaths_expected=True) as server:
         extra = {"nvext": {"extra_fields": ["worker_id"]}}
         stream = iter(server.chat("List some cities.", stream=True, extra_body=extra, **fields))

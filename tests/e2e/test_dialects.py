@@ -123,7 +123,11 @@ def test_the_three_dialects_give_one_prompt(parrot):
     history = [
         {"role": "system", "content": "Be brief."},
         *user("Weather?"),
-        {"role": "assistant", "content": "On it.", "tool_calls": [{"id": "c", "type": "function", "function": function}]},
+        {
+            "role": "assistant",
+            "content": "On it.",
+            "tool_calls": [{"id": "c", "type": "function", "function": function}],
+        },
         {"role": "tool", "tool_call_id": "c", "content": "Rain"},
     ]
     shown = parrot.chat(history, tools=CHAT_TOOLS, reasoning_effort="low", extra_body=SHOW).choices[0].message.content
@@ -203,3 +207,18 @@ def test_openapi_describes_the_routes_and_their_replies(parrot):
                 jsonschema.validate(json.loads(text), {**schema, "components": api["components"]})
             answered += status == 200
     assert answered == 14
+
+
+@both_ways
+def test_a_reply_ends_with_its_first_call_if_only_one_is_allowed(parrot, streams):
+    choice = chat(parrot, streams, messages=user(FULL), tools=CHAT_TOOLS, parallel_tool_calls=False).choices[0]
+    assert choice.finish_reason == "tool_calls"
+    assert [json.loads(each.function.arguments) for each in choice.message.tool_calls] == CALLS[:1]
+
+
+def test_a_named_parser_trusts_a_template_that_shows_tools(tmp_path):
+    template = "{{ tools[0].function.name }}{{ messages[-1].content }}"
+    decode = {"kind": "decode", "engine": "echo", "chat_template": template, "tool_parser": "mistral"}
+    with Server(write_graph(tmp_path / "graph.json", decode=decode)) as server:
+        said = server.chat('[TOOL_CALLS]get_weather[ARGS]{"city": "Paris"}', tools=CHAT_TOOLS).choices[0].message
+    assert (said.content, json.loads(said.tool_calls[0].function.arguments)) == ("get_weather", CALLS[0])

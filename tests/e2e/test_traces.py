@@ -65,7 +65,12 @@ def test_spans_join_the_callers_trace_and_are_sent_before_the_end(collector, tmp
     phases = [span for span in collector.spans if span["parentSpanId"] == joined["spanId"]]
     assert {"prefill", "decode"} <= {span["name"] for span in phases}
     for span in phases:
-        times = [joined["startTimeUnixNano"], span["startTimeUnixNano"], span["endTimeUnixNano"], joined["endTimeUnixNano"]]
+        times = [
+            joined["startTimeUnixNano"],
+            span["startTimeUnixNano"],
+            span["endTimeUnixNano"],
+            joined["endTimeUnixNano"],
+        ]
         assert times == sorted(times)
     ((path, token, resource),) = collector.seen
     assert (path, token) == ("/v1/traces", "a b")

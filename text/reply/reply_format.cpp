@@ -34,12 +34,12 @@ bool template_shows_tools(const chat_template& source) {
 
 }  // namespace
 
-reply_format detect_reply_format(const chat_template& source) {
-  const auto native = native_tool_format(source);
+reply_format detect_reply_format(const chat_template& source, std::optional<tool_format> named) {
+  const auto native = named ? named : native_tool_format(source);
   reply_format format;
   // A template with a format that cannot be parsed is treated as one that knows no tools.
   format.template_has_tools = native && template_shows_tools(source);
-  if (native && (format.template_has_tools || native == tool_format::deepseek))
+  if (native && (named || format.template_has_tools || native == tool_format::deepseek))
     format.tools = *native;
   if (native == tool_format::gpt_oss)
     format.reasoning = reasoning_format::gpt_oss;

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -26,7 +27,8 @@ struct reply_format {
   bool has_later_spelling = false;
 };
 
-reply_format detect_reply_format(const chat_template& source);
+/// `named` takes the place of the format of calls that the template seems to have.
+reply_format detect_reply_format(const chat_template& source, std::optional<tool_format> named = {});
 
 /// For a template that knows no tools: what to add to the system message. `tools` has the shape of OpenAI's chat API.
 std::string describe_tools_for_system_message(const json& tools);

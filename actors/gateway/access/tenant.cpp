@@ -63,6 +63,7 @@ absl::Status tenant::admit(std::size_t gateways, time_point now) {
   const std::scoped_lock lock{commons_->mutex};
   gateways_ = static_cast<double>(std::max<std::size_t>(gateways, 1));
   DYNAMO_RETURN_IF_ERROR(check_allowance(refusal::requests, now));
+  DYNAMO_RETURN_IF_ERROR(check_allowance(refusal::tokens, now));  // Before its prompt is worked on.
   requests_left_.spend(1);
   ++requests_;
   return absl::OkStatus();
@@ -74,7 +75,7 @@ absl::Status tenant::check_share(const claim& wanted) {
   const auto capacity = static_cast<double>(wanted.capacity);
   // The 1 stands for a tenant that has yet to come.
   const auto due = capacity * terms_.share / (all.shares - own.shares + terms_.share + 1);
-  if (commons_->tenants < 2 || own.held == 0 ||
+  if (commons_->tenants < 2 || (own.held == 0 && wanted.places <= light_sequences) ||
       static_cast<double>(all.held + wanted.places) <= common_part * capacity ||
       static_cast<double>(own.held + wanted.places) <= due)
     return absl::OkStatus();

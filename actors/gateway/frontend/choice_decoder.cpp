@@ -11,6 +11,11 @@ std::size_t count_characters(std::string_view text) {
   return static_cast<std::size_t>(std::ranges::count_if(text, starts_character));
 }
 
+/// A call comes whole, with its arguments.
+auto first_call(const std::vector<reply_piece>& pieces) {
+  return std::ranges::find(pieces, reply_piece::kind::call_start, &reply_piece::what);
+}
+
 }  // namespace
 
 choice_decoder::choice_decoder(std::shared_ptr<const tokenizer> vocabulary, const text_request& what,
@@ -23,6 +28,7 @@ choice_decoder::choice_decoder(std::shared_ptr<const tokenizer> vocabulary, cons
       parser_{std::move(parser)},
       lead_in_{std::move(lead_in)},
       wants_logprobs_{what.top_logprobs.has_value()},
+      allows_parallel_{what.rules.allows_parallel},
       min_tokens_{static_cast<std::uint64_t>(what.min_tokens)},
       characters_{count_characters(lead_in_)} {}
 
@@ -30,7 +36,7 @@ text_event choice_decoder::decode(const pb::SequenceUpdate& update) {
   text_event event;
   event.text = std::exchange(lead_in_, {});
   const int text_tokens = update.tokens_size() - (update.finish() == pb::STOP_TOKEN ? 1 : 0);
-  for (int i = 0; i < update.tokens_size() && !stops_.match(); ++i) {
+  for (int i = 0; i < update.tokens_size() && !is_over(event); ++i) {
     event.tokens.push_back(describe(update.tokens(i)));
     ++tokens_;
     if (const auto& token = update.tokens(i); token.id() == nameless_token)
@@ -39,7 +45,7 @@ text_event choice_decoder::decode(const pb::SequenceUpdate& update) {
       append(text_of(token.id()), event);
   }
 
-  if (!stops_.match() && update.finish() != pb::UNFINISHED && update.finish() != pb::FAILED) {
+  if (!is_over(event) && update.finish() != pb::UNFINISHED && update.finish() != pb::FAILED) {
     append(detokenizer_.finish(), event);
     release(stops_.finish(), event);
     event.finish = update.finish() == pb::LENGTH ? finish_cause::length : finish_cause::stop;
@@ -50,8 +56,17 @@ text_event choice_decoder::decode(const pb::SequenceUpdate& update) {
   }
   if (parser_ && event.finish)
     parser_->finish(event.pieces);
+  if (const auto call = first_call(event.pieces); !allows_parallel_ && call != event.pieces.cend()) {
+    const auto is_other = [](const reply_piece& piece) { return piece.what != reply_piece::kind::arguments; };
+    event.pieces.erase(std::find_if(std::next(call), event.pieces.cend(), is_other), event.pieces.cend());
+    event.finish = finish_cause::stop;
+  }
   sort_pieces(event);
   return event;
+}
+
+bool choice_decoder::is_over(const text_event& event) const {
+  return stops_.match() || (!allows_parallel_ && first_call(event.pieces) != event.pieces.end());
 }
 
 generated_token choice_decoder::describe(const pb::Token& token) const {

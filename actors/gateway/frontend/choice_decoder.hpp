@@ -18,7 +18,8 @@ public:
   choice_decoder(std::shared_ptr<const tokenizer> vocabulary, const text_request& what, stop_matcher stops,
                  std::optional<reply_parser> parser, std::string lead_in);
 
-  /// Fills in the text, the pieces, the tokens and the finish. Tokens after a stop string are dropped.
+  /// Fills in the text, the pieces, the tokens and the finish. Tokens after a stop string, or after the one call that
+  /// is allowed, are dropped.
   text_event decode(const pb::SequenceUpdate& update);
 
   /// The tokens up to the last that has given some reasoning.
@@ -30,6 +31,7 @@ private:
   void append(std::string_view piece, text_event& event);
   void release(std::string_view text, text_event& event);
   void sort_pieces(text_event& event);
+  bool is_over(const text_event& event) const;
 
   std::shared_ptr<const tokenizer> vocabulary_;
   detokenizer detokenizer_;
@@ -37,6 +39,7 @@ private:
   std::optional<reply_parser> parser_;
   std::string lead_in_;
   bool wants_logprobs_;
+  bool allows_parallel_;
   bool has_called_ = false;
   std::uint64_t min_tokens_;
   std::uint64_t tokens_ = 0;

@@ -41,7 +41,7 @@ json conversation_with_call(const json& arguments, const char* id = "call00001")
                       {{"role", "tool"}, {"content", "!"}, {"tool_call_id", id}}});
 }
 
-template_habits habits_of(const chat_template& source) {
+template_habits habits_of(const chat_template& source, std::optional<tool_format> calls) {
   template_habits habits{.reads_parts = source.takes_content_parts()};
   habits.needs_parts =
       habits.reads_parts && !shows_probe(source, json::array({{{"role", "user"}, {"content", "probe"}}}));
@@ -58,7 +58,7 @@ template_habits habits_of(const chat_template& source) {
   const auto question = habits.needs_parts ? json::array({text_part("?")}) : json("?");
   habits.shows_system = shows_probe(
       source, json::array({{{"role", "system"}, {"content", content}}, {{"role", "user"}, {"content", question}}}));
-  habits.format = detect_reply_format(source);
+  habits.format = detect_reply_format(source, calls);
   return habits;
 }
 
@@ -256,9 +256,9 @@ absl::Status check_markers(std::string_view text, std::string_view marker, const
 }  // namespace
 
 conversation_renderer::conversation_renderer(chat_template source, std::shared_ptr<const media::image_processor> images,
-                                             bool passes_images)
+                                             bool passes_images, std::optional<tool_format> calls)
     : template_{std::move(source)},
-      habits_{habits_of(template_)},
+      habits_{habits_of(template_, calls)},
       images_{std::move(images)},
       passes_images_{passes_images} {}
 
@@ -275,6 +275,11 @@ absl::StatusOr<rendered_chat> conversation_renderer::render(const chat_prompt& c
     DYNAMO_ASSIGN_OR_RETURN(auto adapted, adapter.adapt(message));
     messages.push_back(std::move(adapted));
   }
+  if (const auto& format = habits_.format; chat.tools && !format.template_has_tools && !passes_images_ &&
+                                           format.tools != tool_format::hermes && format.tools != tool_format::deepseek)
+    return bad_field("tools",
+                     "cannot be shown to the model: its chat template shows none, and the graph's tool_parser "
+                     "does not read the Hermes format in which they would be described");
   if (!habits_.format.template_has_tools && (chat.tools || !habits_.shows_calls))
     teach_tools(chat.tools.get(), messages);
   DYNAMO_ASSIGN_OR_RETURN(auto text, apply_template(messages, chat));
@@ -332,9 +337,14 @@ std::string conversation_for_engine(const chat_prompt& chat, const reply_rules& 
         kept[type]["detail"] = detail;
       part = std::move(kept);
     }
+    if (message["content"].empty())
+      message["content"] = nullptr;
   }
-  if (chat.variables)
+  if (chat.variables) {
     conversation["chat_template_kwargs"] = *chat.variables;
+    if (const auto& effort = member_of(*chat.variables, "reasoning_effort"); effort.is_string())
+      conversation["reasoning_effort"] = effort;
+  }
   if (rules.format)
     conversation["response_format"] = *rules.format;
   if (chat.tools) {

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -34,7 +35,7 @@ public:
   /// `images` is null for a model that takes none. With `passes_images` they are listed all the same, for an engine
   /// that renders such chats itself, and the text is that of the rest.
   conversation_renderer(chat_template source, std::shared_ptr<const media::image_processor> images,
-                        bool passes_images = false);
+                        bool passes_images = false, std::optional<tool_format> calls = {});
 
   /// Errors name the message and the part of it that is wrong.
   absl::StatusOr<rendered_chat> render(const chat_prompt& chat, std::size_t max_images) const;

@@ -17,6 +17,7 @@ namespace dynamo {
 namespace {
 
 constexpr std::size_t max_counted_tokens = std::size_t{1} << 21U;
+constexpr std::size_t max_passed_bytes = std::size_t{64} << 20U;
 constexpr std::size_t max_spelled_bytes = std::size_t{16} << 20U;
 
 absl::Status with_share_of_images(const absl::Status& error, std::uint64_t image_tokens) {
@@ -106,6 +107,9 @@ absl::Status frontend::begin(const text_request& what, const std::shared_ptr<run
           "messages",
           "has images, which the engine takes only with its own chat template, and the graph names another");
     common.pattern.set_conversation(conversation_for_engine(*chat, what.rules));
+    if (common.pattern.conversation().size() * what.n > max_passed_bytes)
+      return bad_field("messages", "and the rest of the chat, times `n`, are larger than the limit of " +
+                                       format_bytes(max_passed_bytes));
     // The engine parses the reply, and its dialect writes that out again in this format.
     const auto reasoning = splits_reasoning_ ? reasoning_format::think : reasoning_format::none;
     common.parser = parser_for(what.rules, chat->tools, {.reasoning = reasoning}, "");

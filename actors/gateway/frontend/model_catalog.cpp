@@ -30,10 +30,12 @@ absl::StatusOr<std::shared_ptr<const text_model>> text_of(const pb::Model& model
   if (previous != nullptr)
     for (const auto& known : previous->entries)
       if (known.model.folder() == model.folder() && known.model.chat_template() == model.chat_template() &&
-          known.text->is_external == is_external)
+          known.model.tool_parser() == model.tool_parser() && known.text->is_external == is_external)
         return known.text;
+  const auto calls =
+      model.tool_parser() > 0 ? std::optional{static_cast<tool_format>(model.tool_parser() - 1)} : std::nullopt;
   return text_model::load(model.folder(), model.chat_template(), {gateway.snapshot(), gateway.snapshot_dir()},
-                          is_external);
+                          is_external, calls);
 }
 
 /// Those whose settings have not changed go on from `previous`, with their counts.

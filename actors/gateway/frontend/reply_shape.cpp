@@ -12,7 +12,6 @@
 namespace dynamo {
 namespace {
 
-constexpr std::size_t max_tools_bytes = std::size_t{1} << 20U;
 constexpr std::size_t max_tool_name_bytes = 128;
 
 bool is_tool_name(std::string_view name) {
@@ -33,8 +32,6 @@ const json* schema_in(const reply_rules& rules) {
 }  // namespace
 
 reply_format format_for(const pb::Model& model, reply_format detected) {
-  if (model.tool_parser() > 0)
-    detected.tools = static_cast<tool_format>(model.tool_parser() - 1);
   if (model.reasoning_parser() > 0)
     detected.reasoning = static_cast<reasoning_format>(model.reasoning_parser() - 1);
   else if (detected.tools == tool_format::gpt_oss)

@@ -9,6 +9,8 @@
 
 namespace dynamo {
 
+inline constexpr std::size_t max_tools_bytes = std::size_t{1} << 20U;
+
 /// `detected`, but for what the graph has chosen.
 reply_format format_for(const pb::Model& model, reply_format detected);
 

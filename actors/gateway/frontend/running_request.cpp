@@ -189,7 +189,7 @@ void running_request::count_prompt(choice& first) {
 
 void running_request::finish(choice& ended, text_event& event) {
   if (ended.running.exchange(false))
-    graph_.cancel(ended.id);  // It ended on a stop string, of which the worker knows nothing.
+    graph_.cancel(ended.id);  // It ended on a stop string or a call, of which the worker knows nothing.
   event.prefill = ended.prefill;
   usage_.reasoning_tokens += ended.decoder.reasoning_tokens();
   if (++finished_choices_ < choices_.size())

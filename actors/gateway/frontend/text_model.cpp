@@ -28,7 +28,8 @@ absl::Status load_image_side(const std::filesystem::path& folder, text_model& mo
 
 absl::StatusOr<std::shared_ptr<const text_model>> text_model::load(const std::filesystem::path& folder,
                                                                    std::string_view own_template,
-                                                                   const snapshot_store& snapshots, bool is_external) {
+                                                                   const snapshot_store& snapshots, bool is_external,
+                                                                   std::optional<tool_format> calls) {
   text_model model;
   model.is_external = is_external;
   model.has_files = !folder.empty();
@@ -65,7 +66,7 @@ absl::StatusOr<std::shared_ptr<const text_model>> text_model::load(const std::fi
   DYNAMO_RETURN_IF_ERROR(chat.status());
   if (const auto eos = model.vocabulary->find(chat->eos_token()); eos && std::cmp_less(*eos, model.vocab_size))
     model.eos_tokens.push_back(*eos);
-  model.chat.emplace(*std::move(chat), model.images, is_external);
+  model.chat.emplace(*std::move(chat), model.images, is_external, calls);
   return std::make_shared<const text_model>(std::move(model));
 }
 

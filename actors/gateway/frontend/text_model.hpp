@@ -20,7 +20,8 @@ struct text_model {
   static absl::StatusOr<std::shared_ptr<const text_model>> load(const std::filesystem::path& folder,
                                                                 std::string_view own_template,
                                                                 const snapshot_store& snapshots = {},
-                                                                bool is_external = false);
+                                                                bool is_external = false,
+                                                                std::optional<tool_format> calls = {});
 
   /// Of what `chat` has rendered. Errors are as `tokenizer::encode`'s.
   absl::StatusOr<std::vector<token_id>> encode_chat(std::string_view text, std::size_t max_tokens) const;

@@ -74,7 +74,10 @@ void connection::on_events(std::uint32_t epoll_events, time_point now) {
 
 void connection::on_tick(time_point now) {
   const bool waits_for_service = phase_ == phase::answering && unsent_bytes() == 0;
-  if (waits_for_service || now - last_progress_ < context_.bounds.idle_timeout)
+  // A large body that keeps others out has one timeout for all of it.
+  const bool is_in_the_way = phase_ == phase::reading && reader_.result().body.size() > small_body_bytes &&
+                             context_.last_lacked_room >= large_since_;
+  if (waits_for_service || now - (is_in_the_way ? large_since_ : last_progress_) < context_.bounds.idle_timeout)
     return;
   if (phase_ == phase::reading && reader_.started()) {
     refuse({408, fmt::format("the request did not arrive within {}ms (the gateway's idle_timeout)",
@@ -136,7 +139,7 @@ void connection::note_progress(time_point now) {
 void connection::advance(time_point now) {
   while (phase_ == phase::reading || phase_ == phase::answering) {
     if (phase_ == phase::reading) {
-      parse();
+      parse(now);
       note_progress(now);
     }
     if (phase_ == phase::answering)
@@ -155,7 +158,7 @@ void connection::advance(time_point now) {
   }
 }
 
-void connection::parse() {
+void connection::parse(time_point now) {
   const bool was_small = reader_.result().body.size() <= small_body_bytes;
   std::string_view input = inbox_;
   reader_.feed(input);
@@ -164,11 +167,14 @@ void connection::parse() {
   const auto body_bytes = reader_.result().body.size();
   const auto budget_bytes = max_full_bodies * context_.bounds.max_body_bytes;
   auto why = reader_.refused();
-  if (!why && was_small && body_bytes > small_body_bytes)
+  if (!why && was_small && body_bytes > small_body_bytes) {
     why = context_.routes.screen(reader_.result());
+    large_since_ = now;
+  }
   if (why) {
     refuse(*why);
   } else if (body_bytes > small_body_bytes && charge_.grow_to(body_bytes) > budget_bytes) {
+    context_.last_lacked_room = now;
     refuse({429, fmt::format("the large requests that are being read fill the limit of {}; try again shortly",
                              format_bytes(budget_bytes))});
   } else if (reader_.complete()) {

@@ -63,6 +63,7 @@ struct connection_context {
   const service& routes;
   std::function<void(exchange)> dispatch;
   std::atomic<std::uint64_t> body_bytes = 0;
+  time_point last_lacked_room;  ///< When a large body was last refused because of the others.
 };
 
 /// One client's non-blocking socket: reads a request, sends its reply, and starts over. Only the server's I/O thread
@@ -100,7 +101,7 @@ private:
   void decrypt(std::string_view received);
   void note_progress(time_point now);
   void advance(time_point now);
-  void parse();
+  void parse(time_point now);
   void begin_reply();
   void refuse(const refusal& why);
   void collect(time_point now);
@@ -115,6 +116,7 @@ private:
   std::function<void()> wake_;
   phase phase_ = phase::reading;
   time_point last_progress_;
+  time_point large_since_;         // Of the body that is being read, if it is large.
   std::size_t progress_mark_ = 0;  // Of the request, at the last progress.
   bool winding_down_ = false;
   std::unique_ptr<tls_session> tls_;

@@ -204,7 +204,10 @@ private:
     if (work.client->closed())
       return;
     try {
-      if (const auto why = decompress_body(work.message, context_.bounds.max_body_bytes))
+      auto why = work.message.header("content-encoding").empty() ? std::nullopt : routes_.screen(work.message);
+      if (!why)
+        why = decompress_body(work.message, context_.bounds.max_body_bytes);
+      if (why)
         work.client->reply(routes_.describe(*why, work.message));
       else
         routes_.handle(std::move(work.message), work.client);

@@ -95,7 +95,7 @@ pb::VideoAnswer video_shelf::answer(const pb::VideoQuery& query) {
     *result.add_videos() = found->second.video;
     if (query.kind() == pb::VideoQuery::CONTENT)
       result.set_content(found->second.content);
-    if (query.kind() == pb::VideoQuery::DELETE)
+    if (query.kind() == pb::VideoQuery::REMOVE)
       forget(query.serial());
   }
   return result;

@@ -28,7 +28,11 @@ void read_format(const field_reader& format, const field_reader& details, reply_
     const auto* schema = details.find_object("schema");
     if (schema == nullptr)
       return details.fail("schema", "is required");
-    usual[type] = {{"name", details.get<std::string>("name", "answer")}, {"schema", *schema}};
+    constexpr std::size_t max_name_bytes = 1024;
+    const auto name = details.get<std::string>("name", "answer");
+    if (name.size() > max_name_bytes)
+      return details.fail("name", fmt::format("is longer than the limit of {} bytes", max_name_bytes));
+    usual[type] = {{"name", name}, {"schema", *schema}};
     if (details.get<bool>("strict"))
       usual[type]["strict"] = true;
   } else if (type != "json_object" && type != "text") {

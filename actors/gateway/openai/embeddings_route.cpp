@@ -66,6 +66,15 @@ absl::StatusOr<embedding_call> parse_embedding_call(const visit& current) {
   return call;
 }
 
+/// What a tenant is charged until the worker has counted.
+std::uint64_t guess_tokens(const pb::EmbeddingOrder& order) {
+  constexpr std::size_t bytes_per_token = 4;
+  std::uint64_t tokens = 0;
+  for (const auto& input : order.inputs())
+    tokens += input.tokens().size() + (input.text().size() / bytes_per_token);
+  return tokens;
+}
+
 std::string describe_embeddings(const pb::MediaOutcome& outcome, std::string_view model, bool as_base64) {
   std::string body = R"({"object":"list","data":[)";
   for (int index = 0; const auto& bytes : outcome.files()) {
@@ -95,7 +104,7 @@ void create_embeddings(visit& current) {
   const auto origin = current.origin(endpoint::embeddings);
   auto call = parse_embedding_call(current);
   const auto model = call.ok() ? current.frontends->find_media(call->model, pb::EMBEDDER) : call.status();
-  auto seat = model.ok() ? seat_for_job(current) : model.status();
+  auto seat = model.ok() ? seat_for_job(current, guess_tokens(call->order.embedding())) : model.status();
   if (!seat.ok()) {
     current.frontends->count_refusal(model.ok() ? model->name : "", origin, seat.status());
     return current.reply(error_response(seat.status()));

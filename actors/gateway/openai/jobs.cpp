@@ -24,12 +24,13 @@ private:
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<tenant_seat>> seat_for_job(const visit& current) {
+absl::StatusOr<std::unique_ptr<tenant_seat>> seat_for_job(const visit& current, std::uint64_t prompt_tokens) {
   if (!current.payer)
     return std::unique_ptr<tenant_seat>{};
-  return current.payer->seat(
-      {.kind = place_kind::job, .capacity = current.frontends->catalog().settings.media().max_jobs()},
-      std::chrono::steady_clock::now());
+  return current.payer->seat({.kind = place_kind::job,
+                              .capacity = current.frontends->catalog().settings.media().max_jobs(),
+                              .prompt_tokens = prompt_tokens},
+                             std::chrono::steady_clock::now());
 }
 
 void run_job(const visit& current, media_model model, pb::MediaOrder order,

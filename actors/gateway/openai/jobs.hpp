@@ -10,7 +10,7 @@
 namespace dynamo::openai {
 
 /// Null if no API key is needed.
-absl::StatusOr<std::unique_ptr<tenant_seat>> seat_for_job(const visit& current);
+absl::StatusOr<std::unique_ptr<tenant_seat>> seat_for_job(const visit& current, std::uint64_t prompt_tokens = 0);
 
 /// Runs a job for as long as its client waits. `on_end` is called on the gateway actor, or dropped if the client
 /// leaves.

@@ -198,7 +198,7 @@ void show_video(visit& current) {
 }
 
 void delete_video(visit& current) {
-  ask_about(current, pb::VideoQuery::DELETE, video_id::parse(current.argument), [](auto& answer) {
+  ask_about(current, pb::VideoQuery::REMOVE, video_id::parse(current.argument), [](auto& answer) {
     return json_response(
         dump_json({{"id", video_id::of(answer.videos(0)).text()}, {"object", "video.deleted"}, {"deleted", true}}));
   });

@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "actors/gateway/frontend/reply_shape.hpp"
 #include "actors/gateway/openai/chat_parts.hpp"
 #include "actors/gateway/openai/responses.hpp"
 #include "base/units.hpp"
@@ -64,6 +65,8 @@ void read_response_tools(const field_reader& body, call& parsed, json& echo) {
   else if (rules.only_tool = body.nested("tool_choice").get<std::string>("name"); rules.only_tool.empty())
     choice.clear();
   body.read("parallel_tool_calls", rules.allows_parallel);
+  if (dump_json(tools).size() > max_tools_bytes)  // They are repeated in the reply even if they are not offered.
+    body.fail("tools", "is larger than the limit of " + format_bytes(max_tools_bytes));
   offer_tools(std::move(tools), choice, parsed);
   echo["tools"] = std::move(listed);
   echo["tool_choice"] = rules.only_tool.empty() ? json(choice) : json{{"type", "function"}, {"name", rules.only_tool}};

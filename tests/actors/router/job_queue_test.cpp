@@ -64,12 +64,16 @@ TEST_CASE("tenants are served by their shares, however much each has waiting") {
   };
   push(1, 1, 500);
   take(queue, 100);
+  auto urgent = job_of(1999, 5);
+  urgent.mutable_sequence()->mutable_hints()->set_tenant(1);
+  queue.push(urgent, {});
+  CHECK(take(queue, 1) == id_list{1999});
   push(2, 1, 40);
   push(3, 2, 40);
   std::array<int, 4> served{};
   for (const auto id : take(queue, 39))
     ++served.at(id / 1000);
-  CHECK(served == std::array{0, 9, 10, 20});
+  CHECK(served == std::array{0, 10, 10, 19});
   CHECK(take(queue, 1000).back() == 1499);
 }
 

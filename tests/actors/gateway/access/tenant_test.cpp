@@ -21,11 +21,17 @@ struct tenancy {
 }  // namespace
 
 TEST_CASE("a faulty key entry is named by its line, and no key is quoted") {
-  for (const auto& [entry, cause] : {std::pair{"name=a secret", "must come first"}, {"secret other-secret", "word 2"},
-                                     {"secret share=nan", "share must be"}, {"secret share=1 share=2", "twice"},
-                                     {"secret max_strict_priority=-1", "0 or more"}, {"secret cache=1", "own or shared"},
-                                     {"sha256:secret", "64 hex digits"}, {"secr\xc3\xa9t", "ASCII"}, {"version 2", "version 1"},
-                                     {"first", "listed twice"}, {"secret name=one share=2", "must agree"}}) {
+  for (const auto& [entry, cause] : {std::pair{"name=a secret", "must come first"},
+                                     {"secret other-secret", "word 2"},
+                                     {"secret share=nan", "share must be"},
+                                     {"secret share=1 share=2", "twice"},
+                                     {"secret max_strict_priority=-1", "0 or more"},
+                                     {"secret cache=1", "own or shared"},
+                                     {"sha256:secret", "64 hex digits"},
+                                     {"secr\xc3\xa9t", "ASCII"},
+                                     {"version 2", "version 1"},
+                                     {"first", "listed twice"},
+                                     {"secret name=one share=2", "must agree"}}) {
     std::vector<api_key> keys;
     const auto status = parse_api_keys(std::string{"first name=one\n\n"} + entry, "\n", "keys", keys);
     CHECK(fails_with(status, "keys:3: "));
@@ -52,6 +58,7 @@ TEST_CASE("tokens beyond the quota are a debt, and Retry-After says when it is p
   must(client->seat({.capacity = 8, .prompt_tokens = 50}, now))->count_output(100);
   const auto wait = std::chrono::seconds{retry_after_seconds(client->seat({.capacity = 8}, now).status())};
   CHECK(wait.count() == 91);
+  CHECK(fails_with(client->admit(1, now), "60 tokens a minute"));
   CHECK_FALSE(client->seat({.capacity = 8}, now + wait - std::chrono::seconds{1}).ok());
   CHECK(client->seat({.capacity = 8}, now + wait).ok());
 }

@@ -235,6 +235,25 @@ TEST_CASE("a body that trickles in times out like one that has stalled") {
   CHECK(slow.read_reply().status == 408);
 }
 
+TEST_CASE("slow large bodies that keep others out time out, although they grow") {
+  const mirror_server server{{std::size_t{4} << 20U, std::chrono::milliseconds{500}}};
+  const auto start = post_text("/", std::string(std::size_t{4} << 20U, 'x')).substr(0, 3'750'000);
+  std::deque<socket_client> clients;
+  for (std::size_t i = 0; i <= http::max_full_bodies; ++i)
+    clients.emplace_back(server.url).send(start);
+  std::multiset<int> statuses;
+  for (int round = 0; round < 40 && !clients.empty(); ++round) {
+    std::this_thread::sleep_for(std::chrono::milliseconds{100});
+    while (!clients.empty() && clients.front().has_input()) {
+      statuses.insert(clients.front().read_reply().status);
+      clients.pop_front();
+    }
+    for (auto& client : clients)
+      client.send(std::string(2 * http::min_body_progress_bytes, 'x'));
+  }
+  CHECK(statuses.count(408) >= http::max_full_bodies);
+}
+
 TEST_CASE("a server that runs out of descriptors makes room and serves again") {
   const mirror_server server;
   socket_client idle{server.url};

@@ -188,12 +188,26 @@ TEST_CASE("a field that is wrong, or cannot be honoured, is refused by the name 
     CHECK(error.at("param").get<std::string>() == param);
     CHECK(says(error, "`" + param + "`"));
   };
-  for (const std::string field :
-       {R"("messages":[])", R"("messages":"hi")", R"("temperature":-1)", R"("temperature":"hot")",
-        R"("max_tokens":1.5)", R"("max_tokens":1e30)", R"("max_completion_tokens":0)",
-        R"("max_completion_tokens":2000000)", R"("stop":[1])", R"("logit_bias":{"a":1})", R"("stream":1)",
-        R"("top_logprobs":2)", R"("model":7)", R"("nvext":[])", R"("tools":7)", R"("functions":[{}])", R"("tool_choice":"required")",
-        R"("response_format":7)", R"("best_of":2)", R"("modalities":["audio"])"})
+  for (const std::string field : {R"("messages":[])",
+                                  R"("messages":"hi")",
+                                  R"("temperature":-1)",
+                                  R"("temperature":"hot")",
+                                  R"("max_tokens":1.5)",
+                                  R"("max_tokens":1e30)",
+                                  R"("max_completion_tokens":0)",
+                                  R"("max_completion_tokens":2000000)",
+                                  R"("stop":[1])",
+                                  R"("logit_bias":{"a":1})",
+                                  R"("stream":1)",
+                                  R"("top_logprobs":2)",
+                                  R"("model":7)",
+                                  R"("nvext":[])",
+                                  R"("tools":7)",
+                                  R"("functions":[{}])",
+                                  R"("tool_choice":"required")",
+                                  R"("response_format":7)",
+                                  R"("best_of":2)",
+                                  R"("modalities":["audio"])"})
     refuses(chat_path, field, field.substr(1, field.find('"', 1) - 1));
   refuses(chat_path, R"("nvext":{"backend_instance_id":0})", "nvext.backend_instance_id");
   refuses(completions_path, R"("suffix":"a")", "suffix");
