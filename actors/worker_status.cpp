@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 
+#include "engine/kv/known_hashes.hpp"
 #include "transport/image_marks.hpp"
 
 namespace dynamo {
@@ -18,11 +19,12 @@ block_chain hash_blocks(const pb::Sequence& sequence, const pb::KvFormat& format
     tokens = joined;
   }
   const std::size_t size = format.block_size();
-  block_chain chain;
+  const auto root = root_hash(format.weights(), sequence.cache_salt());
+  auto chain = known_hashes(sequence, root, size);
   chain.reserve(tokens.size() / size);
-  auto hash = root_hash(format.weights(), sequence.cache_salt());
+  auto hash = chain.empty() ? root : chain.back();
   const auto images = mark_images(sequence);
-  for (std::size_t first = 0; first + size < tokens.size(); first += size)
+  for (std::size_t first = chain.size() * size; first + size < tokens.size(); first += size)
     chain.push_back(hash = hash_block(hash, tokens.subspan(first, size), static_cast<int>(first), images));
   return chain;
 }

@@ -1,116 +1,98 @@
 #!/usr/bin/env python3
-"""Measures the server beside a natively compiled llama.cpp, on the same weights and threads (docs/benchmarks.md)."""
+"""Measures the server in turns with its peers, on the same weights, threads and requests (docs/benchmarks.md)."""
 
 import argparse
+import functools
 import json
 import os
-import statistics
-import sys
 from typing import Any
 
+import compare_engine
+import compare_gateway
+import compare_serving
+import compare_tokenizer
 import peer
-from common import BenchmarkError, Work, cpu_info, say
+from common import cpu_info, run
 from server import MODEL, model_folder
-from single_worker import KV_CACHE_MIB, SingleWorker
+from single_worker import SingleWorker
 
-WORKS = (Work("prefill", 512, generates=False), Work("decode", 128, generates=True))
-REPETITIONS = 2  # For each side in each round.
-WARM_STARTS = 5
-
-MIN_RATIO = 0.8
-MAX_OVERHEAD_MIB = 150
-MAX_READY_SECONDS = 2
-
-
-def summary(samples: list[float]) -> dict[str, float]:
-    return {"median": statistics.median(samples), "min": min(samples), "max": max(samples)}
-
-
-def measure_speed(server: SingleWorker, llama: peer.LlamaCpp, work: Work, rounds: int) -> dict[str, Any]:
-    settings = llama.best_settings(work)
-    say(f"Alternating {work.name} with llama.cpp at {settings}")
-    ours: list[float] = []
-    theirs: list[float] = []
-    for _ in range(rounds):
-        ours += server.rates(work, REPETITIONS)
-        theirs += llama.rates(work, settings, REPETITIONS)
-    return {"tokens": work.tokens, "ours": summary(ours), "peer": summary(theirs), "peer_settings": str(settings)}
+TARGETS = {
+    "prefill": 1.5,
+    "decode": 1.2,
+    "int8_prefill": 1.2,
+    "int8_decode": 1.2,
+    "batched_decode": 1.5,
+    "serving": 2,
+    "gateway": 3,
+    "tokenizer": 5,
+}
+ENOUGH_OF_LIMIT = 0.85
 
 
-def time_to_ready(threads: int) -> float:
-    with SingleWorker(threads) as server:
-        return server.ready_seconds
-
-
-def measure(threads: int, rounds: int) -> dict[str, Any]:
-    say("Timing the server's start")
-    time_to_ready(threads)  # Brings the model into the cache, and its pages into memory.
-    ready_seconds = [time_to_ready(threads) for _ in range(WARM_STARTS)]
-    llama = peer.LlamaCpp(model_folder(), threads)
-    with SingleWorker(threads) as server:
-        say("Filling the KV pool")
-        server.fill_kv_pool()
-        speeds = {work.name: measure_speed(server, llama, work, rounds) for work in WORKS}
-        peak_mib = server.memory_mib("VmHWM")
-    weights_mib = (model_folder() / "model.safetensors").stat().st_size / 2**20
+def measure(parts: list[str], threads: int, rounds: int) -> dict[str, Any]:
+    with SingleWorker(threads):  # Fetches the model.
+        llama = functools.cache(lambda: peer.LlamaCpp(model_folder(), threads))
+    works = [work for work in compare_engine.WORKS if work.name in parts]
+    comparisons = [compare_engine.compare(work, llama(), threads, rounds) for work in works]
+    if "serving" in parts:
+        comparisons.append(compare_serving.compare(llama(), threads, min(rounds, 3)))
+    if "gateway" in parts:
+        comparisons.append(compare_gateway.compare(rounds))
+    if "tokenizer" in parts:
+        comparisons.append(compare_tokenizer.compare(rounds))
+    rows = [each.as_json() for each in comparisons]
+    # A key with several rows is as good as its worst.
+    worst = {row["key"]: row for row in sorted(rows, key=lambda row: -row["ratio"])}
     return {
         "model": MODEL,
         "cpu": cpu_info().get("model name", os.uname().machine),
         "threads": threads,
-        "peer": {"name": "llama.cpp", "source": f"llama-cpp-python {peer.VERSION}", "features": llama.features},
-        "tokens_per_second": speeds,
-        "ratios": {name: speed["ours"]["median"] / speed["peer"]["median"] for name, speed in speeds.items()},
-        "memory_mib": {
-            "peak": peak_mib,
-            "weights": weights_mib,
-            "kv_pool": KV_CACHE_MIB,
-            "bound": weights_mib + KV_CACHE_MIB + MAX_OVERHEAD_MIB,
-        },
-        "ready_seconds": summary(ready_seconds),
+        "peer": {"source": f"llama-cpp-python {peer.VERSION}", "features": llama().features} if works else None,
+        "rows": rows,
+        "targets": TARGETS,
+        "ratios": {key: row["ratio"] for key, row in worst.items()},
+        "share_of_limit": {key: row["share_of_limit"] for key, row in worst.items()},
+        **(compare_engine.footprint(threads) if "footprint" in parts else {}),
     }
 
 
+def spread(figures: dict[str, float]) -> str:
+    digits = 0 if figures["median"] >= 100 else 2
+    return "{median:,.{0}f} ({min:,.{0}f} to {max:,.{0}f})".format(digits, **figures)
+
+
 def print_report(report: dict[str, Any]) -> None:
-    def spread(figures: dict[str, float], digits: int) -> str:
-        return f"{figures['median']:.{digits}f} ({figures['min']:.{digits}f} to {figures['max']:.{digits}f})"
-
-    def verdict(met: bool, target: str) -> str:
-        return f"{'meets' if met else 'MISSES'} {target}"
-
-    print(f"{report['model']} on {report['threads']} threads of {report['cpu']}")
-    print(f"llama.cpp from {report['peer']['source']}, with {' '.join(report['peer']['features'])}")
-    print("Figures are medians, with their range.\n")
-    for name, speed in report["tokens_per_second"].items():
-        ratio = report["ratios"][name]
-        print(f"{name} of {speed['tokens']} tokens, in tokens/s")
-        print(f"  dynamo     {spread(speed['ours'], 1)}")
-        print(f"  llama.cpp  {spread(speed['peer'], 1)} at {speed['peer_settings']}")
-        print(f"  ratio      {ratio:.2f}: {verdict(ratio >= MIN_RATIO, str(MIN_RATIO))}")
-    memory, ready = report["memory_mib"], report["ready_seconds"]
-    bound = f"{memory['bound']:.0f} = weights {memory['weights']:.0f} + KV {memory['kv_pool']} + {MAX_OVERHEAD_MIB}"
-    print(f"peak resident MiB  {memory['peak']:.0f}: {verdict(memory['peak'] <= memory['bound'], bound)}")
-    print(
-        f"seconds to ready   {spread(ready, 2)}: {verdict(ready['max'] <= MAX_READY_SECONDS, str(MAX_READY_SECONDS))}"
-    )
+    print(f"{report['model']} on {report['threads']} threads of {report['cpu']}. Medians, with their range.")
+    for row in report["rows"]:
+        print(f"\n{row['key']}: {row['title']}, in {row['unit']}")
+        for name, figures in {"dynamo": row["ours"], **row["peers"]}.items():
+            print(f"  {spread(figures):32}{name}")
+        target, share = TARGETS[row["key"]], row["share_of_limit"]
+        verdict = "meets" if row["ratio"] >= target or (share or 0) >= ENOUGH_OF_LIMIT else "MISSES"
+        limit = f" at {share:.0%} of the hardware's limit" if share else ""
+        print(f"  {row['ratio']:.2f} times{limit}: {verdict} the target of {target}")
+    if "memory_mib" in report:
+        print("\npeak resident MiB: {peak:.0f}, against a bound of {bound:.0f}".format(**report["memory_mib"]))
+        print(f"seconds to ready: {spread(report['ready_seconds'])}")
 
 
-def main() -> None:
+def main() -> int:
+    parts = [*TARGETS, "footprint"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
+    parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     parser.add_argument("--threads", type=int, default=2, help="for each side (default: %(default)s)")
-    parser.add_argument("--rounds", type=int, default=7, help="turns that each side takes (default: %(default)s)")
-    arguments = parser.parse_args()
-    if min(arguments.threads, arguments.rounds) < 1:
+    parser.add_argument("--rounds", type=int, default=5, help="turns that each side takes (default: %(default)s)")
+    options = parser.parse_args()
+    if min(options.threads, options.rounds) < 1:
         parser.error("--threads and --rounds must be at least 1")
-    try:
-        report = measure(arguments.threads, arguments.rounds)
-    except (BenchmarkError, OSError) as error:
-        sys.exit(f"compare.py: {error}")
-    if arguments.json:
+    report = measure(options.only, options.threads, options.rounds)
+    if options.json:
         print(json.dumps(report, indent=2))
     else:
         print_report(report)
+    return 0
 
 
 if __name__ == "__main__":
-    main()
+    run(main)

@@ -10,15 +10,15 @@ import socket
 import subprocess
 import tempfile
 import time
-from collections.abc import Generator, Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, Self
 
-from common import ROOT, USER_CACHE, BenchmarkError
+from common import BUILD, USER_CACHE, BenchmarkError
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-PROGRAM = ROOT / os.environ.get("DYNAMO_BUILD", "build") / "dynamo-run"
+PROGRAM = BUILD / "dynamo-run"
 PROMPT_TOKENS = range(100, 49000)  # Ordinary tokens of the model's vocabulary.
 SILENCE_LIMIT_SECONDS = 180
 START_LIMIT_SECONDS = 600  # The first start may download the model.
@@ -35,6 +35,32 @@ def free_port() -> int:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return int(probe.getsockname()[1])
+
+
+@contextmanager
+def other_server(command: list[str | Path], is_ready: Callable[[], bool], env: dict[str, str]) -> Iterator[int]:
+    """Runs a peer, and gives its pid."""
+    with tempfile.NamedTemporaryFile("w") as log:
+        process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=os.environ | env)
+        try:
+            deadline = time.monotonic() + SILENCE_LIMIT_SECONDS
+            while not is_ready():
+                if process.poll() is not None or time.monotonic() > deadline:
+                    raise BenchmarkError(f"{command} did not become ready:\n{Path(log.name).read_text()[-2000:]}")
+                time.sleep(0.1)
+            yield process.pid
+        finally:
+            process.kill()
+            process.wait()
+
+
+def page_of(port: int, path: str) -> str:
+    """Empty unless the status is 200."""
+    with closing(http.client.HTTPConnection("127.0.0.1", port, timeout=5)) as connection, suppress(OSError):
+        connection.request("GET", path)
+        response = connection.getresponse()
+        return response.read().decode() if response.status == 200 else ""
+    return ""
 
 
 class RefusalError(BenchmarkError):
@@ -78,6 +104,10 @@ class Server:
             self._process.kill()
             self._process.wait()
         self._log.close()
+
+    @property
+    def pid(self) -> int:
+        return self._process.pid
 
     def with_key(self, key: str) -> Self:
         """The same server, for a client that has this API key."""

@@ -16,6 +16,7 @@ struct batch_sequence {
   std::int32_t first_position = 0;  ///< The KV of all earlier positions is in its blocks already.
   std::int32_t first_block = 0;     ///< Start of its table in `batch_plan::block_tables`, which covers the new tokens.
   std::int32_t prompt_tokens = 0;
+  std::int32_t guesses = 0;  ///< Of its tokens, those at the end that a stream may not draw after all.
   std::uint64_t images = 0;  ///< A digest of the prompt's images, for an engine that keeps no KV. 0 if it has none.
 };
 
@@ -44,10 +45,12 @@ struct batch_plan {
   step_work work() const {
     step_work sum;
     for (const auto& sequence : sequences) {
-      if (sequence.token_count == 1)
-        sum.add_stream(sequence.first_position);
-      else
+      if (sequence.token_count > 1 + sequence.guesses) {
         sum.add_prompt(sequence.first_position, sequence.first_position + sequence.token_count);
+        continue;
+      }
+      for (int row = 0; row < sequence.token_count; ++row)
+        sum.add_stream(sequence.first_position);
     }
     return sum;
   }

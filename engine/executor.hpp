@@ -36,6 +36,7 @@ struct executor_options {
   int max_step_sequences = 64;  ///< Also bounds the samples of a step.
   cpu_share cpu;
   std::optional<gpu_share> gpu;  ///< Without one, a native model runs on the CPU.
+  bool quantizes = false;        ///< The weights, to int8.
 };
 
 /// How many blocks of that size the pool gets.
@@ -50,8 +51,9 @@ struct executor_info {
   std::string device;       ///< For the log, such as "cpu (AVX2, 2 threads)".
   int embedding_width = 0;  ///< The floats that stand for one token of an image. 0 if the model takes no images.
   kv_layout kv;
-  std::optional<int> gpu;   ///< Where the pool lies, if not in host memory.
-  int steps_in_flight = 1;  ///< With 2, a step may be launched before the one that it follows has ended.
+  std::optional<int> gpu;       ///< Where the pool lies, if not in host memory.
+  int steps_in_flight = 1;      ///< With 2, a step may be launched before the one that it follows has ended.
+  bool checks_guesses = false;  ///< A token is the same alone or as one of a run, so several can be drawn in a step.
   std::vector<timed_step>
       calibration;  ///< Steps that it has timed before serving, so that its costs are known at once.
 };

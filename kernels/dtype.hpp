@@ -12,18 +12,19 @@
 namespace dynamo {
 
 /// How weights or cached keys and values are stored. Snapshots hold these numbers. `f8` is E4M3, for weights only.
-enum class dtype : std::uint8_t { f32, f16, bf16, f8 };
+/// `int8` comes with scales, and only the CPU back end has it.
+enum class dtype : std::uint8_t { f32, f16, bf16, f8, int8 };
 
 inline constexpr float largest_f16 = 65504;
 
 constexpr std::size_t size_of(dtype type) {
-  if (type == dtype::f8)
+  if (type == dtype::f8 || type == dtype::int8)
     return 1;
   return type == dtype::f32 ? 4 : 2;
 }
 
 constexpr std::string_view name_of(dtype type) {
-  constexpr std::array<std::string_view, 4> names{"f32", "f16", "bf16", "f8"};
+  constexpr std::array<std::string_view, 5> names{"f32", "f16", "bf16", "f8", "int8"};
   return names[static_cast<std::size_t>(type)];
 }
 

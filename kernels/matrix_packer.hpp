@@ -21,6 +21,7 @@ struct matrix_spec {
   bool gated = false;  ///< The first half of the rows are gates for the second half; see `backend::linear`.
   nonlinearity finish = nonlinearity::none;  ///< Not for a gated matrix.
   int stack = 1;                             ///< Matrices of this shape, one for each expert or head.
+  bool may_quantize = false;                 ///< A packer that `quantizes` keeps it in 8 bits.
 
   /// A packed matrix ends with its scales: floats, a row of squares at a time. A gated one's halves are whole squares.
   std::size_t scale_bytes() const {
@@ -42,6 +43,9 @@ public:
 
   /// Whether a matrix may be in f8.
   virtual bool keeps_f8() const = 0;
+
+  /// Whether it rounds weights to 8 bits, which makes another model of them.
+  virtual bool quantizes() const { return false; }
 
   /// Of one matrix of the stack.
   virtual std::size_t packed_bytes(const matrix_spec& spec) const = 0;

@@ -9,13 +9,14 @@ import hashlib
 import os
 import sys
 from pathlib import Path
+from typing import Any
 
 from pip._internal.commands import create_command
 from pip._internal.models.target_python import TargetPython
 
 
 def fetch(name: str, version: str, digest: str) -> bytes:
-    command = create_command("download")
+    command: Any = create_command("download")
     options, _ = command.parse_args(["--no-binary", ":all:", "--no-input"])
     with command.main_context():
         session = command.get_default_session(options)
@@ -25,7 +26,7 @@ def fetch(name: str, version: str, digest: str) -> bytes:
                 continue
             response = session.get(candidate.link.url_without_fragment, headers={"Accept-Encoding": "identity"})
             if response.ok and hashlib.sha256(response.content).hexdigest() == digest:
-                return response.content
+                return bytes(response.content)
     sys.exit(f"pip's index has no source package of {name} {version} with the SHA-256 {digest}")
 
 

@@ -42,6 +42,13 @@ block_hash root_hash(std::string_view model_revision, std::string_view cache_sal
   return {hash.low64, hash.high64};
 }
 
+block_hash text_hash(const block_hash& parent, std::string_view text) {
+  const auto own = XXH3_128bits(text.data(), text.size());
+  const std::array both{parent.low, parent.high, own.low64, own.high64};
+  const auto hash = XXH3_128bits(both.data(), sizeof both);
+  return {hash.low64, hash.high64};
+}
+
 // With the size known, XXH3 flattens into a few multiplications and the buffer is never written.
 [[gnu::flatten]] block_hash child_hash(const block_hash& parent, std::span<const token_id> tokens) {
   if (tokens.size() != usual_tokens)

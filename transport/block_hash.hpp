@@ -27,4 +27,7 @@ block_hash root_hash(std::string_view model_revision, std::string_view cache_sal
 
 block_hash child_hash(const block_hash& parent, std::span<const token_id> tokens);
 
+/// For a chain of texts, which is not one of blocks.
+block_hash text_hash(const block_hash& parent, std::string_view text);
+
 }  // namespace dynamo

@@ -64,6 +64,9 @@ public:
 
   virtual gateway_capacity capacity() const = 0;
 
+  /// That of one of the model's workers, or empty.
+  virtual pb::KvFormat kv_format(const std::string& /*model*/) const { return {}; }
+
   /// What the planners have lately decided, the newest first.
   virtual std::vector<planner_note> decisions() const = 0;
 };

@@ -144,6 +144,12 @@ gateway_capacity gateway_node::capacity() const {
   return {max_sequences_, replicas_};
 }
 
+pb::KvFormat gateway_node::kv_format(const std::string& model) const {
+  const std::lock_guard lock{mutex_};
+  const auto* format = view_->of(model).format;
+  return format != nullptr ? *format : pb::KvFormat{};
+}
+
 absl::Status gateway_node::submit(std::vector<submission> choices) {
   const std::lock_guard lock{mutex_};
   if (draining_)

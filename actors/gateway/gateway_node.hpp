@@ -34,6 +34,7 @@ public:
   void at_media_desk(std::function<void(media_desk&)> task) override;
   pb::Topology topology() const override;
   gateway_capacity capacity() const override;
+  pb::KvFormat kv_format(const std::string& model) const override;
   std::vector<planner_note> decisions() const override;
 
   /// Takes new limits. Thread-safe.

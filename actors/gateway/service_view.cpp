@@ -16,6 +16,9 @@ service_view::service_view(const topology& members, replica_id gateway) : map_{m
       known.sleeps = !map_.has_path(*self_, model, standing::coming);
       known.wakes = !known.sleeps && map_.has_sleeping_pool(model);
     }
+    for (const auto* worker : map_.members().with_role(pb::DECODE))
+      if (worker->model() == model && worker->kv_format().block_size() > 0)
+        known.format = &worker->kv_format();
     for (const auto& group : map_.groups())
       if (group.sample->role() == pb::ROUTER)
         for (const auto& way : map_.routes_from(*group.sample, model))

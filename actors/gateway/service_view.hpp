@@ -12,13 +12,14 @@ namespace dynamo {
 class service_view {
 public:
   struct service {
-    bool ready = false;                  ///< There is a path of ready replicas,
-    bool usable = false;                 ///< or one that needs some that drain.
-    bool may_come = false;               ///< There is a ready one, or will be if the replicas that are expected come.
-    bool sleeps = false;                 ///< That takes a planner to start a replica first.
-    bool wakes = false;                  ///< It has done so, and the replica is not ready yet.
-    bool complete = false;               ///< No worker node is awaited.
-    std::int64_t max_prompt_tokens = 0;  ///< Of the route with the largest pools.
+    bool ready = false;                    ///< There is a path of ready replicas,
+    bool usable = false;                   ///< or one that needs some that drain.
+    bool may_come = false;                 ///< There is a ready one, or will be if the replicas that are expected come.
+    bool sleeps = false;                   ///< That takes a planner to start a replica first.
+    bool wakes = false;                    ///< It has done so, and the replica is not ready yet.
+    bool complete = false;                 ///< No worker node is awaited.
+    std::int64_t max_prompt_tokens = 0;    ///< Of the route with the largest pools.
+    const pb::KvFormat* format = nullptr;  ///< Of some worker.
   };
 
   service_view() = default;

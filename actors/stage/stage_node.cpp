@@ -140,6 +140,7 @@ absl::Status stage_node::process(pb::Sequence& sequence) {
 
   DYNAMO_ASSIGN_OR_RETURN(const auto* vocabulary, tokenizer_of(sequence.model()));
   DYNAMO_ASSIGN_OR_RETURN(const auto tokens, encode_again(*vocabulary, sequence, prompt));
+  sequence.clear_known_hashes();
   sequence.mutable_prompt()->Assign(tokens.begin(), tokens.end());
   text.set_prompt(std::move(prompt));
   return absl::OkStatus();

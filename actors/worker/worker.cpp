@@ -26,7 +26,8 @@ scheduler_limits limits_for(const pb::WorkerSettings& settings, const executor_i
           .largest_auto_chunk = largest_chunk(settings),
           .eviction = settings.eviction(),
           .embedding_width = device.embedding_width,
-          .groups = device.kv.spread.data};
+          .groups = device.kv.spread.data,
+          .speculates = settings.speculates() && device.checks_guesses};
 }
 
 }  // namespace
@@ -90,7 +91,8 @@ executor_options worker::options_for(const pb::WorkerSettings& settings) {
           .kv_dtype = settings.kv_dtype(),
           .block_size = limits.block_size,
           .max_step_tokens = limits.max_step_tokens(),
-          .max_step_sequences = limits.max_batch};
+          .max_step_sequences = limits.max_batch,
+          .quantizes = settings.quantizes()};
 }
 
 void worker::describe(pb::Replica& record) const {
@@ -109,6 +111,8 @@ void worker::describe(pb::Load& load) const {
   load.set_used_blocks(engine_.pool().used());
   load.set_cached_blocks(engine_.pool().cached());
   load.set_total_blocks(engine_.pool().total());
+  load.set_guessed_tokens(engine_.guessed_tokens());
+  load.set_good_guesses(engine_.good_guesses());
   cache_.describe(load);
   images_.describe(load);
 }

@@ -50,6 +50,10 @@ public:
     return computed_blocks() < (length() - 1) / size_ ? &hashes_[computed_blocks()] : nullptr;
   }
 
+  /// For an empty table: the hashes of the first blocks of what is about to be appended.
+  void assume(std::vector<block_hash> hashes) { hashes_ = std::move(hashes); }
+  const block_hash& root() const { return root_; }
+
   void append(token_id token);
   void append(std::span<const token_id> more);
 

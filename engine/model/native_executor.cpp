@@ -130,6 +130,7 @@ absl::StatusOr<std::unique_ptr<native_executor>> make_executor(const packed_mode
                      .device = model->description(),
                      .embedding_width = config.embedding_width(),
                      .kv = whole_layout(model->pool().layout(), config, weights.shard())};
+  info.checks_guesses = !options.gpu && weights.shard().ranks() == 1;
   // On a CPU, planning takes nothing beside a step, and a step too many for a stream that has stopped takes much.
   if (options.gpu) {
     info.gpu = options.gpu->index;
@@ -142,7 +143,9 @@ absl::StatusOr<std::unique_ptr<native_executor>> make_executor(const packed_mode
 
 absl::StatusOr<std::unique_ptr<matrix_packer>> make_packer(const executor_options& options) {
   if (!options.gpu)
-    return make_cpu_backend({});
+    return make_cpu_backend({.quantizes = options.quantizes});
+  if (options.quantizes)
+    return invalid("quantize works only on the CPU; set 'device: cpu', or use a checkpoint in fp8");
   DYNAMO_ASSIGN_OR_RETURN(const auto* cuda, module_for(options.gpu->index));
   return cuda->make_packer();
 }

@@ -43,7 +43,8 @@ public:
 
   const model_shard& shard() const { return shard_; }
 
-  /// Covers the weights and whatever else changes the logits. Sharding and the back end do not change it.
+  /// Covers the weights and whatever else changes the logits. Sharding does not change it, nor a back end unless it
+  /// quantizes.
   std::string fingerprint() const;
 
   /// What the vision tower's weights take of the payload.

@@ -21,14 +21,18 @@ constexpr double usable_gpu_memory = 0.9;
 
 absl::StatusOr<kv_spec> pool_spec(const model_config& config, const model_shard& shard,
                                   const executor_options& options) {
-  for (const auto type : {dtype::f16, dtype::f32})
+  if (options.gpu && options.kv_dtype == name_of(dtype::int8))
+    return invalid("kv_dtype int8 works only on the CPU");
+  for (const auto type : {dtype::f16, dtype::f32, dtype::int8})
     if (options.kv_dtype == name_of(type))
       return kv_spec{type, config.layers, attention_of(config, shard), options.block_size, options.kv_cache_bytes};
-  return invalid("the KV cache's dtype must be f16 or f32, not {}", options.kv_dtype);
+  return invalid("the KV cache's dtype must be int8, f16 or f32, not {}", options.kv_dtype);
 }
 
-absl::StatusOr<std::unique_ptr<backend>> open_cpu(const cpu_share& cpu) {
-  return make_cpu_backend({cpu.threads, cpu.cores, cpu.may_spin});
+absl::StatusOr<std::unique_ptr<backend>> open_cpu(const executor_options& options) {
+  const auto& cpu = options.cpu;
+  return make_cpu_backend(
+      {.threads = cpu.threads, .cores = cpu.cores, .may_spin = cpu.may_spin, .quantizes = options.quantizes});
 }
 
 /// What is left for KV of a rank's share of its GPU, and of the memory that is free.
@@ -81,7 +85,7 @@ absl::Status placed_model::check(const model_config& config, const model_shard& 
     spec.max_bytes = options.gpu->fills_memory ? std::numeric_limits<std::uint64_t>::max() : spec.max_bytes;
     return lay_out_pool(spec, "").status();
   }
-  DYNAMO_ASSIGN_OR_RETURN(const auto device, open_cpu(options.cpu));
+  DYNAMO_ASSIGN_OR_RETURN(const auto device, open_cpu(options));
   return device->make_kv_pool(spec).status();  // It takes no memory yet.
 }
 
@@ -120,7 +124,7 @@ placed_model::~placed_model() {
 
 absl::Status placed_model::open_device(const packed_model& weights, const executor_options& options) {
   if (!options.gpu) {
-    DYNAMO_ASSIGN_OR_RETURN(device_, open_cpu(options.cpu));
+    DYNAMO_ASSIGN_OR_RETURN(device_, open_cpu(options));
     return absl::OkStatus();
   }
   DYNAMO_ASSIGN_OR_RETURN(const auto spec, pool_spec(weights.config(), weights.shard(), options));
@@ -157,7 +161,7 @@ absl::Status placed_model::make_pool(const packed_model& weights, const executor
   }
   // The tokens of all groups together must be countable too.
   const std::uint64_t token_bytes =
-      size_of(spec.type) * spec.layers * spec.attention.kv_heads * spec.attention.stored_size();
+      bytes_of_position(spec.type, spec.attention) * spec.layers * spec.attention.kv_heads;
   spec.max_bytes = std::min(spec.max_bytes, token_bytes * (std::numeric_limits<int>::max() / weights.shard().data));
   DYNAMO_ASSIGN_OR_RETURN(spec.max_bytes, least_among(group, spec.max_bytes));
   DYNAMO_ASSIGN_OR_RETURN(pool_, device_->make_kv_pool(spec));

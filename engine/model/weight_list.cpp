@@ -169,6 +169,9 @@ private:
 matrix_spec weight_entry::spec() const {
   matrix_spec whole{
       .type = type, .columns = parts.front().kept_columns.count, .gated = gated, .finish = finish, .stack = stack};
+  // The rest are small, or not the decoder's.
+  whole.may_quantize = !name.starts_with("vision.") && !name.ends_with("router") && !name.ends_with("key_up") &&
+                       !name.ends_with("value_up");
   for (const auto& each : std::span{parts}.first(parts_of_matrix()))
     whole.rows += each.kept_rows.count;
   if (transposed)

@@ -100,6 +100,8 @@ private:
     mix_in(config.rope.frequencies);
     mix_in(std::array{config.norm_epsilon, config.rope.amplitude});
     mix_in(config.windows);
+    if (device_.quantizes())
+      mix_in(name_of(dtype::int8));
     if (const auto& vision = config.vision) {
       mix_in(config.rope.axes);
       mix_in(std::array{vision->heads, static_cast<int>(vision->activation)});

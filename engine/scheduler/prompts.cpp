@@ -45,7 +45,7 @@ void scheduler::plan_prompts(time_point now) {
   for (auto* who : prompts) {
     // A less urgent prompt would only make the step longer for those before it.
     const bool would_delay = who->rank < rank && in_flight_.size() > planned_before;
-    if (would_delay || std::ssize(in_flight_) >= limits_.max_batch)
+    if (would_delay || std::max(std::ssize(in_flight_), std::ssize(plan_->samples)) >= limits_.max_batch)
       break;
     // Prompts with a common prefix compute it once: the later one waits a step and then finds it in the cache.
     const auto* next_block = who->kv.block_under_way();

@@ -5,8 +5,10 @@
 #include <optional>
 #include <vector>
 
+#include "engine/kv/known_hashes.hpp"
 #include "engine/scheduler/pacing.hpp"
 #include "engine/scheduler/prompt_images.hpp"
+#include "engine/scheduler/prompt_lookup.hpp"
 #include "engine/scheduler/scheduler.hpp"
 #include "engine/scheduler/token_rules.hpp"
 
@@ -23,6 +25,7 @@ struct scheduler::sequence {
         idle{request.hints().idle()},
         expected_output{request.hints().expected_output()},
         pin_ttl{request.hints().pin_ms()} {
+    kv.assume(known_hashes(request, kv.root(), limits.block_size));
     for (const auto* part : {&request.prompt(), &request.output()})
       kv.append({part->data(), static_cast<std::size_t>(part->size())});
   }
@@ -68,6 +71,7 @@ struct scheduler::sequence {
   block_table kv;
   prompt_images images;
   token_rules rules;
+  prompt_lookup lookup;
   urgency rank;
   bool idle;
   std::uint32_t expected_output;

@@ -231,15 +231,19 @@ void scheduler::plan_streams(time_point now) {
   const auto first = std::ranges::find_if(admitted_, has_way);
   const bool yields = first != admitted_.end() && steps_sat_out_ < turn_keeper::most_passes;
   steps_sat_out_ = yields ? steps_sat_out_ + 1 : 0;
-  for (auto* who : admitted_)
+  auto budget = budget_for_guesses();
+  for (auto* who : admitted_) {
     if (who->pending_tokens() == 1 && who->rank.awaited && who->kv.missing_blocks() == 0 && who->ready_tokens() == 1 &&
-        std::ssize(in_flight_) < limits_.max_batch && !(yields && !who->rank.is_light && who->rank < (*first)->rank))
+        std::ssize(in_flight_) < limits_.max_batch && !(yields && !who->rank.is_light && who->rank < (*first)->rank)) {
       plan_tokens(*who, 1, now);
+      plan_guesses(*who, budget);
+    }
+  }
 }
 
 bool scheduler::goes_on_after_step(const sequence& who) const {
   const int length = who.kv.length() + 1;
-  return !who.removed && !who.rules.next_is_last() && who.rules.output_tokens() + 1 < who.credit &&
+  return !who.removed && who.rules.tokens_left() > 1 && who.rules.output_tokens() + 1 < who.credit &&
          length < limits_.context_length && length <= capacity_tokens();
 }
 
@@ -249,7 +253,7 @@ const batch_plan* scheduler::plan_ahead(time_point now) {
   std::vector<int> blocks(pool_.groups());
   urgency least = in_flight_.front().who->rank;
   bool has_streams = false;
-  for (const auto& [who, tokens, sampled] : in_flight_) {
+  for (const auto& [who, tokens, sampled, guesses] : in_flight_) {
     if (!sampled || !who->rank.awaited || who->rules.looks_at_output())
       return nullptr;
     if (!goes_on_after_step(*who))
@@ -309,37 +313,43 @@ void scheduler::plan_tokens(sequence& who, int count, time_point now, std::optio
 
 std::vector<pb::SequenceUpdate> scheduler::complete(std::span<const sample_result> results, time_point now) {
   auto& step = earlier_.empty() ? in_flight_ : earlier_;
-  DYNAMO_ASSERT(std::ssize(results) == std::ranges::count(step, true, &planned::sampled));
   std::vector<pb::SequenceUpdate> updates;
   updates.reserve(results.size());
-  auto result = results.begin();
-  for (const auto& [who, tokens, sampled] : step) {
+  for (const auto& [who, tokens, sampled, guesses] : step) {
     --who->in_step;
     // One that was removed during the step before has not been given the token that this one took.
     who->kv.advance(std::min(tokens, who->kv.length() - who->kv.computed()));
     if (!sampled)
       continue;
-    const auto& drawn = *result++;
+    DYNAMO_ASSERT(results.size() > guesses.size());
+    const auto drawn = std::exchange(results, results.subspan(guesses.size() + 1));
     if (who->removed)
       continue;
-    updates.push_back(accept(*who, drawn, now));
-    if (updates.back().finish() != pb::UNFINISHED) {
+    auto& update = updates.emplace_back();
+    update.set_id(who->id);
+    accept(*who, drawn[0], now, update);
+    for (std::size_t i = 0;
+         i < guesses.size() && update.finish() == pb::UNFINISHED && drawn[i].chosen.token == guesses[i]; ++i) {
+      who->kv.advance(1);
+      ++good_guesses_;
+      accept(*who, drawn[i + 1], now, update);
+    }
+    if (update.finish() != pb::UNFINISHED) {
       who->kv.set_use(eviction_->on_departure(who->kv.use(), who->kv.hashes(), who->prompt_tokens, now));
       remove(who->id);
     }
   }
+  DYNAMO_ASSERT(results.empty());
   step.clear();
   return updates;
 }
 
-pb::SequenceUpdate scheduler::accept(sequence& who, const sample_result& result, time_point now) {
-  pb::SequenceUpdate update;
-  update.set_id(who.id);
+void scheduler::accept(sequence& who, const sample_result& result, time_point now, pb::SequenceUpdate& update) {
   if (!std::exchange(who.answered, true))
     *update.mutable_prefill() = finish_prompt(who.id, now);
   if (result.chosen.token == no_more_tokens) {
     update.set_finish(pb::EXHAUSTED);
-    return update;
+    return;
   }
   auto& token = *update.add_tokens();
   token.set_id(result.chosen.token);
@@ -352,15 +362,15 @@ pb::SequenceUpdate scheduler::accept(sequence& who, const sample_result& result,
     }
   }
   who.kv.append(token.id());
+  who.lookup.observe(token.id());
   who.times.note_token(now);
   update.set_finish(who.rules.accept(token.id()));
   if (update.finish() == pb::FAILED)
-    return failed_update(who.id,
-                         invalid("no token fits the reply's grammar, `min_tokens` and `stop_token_ids` together"));
+    update =
+        failed_update(who.id, invalid("no token fits the reply's grammar, `min_tokens` and `stop_token_ids` together"));
   const bool is_full = who.kv.length() >= limits_.context_length || who.kv.length() > capacity_tokens();
   if (is_full && update.finish() == pb::UNFINISHED)
     update.set_finish(pb::LENGTH);
-  return update;
 }
 
 }  // namespace dynamo

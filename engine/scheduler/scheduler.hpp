@@ -41,6 +41,7 @@ struct scheduler_limits {
   pb::Eviction eviction = pb::REUSE;
   int embedding_width = 0;  ///< 0 if the model takes no images.
   int groups = 1;           ///< Of the pool.
+  bool speculates = false;  ///< Streams check guessed tokens. Not with `plan_ahead`.
 
   int max_step_tokens() const;
 };
@@ -72,6 +73,8 @@ public:
   const block_pool& pool() const { return pool_; }
   const eviction_policy& eviction() const { return *eviction_; }
   std::uint64_t preemptions() const { return preemptions_; }
+  std::uint64_t guessed_tokens() const { return guessed_tokens_; }
+  std::uint64_t good_guesses() const { return good_guesses_; }
 
   /// Before the first sequence. Without one, what the pool evicts is gone and nothing can be pinned.
   void set_backing(cache_backing& backing) { backing_ = &backing; }
@@ -145,6 +148,12 @@ private:
     std::shared_ptr<sequence> who;  // Keeps its blocks if it is removed during the step.
     int tokens = 0;
     bool sampled = false;
+    std::span<const token_id> guesses;  // They follow its tokens, each with a sample.
+  };
+
+  struct guess_budget {
+    int rows = 0;
+    double least_chance = 1;
   };
 
   sequence& at(sequence_id id) const;
@@ -171,7 +180,10 @@ private:
   /// With `drawn_by`, the one token is what that sample of the step before draws.
   void plan_tokens(sequence& who, int count, time_point now, std::optional<int> drawn_by = {});
   bool goes_on_after_step(const sequence& who) const;
-  pb::SequenceUpdate accept(sequence& who, const sample_result& result, time_point now);
+  guess_budget budget_for_guesses() const;
+  /// For the stream that has just been planned.
+  void plan_guesses(sequence& who, guess_budget& budget);
+  void accept(sequence& who, const sample_result& result, time_point now, pb::SequenceUpdate& update);
 
   scheduler_limits limits_;
   std::unique_ptr<eviction_policy> eviction_;
@@ -190,6 +202,8 @@ private:
   std::vector<planned> in_flight_;    // Likewise.
   std::vector<planned> earlier_;      // The step before it, while that is in flight too.
   std::uint64_t preemptions_ = 0;
+  std::uint64_t guessed_tokens_ = 0;
+  std::uint64_t good_guesses_ = 0;
 };
 
 }  // namespace dynamo

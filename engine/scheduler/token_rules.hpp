@@ -22,7 +22,7 @@ public:
   /// No token can be drawn until `constrain` is called.
   bool awaits_constraint() const { return has_grammar_ && !constraint_; }
   void constrain(std::shared_ptr<token_constraint> constraint, int vocab_size);
-  bool next_is_last() const { return output_tokens_ + 1 >= max_tokens_; }
+  int tokens_left() const { return max_tokens_ - output_tokens_; }
   bool wants_logprobs() const { return sampling_.has_top_logprobs(); }
 
   /// Asks `plan` to draw the token at `position` from the logits of its last row. `unseen` tokens before it have yet to

@@ -130,8 +130,10 @@ absl::StatusOr<worker_timing> timing_of_engine(const pb::WorkerSettings& setting
                                                const std::filesystem::path& folder) {
   if (settings.engine() == pb::ECHO)
     return timing_of_echo();
-  DYNAMO_ASSIGN_OR_RETURN(const auto kv_format,
-                          parse_number_format(settings.kv_dtype().empty() ? "f16" : settings.kv_dtype()));
+  const std::string_view kv_dtype = settings.kv_dtype();
+  DYNAMO_ASSIGN_OR_RETURN(const auto kv_format, parse_number_format(kv_dtype.empty()     ? "f16"
+                                                                    : kv_dtype == "int8" ? "fp8"
+                                                                                         : kv_dtype));
   std::optional<model_shape> model;
   if (!folder.empty()) {
     DYNAMO_ASSIGN_OR_RETURN(model, shape_in(folder, settings.engine()));

@@ -97,6 +97,7 @@ void store_packing(pb::NodeSpec& node, const value& wish) {
 const std::vector<key_row>& key_table() {
   const condition dynamo_policy{"policy", {"dynamo"}};
   const condition sim_engine{"engine", {"sim"}};
+  const condition native_engine{"engine", {"native"}};
   const condition own_engine{"engine", {"native", "echo", "sim"}};
   const condition real_engine{"engine", {"native", "vllm", "sglang", "trtllm", "llamacpp", "openai"}};
   const condition external_engine{"engine", {"vllm", "sglang", "trtllm", "llamacpp", "openai"}};
@@ -141,6 +142,8 @@ const std::vector<key_row>& key_table() {
      DYNAMO_STORE(mutable_gateway()->set_max_body_bytes(v.number))},
     {"max_json_depth", gateways, "64", count(4, 512),
      DYNAMO_STORE(mutable_gateway()->set_max_json_depth(v.count()))},
+    {"prompt_cache", gateways, "64MiB", size_or_zero("1TiB"),
+     DYNAMO_STORE(mutable_gateway()->set_prompt_cache_bytes(v.number))},
     {"max_choices", gateways, "128", count(1, 65536),
      DYNAMO_STORE(mutable_gateway()->set_max_choices(v.count()))},
     {"max_sequences", gateways, "4096", count(1, 1048576),
@@ -258,8 +261,12 @@ const std::vector<key_row>& key_table() {
      DYNAMO_STORE(mutable_worker()->set_max_batch(v.count()))},
     {"device", model_runners | painters, "auto", device_name, store_device, real_engine},
     {"kv_cache", workers, "auto", size_or_auto("1KiB", "16TiB"), store_kv_cache, own_engine},
-    {"kv_dtype", workers, "f16", choice({"f16", "f32", "fp8"}),
+    {"kv_dtype", workers, "f16", choice({"f16", "f32", "int8", "fp8"}),
      DYNAMO_STORE(mutable_worker()->set_kv_dtype(v.text)), own_engine},
+    {"quantize", model_runners, "none", choice({"none", "int8"}),
+     DYNAMO_STORE(mutable_worker()->set_quantizes(v.number != 0)), native_engine},
+    {"speculate", workers, "true", boolean,
+     DYNAMO_STORE(mutable_worker()->set_speculates(v.number != 0)), own_engine},
     {"block_size", workers, "16", power_of_two(4, 512),
      DYNAMO_STORE(mutable_worker()->set_block_size(v.count()))},
     {"prefill_chunk", workers, "auto", count_or_auto(1, 8192),

@@ -136,6 +136,9 @@ absl::Status check_transfers(const resolved_graph& graph) {
   for (const auto& edge : graph.edges) {
     const auto& from = graph.nodes[edge.from];
     const auto& to = graph.nodes[edge.to];
+    if (from.spec.worker().quantizes() != to.spec.worker().quantizes() && from.runs_model() && to.runs_model())
+      return invalid("{}: only one of {} and {} has 'quantize: int8'; they need the same weights", edge.place,
+                     quote(from.spec.name()), quote(to.spec.name()));
     if (from.spec.role() != pb::PREFILL)
       continue;
     DYNAMO_RETURN_IF_ERROR(check_agreement(from, to, "engine", same_engine));

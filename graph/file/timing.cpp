@@ -104,7 +104,8 @@ absl::Status settle_timing_keys(resolved_node& worker) {
   auto& settings = *worker.spec.mutable_worker();
   if (settings.engine() != pb::SIM) {
     if (settings.kv_dtype() == "fp8")
-      return invalid("{}: kv_dtype fp8 works only with 'engine: sim'; use f16 or f32", worker.place_of("kv_dtype"));
+      return invalid("{}: kv_dtype fp8 works only with 'engine: sim'; use int8, f16 or f32",
+                     worker.place_of("kv_dtype"));
     return absl::OkStatus();
   }
   auto& sim = *settings.mutable_sim();

@@ -98,6 +98,7 @@ std::optional<std::string_view> difference_between(const pb::Launch& a, const pb
         {"device", one.device().SerializeAsString() == other.device().SerializeAsString()},
         {"kv_cache", one.kv_cache_bytes() == other.kv_cache_bytes()},
         {"kv_dtype", one.kv_dtype() == other.kv_dtype()},
+        {"quantize", one.quantizes() == other.quantizes()},
         {"block_size", one.block_size() == other.block_size()},
         {"prefill_chunk", one.prefill_chunk() == other.prefill_chunk()},
         {"max_batch", one.max_batch() == other.max_batch()},

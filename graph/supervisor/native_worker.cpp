@@ -92,6 +92,8 @@ absl::StatusOr<any_node> build_embedder(const pb::Launch& launch, std::shared_pt
                                         pb::Replica& record) {
   const auto& spec = launch.node();
   const auto options = options_of(launch);
+  if (options.quantizes)
+    return invalid("quantize does not work with a model for embeddings");
   DYNAMO_ASSIGN_OR_RETURN(const auto found, resolve_model(spec.worker().external().source(), model_parts::everything));
   DYNAMO_ASSIGN_OR_RETURN(
       auto model,

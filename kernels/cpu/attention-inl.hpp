@@ -92,6 +92,7 @@ private:
   struct kv_piece {
     const T* keys;
     const T* values;
+    const float* scales;  ///< In int8.
   };
 
   float& highest_score(float* part) const { return part[sizes_.padded_head]; }
@@ -122,6 +123,8 @@ private:
   void load_segment(int segment) {
     if (task_.kv.type == dtype::f16)
       load_segment_as<hwy::float16_t>(segment);
+    else if (task_.kv.type == dtype::int8)
+      load_segment_as<std::int8_t>(segment);
     else
       load_segment_as<float>(segment);
   }
@@ -134,7 +137,7 @@ private:
     for (int offset = seen.first; offset < seen.end; ++offset) {
       const int position = segment * segment_positions + offset;
       const T* from = kv.keys<T>(tile_.blocks[position / kv.block_size], 0) + position % kv.block_size * head_size_;
-      widen<1>(from, from, 0, 1, {values_[offset], values_.stride, head_size_});
+      widen<1>(from, from, 0, 1, {values_[offset], values_.stride, head_size_}, nullptr, nullptr);
       for (int i = 0; i < head_size_; ++i)
         keys_[i][offset] = values_[offset][i];
     }
@@ -142,8 +145,10 @@ private:
 
   template <class T>
   void load_segment_as(int segment) {
-    if (task_.kv.shape.latent_size > 0)
-      return load_latent_segment<T>(segment);
+    if constexpr (sizeof(T) > 1) {
+      if (task_.kv.shape.latent_size > 0)
+        return load_latent_segment<T>(segment);
+    }
     const int block_size = task_.kv.block_size;
     const int size = head_size_;
     const int piece = std::min(block_size, segment_positions);
@@ -154,9 +159,10 @@ private:
       const int position = segment * segment_positions + offset;
       const auto now = piece_at<T>(position);
       const auto later = piece_at<T>(std::min(position + std::max(piece, prefetch_positions), last_piece));
-      widen<4>(now.keys, later.keys, block_size, size, {keys_.data + offset, keys_.stride, piece});
+      widen<4>(now.keys, later.keys, block_size, size, {keys_.data + offset, keys_.stride, piece}, now.scales, nullptr);
       widen<2>(now.values, later.values, size, std::min(piece, seen.end - offset),
-               {values_[offset], values_.stride, size});
+               {values_[offset], values_.stride, size}, nullptr,
+               now.scales == nullptr ? nullptr : now.scales + block_size);
     }
   }
 
@@ -165,17 +171,23 @@ private:
     const auto& kv = task_.kv;
     const block_id block = tile_.blocks[position / kv.block_size];
     const int slot = position % kv.block_size;
-    return {kv.keys<T>(block, kv_head_) + slot, kv.values<T>(block, kv_head_) + slot * head_size_};
+    return {kv.keys<T>(block, kv_head_) + slot, kv.values<T>(block, kv_head_) + slot * head_size_,
+            sizeof(T) == 1 ? kv.scales(block, kv_head_) + slot : nullptr};
   }
 
-  /// `to.columns` is a multiple of `Unit`.
+  /// `to.columns` is a multiple of `Unit`. In int8, either the columns or the rows have scales.
   template <int Unit, class T>
-  static HWY_INLINE void widen(const T* from, const T* later, std::ptrdiff_t stride, int rows, float_rows to) {
+  static HWY_INLINE void widen(const T* from, const T* later, std::ptrdiff_t stride, int rows, float_rows to,
+                               const float* column_scales, const float* row_scales) {
     const auto copy = [=](auto tag) HWY_ATTR {
       for (int row = 0; row < rows; ++row) {
         for (std::ptrdiff_t i = 0; i < to.columns; i += hn::MaxLanes(tag)) {
           hwy::Prefetch(later + row * stride + i);
-          hn::StoreU(load_as_floats(tag, from + row * stride + i), tag, to[row] + i);
+          auto wide = load_as_floats(tag, from + row * stride + i);
+          if (sizeof(T) == 1)
+            wide = hn::Mul(wide,
+                           row_scales != nullptr ? hn::Set(tag, row_scales[row]) : hn::LoadU(tag, column_scales + i));
+          hn::StoreU(wide, tag, to[row] + i);
         }
       }
     };

@@ -23,7 +23,13 @@ constexpr int max_shared_scratch_floats = 1 << 22;
 class cpu_backend final : public host::host_backend {
 public:
   cpu_backend(const cpu_backend_options& options, const simd_kernels& kernels, const bf16_kernels& bf16)
-      : kernels_{kernels}, bf16_{bf16}, cores_{options.cores}, pool_{options.threads, options.cores, options.may_spin} {
+      : kernels_{kernels},
+        bf16_{bf16},
+        quantizes_{options.quantizes},
+        multiply_{kernels.linear, options.uses_dot_products && kernels.dot_int8.linear != nullptr ? kernels.dot_int8
+                                                                                                  : kernels.plain_int8},
+        cores_{options.cores},
+        pool_{options.threads, options.cores, options.may_spin} {
     // The stream's thread is the pool's first.
     stream_.enqueue([this] { stay_on_cores(cores_); });
   }
@@ -31,7 +37,8 @@ public:
   ~cpu_backend() override { stream_.synchronize(); }
 
   std::string description() const override {
-    return fmt::format("cpu ({}{}{}, {} thread{})", kernels_.name, rounds() ? " and " : "", bf16_.name, pool_.threads(),
+    const auto unit = quantizes_ ? multiply_.int8.name : bf16_.name;
+    return fmt::format("cpu ({}{}{}, {} thread{})", kernels_.name, unit.empty() ? "" : " and ", unit, pool_.threads(),
                        pool_.threads() == 1 ? "" : "s");
   }
 
@@ -50,9 +57,13 @@ public:
         shared_scratch_,
         make_scratch(1, static_cast<int>(std::min<std::int64_t>(all_parts, max_shared_scratch_floats))));
     DYNAMO_ASSIGN_OR_RETURN(sampler_scratch_, make_scratch(3 * pool_.threads(), limits.vocab_size));
+    const int rows = std::max(limits.tokens, limits.samples);
+    if (widest_quantized_ > 0) {
+      DYNAMO_ASSIGN_OR_RETURN(
+          multiply_.rounded, make_scratch(rows, divide_up(widest_quantized_, int8_group::inputs) * int8_group::floats));
+    }
     if (limits.active_experts == 0)
       return absl::OkStatus();
-    const int rows = std::max(limits.tokens, limits.samples);
     expert_mixer::scratch memory;
     DYNAMO_ASSIGN_OR_RETURN(memory.gathered, make_scratch(rows, limits.hidden_size));
     DYNAMO_ASSIGN_OR_RETURN(memory.inner, make_scratch(rows, limits.expert_size));
@@ -77,25 +88,34 @@ public:
     return absl::OkStatus();
   }
 
-  std::string matrix_layout() const override { return fmt::format("cpu panels of 2x{}", kernels_.lanes); }
+  std::string matrix_layout() const override {
+    return fmt::format("cpu panels of 2x{}{}", kernels_.lanes, quantizes_ ? " in int8" : "");
+  }
+
+  bool quantizes() const override { return quantizes_; }
 
   bool keeps_f8() const override { return false; }
 
   std::size_t packed_bytes(const matrix_spec& spec) const override {
     const auto matrix = arrange(spec);
-    return matrix.panels() * matrix.panel_elements() * size_of(spec.type);
+    return matrix.panels() * matrix.panel_elements() * matrix.element_bytes();
   }
 
   void pack(const matrix_spec& spec, int first_row, std::span<const std::byte> rows,
             std::span<std::byte> packed) const override {
     DYNAMO_ASSERT(packed.size() == packed_bytes(spec));
     DYNAMO_ASSERT(first_row + rows.size() / (spec.columns * size_of(spec.type)) <= std::size_t(spec.rows));
-    (spec.type == dtype::f32 ? pack_rows<4> : pack_rows<2>)(arrange(spec), first_row, rows, packed.data());
+    if (const auto matrix = arrange(spec); matrix.type == dtype::int8)
+      quantize_rows(matrix, first_row, spec.type, rows, packed.data());
+    else
+      (spec.type == dtype::f32 ? pack_rows<4> : pack_rows<2>)(matrix, first_row, rows, packed.data());
   }
 
   absl::StatusOr<std::unique_ptr<device_matrix>> make_matrix(const matrix_spec& spec,
                                                              std::span<const std::byte> packed) override {
     DYNAMO_ASSERT(packed.size() == spec.stack * packed_bytes(spec));
+    if (arrange(spec).type == dtype::int8)
+      widest_quantized_ = std::max(widest_quantized_, spec.columns);
     return std::make_unique<matrix_buffer>(arrange(spec, packed.data()), spec.stack, packed_bytes(spec));
   }
 
@@ -125,9 +145,7 @@ public:
 
   void embed(const device_matrix& table, activations& out) override {
     enqueue_for_rows(row_set::all, [this, &packed = view_of(table), to = view_of(out)](int row) {
-      const std::ptrdiff_t first = packed.first_element(token_of(row));
-      for (std::ptrdiff_t input = 0; input < packed.inputs; ++input)
-        to[row][input] = load_element(packed.type, packed.data, first + input * packed.panel_width());
+      unpack_row(packed, token_of(row), to[row]);
     });
   }
 
@@ -163,7 +181,7 @@ public:
       if (rounding_.rows.data != nullptr && matrix.type == dtype::bf16)
         bf16_.linear(pool_, counts_[rows], view_of(in), matrix, view_of(bias), view_of(out), rounding_);
       else
-        kernels_.linear(pool_, counts_[rows], view_of(in), matrix, view_of(bias), view_of(out));
+        multiply_(pool_, counts_[rows], view_of(in), matrix, view_of(bias), view_of(out));
     });
   }
 
@@ -172,8 +190,8 @@ public:
       // In order, since a product stores whole vectors, which may reach into the next head.
       for (int head = 0, heads = height_of(stack); head < heads; ++head) {
         const auto matrix = view_of(stack, head);
-        kernels_.linear(pool_, counts_[rows], {from.data + head * (from.columns / heads), from.stride, matrix.inputs},
-                        matrix, nullptr, {to.data + head * (to.columns / heads), to.stride, matrix.outputs});
+        multiply_(pool_, counts_[rows], {from.data + head * (from.columns / heads), from.stride, matrix.inputs}, matrix,
+                  nullptr, {to.data + head * (to.columns / heads), to.stride, matrix.outputs});
       }
     });
   }
@@ -192,7 +210,7 @@ public:
 
   void mix_experts(row_set rows, const activations& in, const expert_weights& experts, activations& out) override {
     stream_.enqueue([this, rows, &in, experts, &out] {
-      experts_.mix(kernels_, pool_, counts_[rows], view_of(in), experts, view_of(out));
+      experts_.mix(kernels_, multiply_, pool_, counts_[rows], view_of(in), experts, view_of(out));
     });
   }
 
@@ -316,7 +334,10 @@ private:
   bool rounds() const { return bf16_.linear != nullptr; }
 
   packed_matrix arrange(const matrix_spec& spec, const std::byte* data = nullptr) const {
-    return {data, spec.type, spec.rows, spec.columns, spec.gated, kernels_.lanes, spec.finish};
+    return {data,       quantizes_ && spec.may_quantize ? dtype::int8 : spec.type,
+            spec.rows,  spec.columns,
+            spec.gated, kernels_.lanes,
+            spec.finish};
   }
 
   template <class Buffer>
@@ -400,6 +421,9 @@ private:
 
   simd_kernels kernels_;
   bf16_kernels bf16_;
+  bool quantizes_;
+  multiplier multiply_;
+  int widest_quantized_ = 0;
   std::vector<int> cores_;
   host::arena arena_;
   std::vector<std::unique_ptr<rows_buffer>> scratch_;

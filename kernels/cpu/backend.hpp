@@ -17,6 +17,10 @@ struct cpu_backend_options {
   /// One of `cpu_bf16_units()`, or empty. With one, steps of patches round the factors of attention, and of products
   /// with bf16 weights, to bf16. Sums stay float32.
   std::string bf16_unit;
+
+  bool quantizes =
+      false;  ///< Matrices that may be are kept in int8, and the rows that they multiply are rounded to it.
+  bool uses_dot_products = true;  ///< For those, if the CPU has such an instruction. The bits are the same.
 };
 
 /// Those that the CPU back end can use on this CPU, best first.
@@ -28,7 +32,8 @@ std::vector<std::string> cpu_bf16_units();
 /// The best of them, or empty if float32 is faster.
 std::string fastest_cpu_bf16_unit();
 
-/// Computes in float32 with SIMD kernels on a pool of threads. Weights stay in the width that they were stored in.
+/// Computes in float32 with SIMD kernels on a pool of threads. Weights stay in the width that they were stored in,
+/// unless it quantizes.
 absl::StatusOr<std::unique_ptr<backend>> make_cpu_backend(const cpu_backend_options& options);
 
 }  // namespace dynamo

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cmath>
 #include <cstring>
 #include <utility>
 
@@ -83,6 +84,41 @@ void pack_rows(const packed_matrix& matrix, int first_row, std::span<const std::
         std::memcpy(to + input * step_bytes, from + input * ElementBytes, ElementBytes);
     }
   }
+}
+
+/// Rounds rows of a checkpoint to int8, each with a scale of its own.
+inline void quantize_rows(const packed_matrix& matrix, int first_row, dtype type, std::span<const std::byte> rows,
+                          std::byte* packed) {
+  const std::size_t row_bytes = matrix.inputs * size_of(type);
+  const std::size_t step_bytes = matrix.panel_width() * matrix.element_bytes();
+  for (int row = first_row; !rows.empty(); rows = rows.subspan(row_bytes), ++row) {
+    float largest = 0;
+    for (int input = 0; input < matrix.inputs; ++input)
+      largest = std::max(largest, std::abs(load_element(type, rows.data(), input)));
+    std::byte* to = packed + matrix.first_element(row) * matrix.element_bytes();
+    const float factor = int8_factor(largest);
+    for (int input = 0; input < matrix.inputs; ++input) {
+      const float raised = load_element(type, rows.data(), input) * factor + 128.5F;
+      to[input / 4 * step_bytes + input % 4] = static_cast<std::byte>(raised >= 1 ? static_cast<int>(raised) : 128);
+    }
+    const float scale = largest / 127;
+    std::memcpy(to + matrix.quads() * step_bytes, &scale, sizeof scale);
+  }
+}
+
+/// The weights of one output.
+inline void unpack_row(const packed_matrix& matrix, int output, float* to) {
+  const std::ptrdiff_t first = matrix.first_element(output);
+  const std::ptrdiff_t step = matrix.panel_width();
+  if (matrix.type != dtype::int8) {
+    for (std::ptrdiff_t input = 0; input < matrix.inputs; ++input)
+      to[input] = load_element(matrix.type, matrix.data, first + input * step);
+    return;
+  }
+  const float scale = load_element(dtype::f32, matrix.data, first + matrix.quads() * step);
+  for (std::ptrdiff_t input = 0; input < matrix.inputs; ++input)
+    to[input] =
+        scale * static_cast<float>(static_cast<int>(matrix.data[4 * (first + input / 4 * step) + input % 4]) - 128);
 }
 
 }  // namespace dynamo::cpu

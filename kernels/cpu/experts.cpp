@@ -14,8 +14,8 @@ void expert_mixer::reserve(int rows, int active, const scratch& memory) {
   order_.reserve(choices_.size());
 }
 
-void expert_mixer::mix(const simd_kernels& kernels, thread_pool& pool, int rows, float_rows in,
-                       const expert_weights& experts, float_rows out) {
+void expert_mixer::mix(const simd_kernels& kernels, const multiplier& multiply, thread_pool& pool, int rows,
+                       float_rows in, const expert_weights& experts, float_rows out) {
   const auto expert_of = [&](int choice) { return choices_[choice].index - experts.first; };
   order_.clear();
   for (int choice = 0; choice < rows * active_; ++choice)
@@ -31,8 +31,8 @@ void expert_mixer::mix(const simd_kernels& kernels, thread_pool& pool, int rows,
     const auto count = static_cast<int>(std::ranges::upper_bound(first, order_.end(), expert, {}, expert_of) - first);
     for (int i = 0; i < count; ++i)
       std::copy_n(in[first[i] / active_], in.columns, gathered[i]);
-    kernels.linear(pool, count, gathered, view_of(*experts.gate_up, expert), nullptr, inner);
-    kernels.linear(pool, count, inner, view_of(*experts.down, expert), nullptr, gathered);
+    multiply(pool, count, gathered, view_of(*experts.gate_up, expert), nullptr, inner);
+    multiply(pool, count, inner, view_of(*experts.down, expert), nullptr, gathered);
     for (int i = 0; i < count; ++i)
       kernels.add_scaled(gathered[i], choices_[first[i]].weight, out.columns, sums[first[i] / active_]);
     first += count;

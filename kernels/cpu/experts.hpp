@@ -23,8 +23,8 @@ public:
 
   std::span<chosen_expert> choices_of(int row) { return std::span{choices_}.subspan(row * active_, active_); }
 
-  void mix(const simd_kernels& kernels, thread_pool& pool, int rows, float_rows in, const expert_weights& experts,
-           float_rows out);
+  void mix(const simd_kernels& kernels, const multiplier& multiply, thread_pool& pool, int rows, float_rows in,
+           const expert_weights& experts, float_rows out);
 
 private:
   int active_ = 0;

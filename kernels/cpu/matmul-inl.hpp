@@ -192,31 +192,38 @@ HWY_INLINE void compute_strip(int rows, float_rows in, const panels<T>& strip, i
   }
 }
 
-template <class T>
-void linear_as(thread_pool& pool, int rows, float_rows in, const packed_matrix& weights, const float* bias,
-               float_rows out) {
-  // A task is a block of rows, which stays in the second-level cache from task to task, times a strip of panels.
+/// A task is a block of rows, which stays in the second-level cache from task to task, times a strip of panels.
+template <class Body>
+HWY_INLINE void for_each_strip(thread_pool& pool, int rows, const packed_matrix& weights, const Body& body) {
+  if (rows == 0)
+    return;
   // For a single row, one wide panel keeps up with memory, and more tasks divide more evenly among the threads.
   const int strip_panels = rows == 1 && lanes >= 16 ? 1 : most_strip_panels;
   constexpr int most_block_rows = 16 * register_rows;
   const int blocks = divide_up(rows, most_block_rows);
   const int block_rows = round_up(divide_up(rows, blocks), register_rows);
   const int strips = divide_up(weights.panels(), strip_panels);
-
   pool.run(blocks * strips, [&](int task, int /*thread*/) HWY_ATTR {
-    const int first_panel = task % strips * strip_panels;
-    const panels<T> strip{reinterpret_cast<const T*>(weights.data) + first_panel * weights.panel_elements(),
-                          panel_width, weights.panel_elements()};
     const int row = task / strips * block_rows;
-    compute_strip(std::min(block_rows, rows - row), {in[row], in.stride, weights.inputs}, strip, first_panel,
-                  std::min(strip_panels, weights.panels() - first_panel), weights, bias, {out[row], out.stride});
+    const int panel = task % strips * strip_panels;
+    body(index_range{row, std::min(block_rows, rows - row)},
+         index_range{panel, std::min(strip_panels, weights.panels() - panel)});
+  });
+}
+
+template <class T>
+void linear_as(thread_pool& pool, int rows, float_rows in, const packed_matrix& weights, const float* bias,
+               float_rows out) {
+  for_each_strip(pool, rows, weights, [&](index_range block, index_range strip) HWY_ATTR {
+    const panels<T> right{reinterpret_cast<const T*>(weights.data) + strip.first * weights.panel_elements(),
+                          panel_width, weights.panel_elements()};
+    compute_strip(block.count, {in[block.first], in.stride, weights.inputs}, right, strip.first, strip.count, weights,
+                  bias, {out[block.first], out.stride});
   });
 }
 
 inline void linear(thread_pool& pool, int rows, float_rows in, const packed_matrix& weights, const float* bias,
                    float_rows out) {
-  if (rows == 0)
-    return;
   if (weights.type == dtype::bf16)
     linear_as<hwy::bfloat16_t>(pool, rows, in, weights, bias, out);
   else if (weights.type == dtype::f16)

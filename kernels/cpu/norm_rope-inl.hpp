@@ -114,6 +114,38 @@ void store_token(const float* keys, const float* values, const kv_view& kv, bloc
   }
 }
 
+/// Returns the scale.
+inline float store_as_int8(const float* from, int size, std::int8_t* to, std::ptrdiff_t step) {
+  const auto finite = [&](int i) HWY_ATTR {
+    const vec x = load_first(from + i, size - i);
+    return hn::Min(hn::Max(hn::IfThenElseZero(hn::Eq(x, x), x), hn::Set(floats, -largest_f16)),
+                   hn::Set(floats, largest_f16));
+  };
+  vec most = hn::Zero(floats);
+  for (int i = 0; i < size; i += lanes)
+    most = hn::Max(most, hn::Abs(finite(i)));
+  const float largest = max_of(most);
+  for (int i = 0; i < size; i += lanes) {
+    std::array<std::int32_t, lanes> rounded;
+    hn::StoreU(hn::NearestInt(hn::Mul(finite(i), hn::Set(floats, int8_factor(largest)))),
+               hn::RebindToSigned<float_tag>{}, rounded.data());
+    for (int lane = 0; lane < std::min(lanes, size - i); ++lane)
+      to[(i + lane) * step] = static_cast<std::int8_t>(rounded[lane]);
+  }
+  return largest / 127;
+}
+
+template <>
+inline void store_token<std::int8_t>(const float* keys, const float* values, const kv_view& kv, block_id block,
+                                     std::ptrdiff_t slot) {
+  const int size = kv.shape.head_size;
+  for (int head = 0; head < kv.shape.kv_heads; ++head, keys += size, values += size) {
+    float* const scales = kv.scales(block, head) + slot;
+    scales[0] = store_as_int8(keys, size, kv.keys<std::int8_t>(block, head) + slot, kv.block_size);
+    scales[kv.block_size] = store_as_int8(values, size, kv.values<std::int8_t>(block, head) + slot * size, 1);
+  }
+}
+
 inline void rotate_and_store(const token_tile& tile, float_rows qkv, const rotation& rotary, const kv_view& kv) {
   const int heads = kv.shape.heads;
   const int kv_heads = kv.shape.kv_heads;
@@ -125,7 +157,9 @@ inline void rotate_and_store(const token_tile& tile, float_rows qkv, const rotat
       rotate_head(row_heads[head], size, rotary.turns[row], head < heads ? rotary.query_norm : rotary.key_norm);
 
     const int position = tile.first_position + token;
-    const auto store = kv.type == dtype::f16 ? store_token<hwy::float16_t> : store_token<float>;
+    const auto store = kv.type == dtype::f16    ? store_token<hwy::float16_t>
+                       : kv.type == dtype::int8 ? store_token<std::int8_t>
+                                                : store_token<float>;
     store(row_heads[heads], row_heads[heads + kv_heads], kv, tile.blocks[position / kv.block_size],
           position % kv.block_size);
   }

@@ -8,6 +8,7 @@
 #include "kernels/cpu/simd_kernels.hpp"
 
 #include <hwy/foreach_target.h>
+#include <sys/auxv.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -15,6 +16,7 @@
 #include "kernels/cpu/attention-inl.hpp"
 #include "kernels/cpu/bf16-inl.hpp"
 #include "kernels/cpu/grid_attention-inl.hpp"
+#include "kernels/cpu/int8-inl.hpp"
 #include "kernels/cpu/matmul-inl.hpp"
 #include "kernels/cpu/norm_rope-inl.hpp"
 #include "kernels/cpu/sampler-inl.hpp"
@@ -23,6 +25,8 @@ namespace dynamo::cpu::HWY_NAMESPACE {
 
 constexpr simd_kernels kernels{.lanes = lanes,
                                .linear = linear,
+                               .plain_int8 = {"int8", linear_in_int8<plain_unit>},
+                               .dot_int8 = {"int8 dot products", linear_in_int8<dot_unit>},
                                .normalize = normalize,
                                .add_scaled = add_scaled,
                                .rotate_and_store = rotate_and_store,
@@ -36,19 +40,36 @@ constexpr simd_kernels kernels{.lanes = lanes,
 
 #if HWY_ONCE
 namespace dynamo::cpu {
+namespace {
+
+bool has_dot_products([[maybe_unused]] std::int64_t target) {
+#if HWY_ARCH_X86
+  return target == HWY_AVX3 ? __builtin_cpu_supports("avx512vnni")
+                            : target == HWY_AVX2 && __builtin_cpu_supports("avxvnni");
+#elif HWY_ARCH_ARM_A64
+  return target == HWY_NEON && (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0;
+#else
+  return false;
+#endif
+}
+
+}  // namespace
 
 std::vector<simd_kernels> supported_kernels() {
   std::vector<simd_kernels> supported;
   const auto offer = [&](std::int64_t target, std::string_view name, const simd_kernels* compiled) {
-    if (compiled != nullptr && (hwy::SupportedTargets() & target) != 0)
-      supported.emplace_back(*compiled).name = name;
+    if (compiled == nullptr || (hwy::SupportedTargets() & target) == 0)
+      return;
+    supported.emplace_back(*compiled).name = name;
+    if (!has_dot_products(target))
+      supported.back().dot_int8 = {};
   };
   offer(HWY_AVX3, "AVX-512", HWY_CHOOSE_AVX3(kernels));
   offer(HWY_AVX2, "AVX2", HWY_CHOOSE_AVX2(kernels));
   offer(HWY_SSE4, "SSE4", HWY_CHOOSE_SSE4(kernels));
   offer(HWY_NEON, "NEON", HWY_CHOOSE_NEON(kernels));
   if (supported.empty() || HWY_STATIC_TARGET == HWY_BASELINE_SCALAR)
-    supported.emplace_back(HWY_STATIC_DISPATCH(kernels)).name = "baseline";
+    offer(HWY_STATIC_TARGET, "baseline", &HWY_STATIC_DISPATCH(kernels));
   return supported;
 }
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <cstdint>
 #include <span>
 #include <string_view>
 #include <vector>
@@ -29,6 +30,8 @@ struct float_rows {
 /// Weights in panels of `2 * lanes` outputs. A panel is stored input by input, so a product reads it once from start to
 /// end, and each lane adds up its own output in the order of the inputs. Snapshots hold this arrangement, so a
 /// change to it needs a new `matrix_layout`.
+///
+/// In int8 an element is a quad: the weights of four inputs, each plus 128. A panel ends with its outputs' scales.
 struct packed_matrix {
   const std::byte* data = nullptr;
   dtype type = dtype::f32;
@@ -40,7 +43,11 @@ struct packed_matrix {
 
   int panel_width() const { return 2 * lanes; }
   int panels() const { return divide_up(outputs, panel_width()); }
-  std::ptrdiff_t panel_elements() const { return std::ptrdiff_t{inputs} * panel_width(); }
+  int quads() const { return divide_up(inputs, 4); }
+  std::size_t element_bytes() const { return type == dtype::int8 ? 4 : size_of(type); }
+  std::ptrdiff_t panel_elements() const {
+    return std::ptrdiff_t{type == dtype::int8 ? quads() + 1 : inputs} * panel_width();
+  }
 
   /// The index of an output's first weight. Its others follow at steps of `panel_width()`.
   std::ptrdiff_t first_element(int output) const {
@@ -53,6 +60,22 @@ struct packed_matrix {
   }
 };
 
+/// What takes values up to `largest` into the range of int8. Those that are all but zero become so.
+inline float int8_factor(float largest) {
+  return largest > 1e-30F ? 127 / largest : 0;
+}
+
+/// For a product with int8 weights, a row is rounded to 8 bits in groups of inputs. Each takes these floats' room.
+struct int8_group {
+  static constexpr int inputs = 64;
+  static constexpr int quads = inputs / 4;
+
+  /// The quads, and for a unit that multiplies in 16 bits their even inputs and then their odd ones.
+  static constexpr int scale = 2 * quads;
+  static constexpr int offset = scale + 1;  ///< The integer that takes the weights' 128 out of a sum.
+  static constexpr int floats = offset + 1;
+};
+
 struct norm_weights {
   const float* scale = nullptr;
   float epsilon = 0;
@@ -61,7 +84,7 @@ struct norm_weights {
 
 /// One layer of a KV pool. A block holds, for each head, keys as [element][slot] and then values as [slot][element]:
 /// either way the outputs of attention's two products lie along the vector lanes. Latent attention has keys
-/// alone, as [slot][element].
+/// alone, as [slot][element]. In int8, the scales of a head's keys and then of its values follow, by slot.
 struct kv_view {
   std::byte* first_block = nullptr;
   std::size_t block_stride = 0;
@@ -71,11 +94,15 @@ struct kv_view {
 
   template <class T>
   T* keys(block_id block, int head) const {
-    return reinterpret_cast<T*>(first_block + block * block_stride) + 2 * head_elements() * head;
+    const std::ptrdiff_t scales = sizeof(T) == 1 ? 2 * sizeof(float) * block_size : 0;
+    return reinterpret_cast<T*>(first_block + block * block_stride) + (2 * head_elements() + scales) * head;
   }
   template <class T>
   T* values(block_id block, int head) const {
     return keys<T>(block, head) + head_elements();
+  }
+  float* scales(block_id block, int head) const {
+    return reinterpret_cast<float*>(values<std::int8_t>(block, head) + head_elements());
   }
   std::ptrdiff_t head_elements() const { return std::ptrdiff_t{block_size} * shape.head_size; }
 };
@@ -217,6 +244,14 @@ struct bf16_kernels {
   bool beats_float32 = true;
 };
 
+/// Products with int8 weights. Their integer sums are exact, so the units of one instruction set give the same bits.
+struct int8_kernel {
+  std::string_view name;
+  /// `scratch` has the `int8_group`s of each row.
+  void (*linear)(thread_pool& pool, int rows, float_rows in, const packed_matrix& weights, const float* bias,
+                 float_rows out, float_rows scratch) = nullptr;
+};
+
 /// The kernels as compiled for one instruction set.
 struct simd_kernels {
   std::string_view name;
@@ -224,6 +259,8 @@ struct simd_kernels {
 
   void (*linear)(thread_pool& pool, int rows, float_rows in, const packed_matrix& weights, const float* bias,
                  float_rows out) = nullptr;
+  int8_kernel plain_int8;
+  int8_kernel dot_int8;  ///< With an instruction for dot products of bytes. Empty if this CPU has none.
   /// in += addend, unless that is null; out = norm(in). `out` may be either.
   void (*normalize)(float* in, const float* addend, int count, norm_weights norm, float* out) = nullptr;
   /// sum += factor * addend.
@@ -236,6 +273,21 @@ struct simd_kernels {
                           const sampler_scratch& scratch) = nullptr;
   void (*rotate_heads)(float* first, int heads, int size, const float* turns) = nullptr;
   void (*attend_in_grids)(thread_pool& pool, const grid_task& task) = nullptr;
+};
+
+/// Takes a matrix of any dtype.
+struct multiplier {
+  void operator()(thread_pool& pool, int rows, float_rows in, const packed_matrix& weights, const float* bias,
+                  float_rows out) const {
+    if (weights.type == dtype::int8)
+      int8.linear(pool, rows, in, weights, bias, out, rounded);
+    else
+      linear(pool, rows, in, weights, bias, out);
+  }
+
+  decltype(simd_kernels::linear) linear = nullptr;
+  int8_kernel int8;
+  float_rows rounded;
 };
 
 /// Those that this CPU can run, best first. Never empty.

@@ -41,6 +41,8 @@ template <class Tag, class T>
 HWY_INLINE hn::Vec<Tag> load_as_floats(Tag tag, const T* from) {
   if constexpr (std::is_same_v<T, float>)
     return hn::LoadU(tag, from);
+  else if constexpr (std::is_same_v<T, std::int8_t>)
+    return hn::ConvertTo(tag, hn::PromoteTo(hn::RebindToSigned<Tag>{}, hn::LoadU(hn::Rebind<T, Tag>{}, from)));
   else
     return hn::PromoteTo(tag, hn::LoadU(hn::Rebind<T, Tag>{}, from));
 }

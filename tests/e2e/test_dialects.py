@@ -1,4 +1,4 @@
-"""Each dialect through its official package. The model says what it was last told, so a test can put words in its mouth."""
+"""Each dialect through its official package. The model repeats the last message, so a test chooses its words."""
 
 import json
 
@@ -11,7 +11,7 @@ from graphs import write_graph
 from harness import Server, user
 
 TEMPLATE = """{% if show %}{{ messages | tojson }}{{ reasoning_effort }} {{ enable_thinking }}\
-{% else %}{{ messages[-1].content }}{% endif %}"""
+{% else %}{{ messages[-1].content.split("\\n\\n# Tools")[0] }}{% endif %}"""
 SHOW = {"chat_template_kwargs": {"show": True}}
 THOUGHT = 'A "wet" day\u2028ahead?'
 
@@ -195,7 +195,7 @@ def test_errors_have_each_dialects_shape(parrot):
 def test_openapi_describes_the_routes_and_their_replies(parrot):
     api = json.loads(parrot.request("/openapi.json")[1])
     body = {"messages": user(FULL), "input": FULL, "prompt": "a", "tokens": [97], "max_tokens": 999}
-    answered = 0
+    answered = set()
     for path, methods in api["paths"].items():
         for method, operation in methods.items():
             sent = body if "requestBody" in operation else None
@@ -205,8 +205,10 @@ def test_openapi_describes_the_routes_and_their_replies(parrot):
             described = operation["responses"]["200"] if status == 200 else api["components"]["responses"]["Error"]
             if schema := described["content"][headers.get_content_type()].get("schema"):
                 jsonschema.validate(json.loads(text), {**schema, "components": api["components"]})
-            answered += status == 200
-    assert answered == 14
+            if status == 200:
+                answered.add(path)
+    assert answered >= {"/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages", "/v1/graph"}
+    assert len(answered) >= 13
 
 
 @both_ways

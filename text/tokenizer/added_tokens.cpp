@@ -72,6 +72,8 @@ void added_token_finder::add(const added_token& token) {
   token_at_node_[node] = static_cast<std::uint32_t>(tokens_.size());
   tokens_.push_back(token);
   first_bytes_.set(static_cast<unsigned char>(token.spelling.front()));
+  only_first_byte_ = first_bytes_.count() == 1 ? std::optional{token.spelling.front()} : std::nullopt;
+  has_single_words_ = has_single_words_ || token.single_word;
 }
 
 const added_token* added_token_finder::longest_at_start(std::string_view text) const {
@@ -88,16 +90,35 @@ const added_token* added_token_finder::longest_at_start(std::string_view text) c
   return longest;
 }
 
+const added_token* added_token_finder::find_next(std::string_view text, std::size_t& search) const {
+  for (; search < text.size() && !tokens_.empty(); ++search) {
+    if (only_first_byte_ && (search = text.find(*only_first_byte_, search)) == std::string_view::npos)
+      break;
+    if (first_bytes_[static_cast<unsigned char>(text[search])])
+      if (const auto* token = longest_at_start(text.substr(search)))
+        return token;
+  }
+  return nullptr;
+}
+
+std::vector<std::size_t> added_token_finder::find_cuts(std::string_view text, std::size_t min_bytes) const {
+  std::vector<std::size_t> cuts;
+  std::size_t search = 0;
+  while (const auto* token = has_single_words_ ? nullptr : find_next(text, search)) {
+    // White space may belong to a token on either side.
+    if (search - (cuts.empty() ? 0 : cuts.back()) >= min_bytes && !token->lstrip &&
+        leading_whitespace_bytes(token->spelling) == 0)
+      cuts.push_back(search);
+    search += token->spelling.size();
+  }
+  return cuts;
+}
+
 absl::Status added_token_finder::split(fragment input, token_sink tokens, fragment_sink between) const {
   const auto text = input.text;
   std::size_t consumed = 0;  // Is ahead of the search after a token that swallowed whitespace.
-  for (std::size_t search = 0; search < text.size() && !tokens_.empty();) {
-    const bool may_start = first_bytes_[static_cast<unsigned char>(text[search])];
-    const auto* token = may_start ? longest_at_start(text.substr(search)) : nullptr;
-    if (token == nullptr) {
-      ++search;
-      continue;
-    }
+  std::size_t search = 0;
+  while (const auto* token = find_next(text, search)) {
     auto begin = search;
     search += token->spelling.size();
     if (token->single_word && touches_word(text, begin, search))

@@ -42,12 +42,21 @@ public:
   /// Passes on the tokens and the text between them, in order. No fragment is empty.
   absl::Status split(fragment input, token_sink tokens, fragment_sink between) const;
 
+  /// Places where a token begins, at least `min_bytes` apart, and where `split` of the two sides gives what it does of
+  /// all.
+  std::vector<std::size_t> find_cuts(std::string_view text, std::size_t min_bytes) const;
+
 private:
   static constexpr std::uint32_t none = UINT32_MAX;
 
   const added_token* longest_at_start(std::string_view text) const;
 
+  /// The first token from `search` on, which is left at its start. Null if there is none.
+  const added_token* find_next(std::string_view text, std::size_t& search) const;
+
   std::vector<added_token> tokens_;
+  bool has_single_words_ = false;
+  std::optional<char> only_first_byte_;
   std::bitset<256> first_bytes_;
   absl::flat_hash_map<std::uint64_t, std::uint32_t> edges_;  // A trie: from a node and a byte to a node.
   std::vector<std::uint32_t> token_at_node_{none};

@@ -297,6 +297,10 @@ absl::StatusOr<std::vector<token_id>> tokenizer::encode(std::string_view text, b
   return encoder.take();
 }
 
+std::vector<std::size_t> tokenizer::find_cuts(std::string_view text, std::size_t min_bytes) const {
+  return stages_->raw_tokens.find_cuts(text, min_bytes);
+}
+
 std::string tokenizer::decode(std::span<const token_id> ids, bool skip_special) const {
   std::string raw;
   decode_position position;

@@ -44,6 +44,10 @@ public:
   absl::StatusOr<std::vector<token_id>> encode(std::string_view text, bool add_special_tokens,
                                                std::size_t max_tokens = no_limit) const;
 
+  /// Places at least `min_bytes` apart where `text` can be cut, so that its parts, encoded without special tokens, give
+  /// the tokens of the whole. They lie before added tokens, such as those that begin a chat's turns.
+  std::vector<std::size_t> find_cuts(std::string_view text, std::size_t min_bytes) const;
+
   /// Decodes `ids` as a whole text. Unknown ids give nothing, and bytes that do not form UTF-8 give U+FFFD.
   std::string decode(std::span<const token_id> ids, bool skip_special) const;
 

@@ -5,11 +5,13 @@
 
 #include "actors/gateway/frontend/image_prompt.hpp"
 #include "actors/gateway/frontend/model_catalog.hpp"
+#include "actors/gateway/frontend/prompt_cache.hpp"
 #include "actors/gateway/frontend/reply_shape.hpp"
 #include "actors/gateway/frontend/request_checks.hpp"
 #include "actors/gateway/frontend/running_request.hpp"
 #include "actors/gateway/frontend/text_model.hpp"
 #include "actors/gateway/metrics/gateway_meters.hpp"
+#include "actors/worker_status.hpp"
 #include "base/scramble.hpp"
 #include "base/units.hpp"
 
@@ -58,6 +60,7 @@ frontend::frontend(const model_catalog& catalog, const catalog_entry& entry, req
       has_stages_{catalog.has_stages},
       splits_reasoning_{format_for(entry.model, {.reasoning = reasoning_format::think}).reasoning !=
                         reasoning_format::none},
+      earlier_turns_{std::make_shared<prompt_cache>(catalog.settings.prompt_cache_bytes())},
       meters_{std::move(meters)},
       speculator_{std::move(next_turns)},
       image_loader_{std::move(images)},
@@ -99,7 +102,7 @@ absl::Status frontend::begin(const text_request& what, const std::shared_ptr<run
   DYNAMO_RETURN_IF_ERROR(check_tools(chat->tools.get(), what.rules));
   DYNAMO_ASSIGN_OR_RETURN(auto rendered, model_->chat->render(*chat, image_settings_.max_images()));
   // Also if there are images, so that none is fetched for a text that is too long by itself.
-  DYNAMO_ASSIGN_OR_RETURN(auto tokens, encode_prompt(*model_, rendered.text, /*is_chat=*/true));
+  DYNAMO_ASSIGN_OR_RETURN(auto tokens, encode_chat(rendered, common.pattern));
   common.pattern.set_image_token(model_->is_external ? nameless_token : model_->image_token_id);
   if (model_->is_external && (passes_chats_ || !rendered.images.empty())) {
     if (model_->has_own_template)
@@ -151,6 +154,23 @@ absl::StatusOr<frontend::draft> frontend::draft_of(const text_request& what, con
     pattern.set_explain_routing(true);
   // Scrambled twice, so that choice 1 under seed 5 is not choice 0 under seed 6.
   return draft{std::move(pattern), std::move(stops), scramble(what.seed ? *what.seed : random_id())};
+}
+
+absl::StatusOr<std::vector<token_id>> frontend::encode_chat(const rendered_chat& chat, pb::Sequence& pattern) const {
+  const auto& text = chat.text;
+  if (text.size() <= prompt_cache::least_part_bytes || model_->images || !chat.images.empty())
+    return encode_prompt(*model_, text, /*is_chat=*/true);
+  const auto format = graph_.kv_format(key_);
+  const auto root = root_hash(format.weights(), pattern.cache_salt());
+  const auto block_size = format.block_size() > 0 ? format.block_size() : std::max(block_size_, 1U);
+  auto found = earlier_turns_->encode(*model_->vocabulary, text, most_tokens_to_count(*model_), root, block_size);
+  if (!found.ok())
+    return check_encoded(*model_, found.status(), /*is_chat=*/true);
+  auto& known = *pattern.mutable_known_hashes();
+  known.set_root(root.low);
+  known.set_block_size(block_size);
+  known.set_hashes(pack_hashes(found->hashes));
+  return check_encoded(*model_, std::move(found->tokens), /*is_chat=*/true);
 }
 
 absl::StatusOr<frontend::encoded_prompt> frontend::encode_raw(const raw_prompt& raw) const {

@@ -14,6 +14,7 @@
 namespace dynamo {
 
 class image_loader;
+class prompt_cache;
 class running_request;
 class speculator;
 class trace_recorder;
@@ -87,6 +88,8 @@ private:
 
   absl::Status begin(const text_request& what, const std::shared_ptr<running_request>& running) const;
   absl::StatusOr<draft> draft_of(const text_request& what, const std::string& id) const;
+  /// Leaves the hashes that it knows in `pattern`.
+  absl::StatusOr<std::vector<token_id>> encode_chat(const rendered_chat& chat, pb::Sequence& pattern) const;
   absl::StatusOr<encoded_prompt> encode_raw(const raw_prompt& raw) const;
   absl::Status load_images(text_request what, draft common, rendered_chat chat,
                            const std::shared_ptr<running_request>& running) const;
@@ -110,6 +113,7 @@ private:
   bool has_stages_;
   bool passes_chats_ = false;  // Its engine renders them.
   bool splits_reasoning_;      // Of the chats that an engine renders.
+  std::shared_ptr<prompt_cache> earlier_turns_;
   request_meters meters_;
   std::shared_ptr<speculator> speculator_;
   std::weak_ptr<image_loader> image_loader_;  // Its loads own this frontend.

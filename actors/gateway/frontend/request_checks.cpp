@@ -156,16 +156,24 @@ absl::StatusOr<std::vector<token_id>> check_prompt_ids(const text_model& model, 
   return check_prompt(model, "prompt", ids);
 }
 
-absl::StatusOr<std::vector<token_id>> encode_prompt(const text_model& model, std::string_view text, bool is_chat) {
+std::size_t most_tokens_to_count(const text_model& model) {
+  return std::size_t{2} * model.context_tokens;
+}
+
+absl::StatusOr<std::vector<token_id>> check_encoded(const text_model& model,
+                                                    const absl::StatusOr<std::vector<token_id>>& ids, bool is_chat) {
   const auto* field = is_chat ? "messages" : "prompt";
-  // Counting goes on past the context to tell a client how much to cut, but not through all of a huge prompt.
-  const auto count_limit = std::size_t{2} * model.context_tokens;
-  const auto ids = is_chat ? model.encode_chat(text, count_limit) : model.vocabulary->encode(text, true, count_limit);
   if (absl::IsOutOfRange(ids.status()))
-    return context_overflow(model, field, fmt::format("the prompt has more than {}", count_limit));
+    return context_overflow(model, field, fmt::format("the prompt has more than {}", most_tokens_to_count(model)));
   if (!ids.ok())
     return bad_field(field, "cannot be tokenized: " + message_of(ids.status()));
   return check_prompt(model, field, *ids);
+}
+
+absl::StatusOr<std::vector<token_id>> encode_prompt(const text_model& model, std::string_view text, bool is_chat) {
+  const auto most = most_tokens_to_count(model);
+  return check_encoded(model, is_chat ? model.encode_chat(text, most) : model.vocabulary->encode(text, true, most),
+                       is_chat);
 }
 
 absl::StatusOr<std::uint32_t> token_budget(const text_model& model, const text_request& what,

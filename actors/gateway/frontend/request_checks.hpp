@@ -26,4 +26,11 @@ absl::StatusOr<std::vector<token_id>> encode_prompt(const text_model& model, std
 absl::StatusOr<std::uint32_t> token_budget(const text_model& model, const text_request& what,
                                            std::size_t prompt_tokens);
 
+/// Counting goes on past the context to tell a client how much to cut, but not through all of a huge prompt.
+std::size_t most_tokens_to_count(const text_model& model);
+
+/// The checks of `encode_prompt`, for what the tokenizer has given under that limit.
+absl::StatusOr<std::vector<token_id>> check_encoded(const text_model& model,
+                                                    const absl::StatusOr<std::vector<token_id>>& ids, bool is_chat);
+
 }  // namespace dynamo

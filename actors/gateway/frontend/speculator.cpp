@@ -131,6 +131,7 @@ absl::StatusOr<pb::Sequence> next_turn::to_sequence() const {
   auto sequence = asked_;  // For its model, salt, workers, priority and pin.
   sequence.set_id(random_id());
   sequence.set_request_id(asked_.request_id() + "/speculative");
+  sequence.clear_known_hashes();
   sequence.mutable_prompt()->Assign(prefix.tokens.begin(), prefix.tokens.end());
   if (sequence.has_text())
     sequence.mutable_text()->set_prompt(std::move(prefix.text));

@@ -84,6 +84,9 @@ void expose_cache(exposition& out, const pb::Replica& worker, const std::string&
   const labels names{{"worker_id", std::to_string(worker.id())}, {"node", worker.node()}, {"model", model}};
   out.gauge("dynamo_kv_pinned_blocks", "Blocks that a worker keeps until their pins end", names, load.pinned_blocks());
   out.gauge("dynamo_kv_pin_quota_blocks", "Blocks that a worker may pin", names, load.pin_quota_blocks());
+  out.counter("dynamo_speculation_guessed_tokens_total", "Guessed tokens that steps have checked", names,
+              load.guessed_tokens());
+  out.counter("dynamo_speculation_accepted_tokens_total", "Guessed tokens that were right", names, load.good_guesses());
   for (const auto& tier : load.tiers())
     expose_tier(out, names, tier, worker.block_bytes());
   expose_kvbm(out, names, worker);

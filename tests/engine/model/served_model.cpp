@@ -13,7 +13,8 @@
 
 namespace dynamo::test {
 
-served_model::served_model(const tiny_model& model, const model_shard& shard, const executor_options& options)
+served_model::served_model(const tiny_model& model, const model_shard& shard, const executor_options& options,
+                           bool speculates)
     : model_{model} {
   model.save(folder_);
   const auto options_of = [options](int rank) {
@@ -54,7 +55,8 @@ served_model::served_model(const tiny_model& model, const model_shard& shard, co
                        .vocab_size = info.vocab_size,
                        .max_batch = options.max_step_sequences,
                        .prefill_chunk = options.max_step_tokens - options.max_step_sequences,
-                       .groups = info.kv.spread.data});
+                       .groups = info.kv.spread.data,
+                       .speculates = speculates});
 }
 
 served_model::~served_model() {

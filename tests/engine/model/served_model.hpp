@@ -19,7 +19,8 @@ public:
   using answers = std::map<sequence_id, std::vector<pb::Token>>;
 
   /// On GPUs, rank r takes GPU r.
-  served_model(const tiny_model& model, const model_shard& shard, const executor_options& options);
+  served_model(const tiny_model& model, const model_shard& shard, const executor_options& options,
+               bool speculates = false);
   ~served_model();
 
   executor& device() const { return *ranks_.device; }

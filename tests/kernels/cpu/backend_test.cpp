@@ -8,6 +8,7 @@
 #include <new>
 #include <numeric>
 
+#include "kernels/kv_blocks.hpp"
 #include "rig.hpp"
 
 namespace {
@@ -80,7 +81,7 @@ public:
       inputs.push_back(random.values(length * qkv_columns_, 2));
 
     const int blocks_each = (length + block_size - 1) / block_size;
-    const std::size_t block_bytes = 2 * 2 * size_of(type) * block_size * shape.kv_heads * shape.head_size;
+    const std::size_t block_bytes = 2 * bytes_of_position(type, shape) * block_size * shape.kv_heads;
     REQUIRE(device.reserve(limits_for(shape)).ok());
     pool_ = must(device.make_kv_pool({type, 2, shape, block_size, block_bytes * blocks_each * sequences}));
     std::memset(pool_->memory().data(), 0xFF, pool_->memory().size());
@@ -202,6 +203,53 @@ TEST_CASE("projections match their twin, with and without bias and gate") {
   });
 }
 
+TEST_CASE("products in int8 are near their twin, and the same by any unit and in any batch") {
+  for (int seed = 0; seed < 30; ++seed) {
+    const auto run = [seed](backend& device, bool is_batched) {
+      dice random{seed};
+      const int rows = random.one_of({1, 2, 3, 4, 5, 6, 7, 103});
+      const int outputs = random.one_of({1, 15, 33, 64, 131});
+      const bool gated = random.one_of({true, false});
+      const matrix_spec spec{.type = random_dtype(random),
+                             .rows = outputs * (gated ? 2 : 1),
+                             .columns = random.one_of({1, 3, 64, 65, 301}),
+                             .gated = gated,
+                             .may_quantize = true};
+      const auto weights = random_matrix(device, random, spec);
+      REQUIRE(device.reserve(limits_for()).ok());
+      const auto bias = must(device.make_vector(random.values(spec.rows)));
+      const auto values = random.values(rows * spec.columns);
+      const int at_once = is_batched ? rows : 1;
+      floats all;
+      for (auto first = values.begin(); first != values.end(); first += at_once * spec.columns) {
+        const auto in = put(device, {first, first + at_once * spec.columns}, spec.columns);
+        const auto out = must(device.make_activations(at_once, outputs));
+        const auto embedded = must(device.make_activations(at_once, spec.columns));
+        step_builder step;
+        step.add_run(0, at_once);
+        std::ranges::fill(step.tokens, spec.rows - 1);
+        step.begin(device);
+        device.linear(row_set::all, *in, *weights, bias.get(), *out);
+        device.embed(*weights, *embedded);
+        append(all, get(device, *out, at_once * outputs));
+        if (first + at_once * spec.columns == values.end())
+          append(all, get(device, *embedded, spec.columns));
+      }
+      return all;
+    };
+    const auto expected = run(*make_reference_backend(), true);
+    for (const auto& name : cpu_instruction_sets()) {
+      INFO("seed " << seed << " on " << name);
+      const auto actual = run(
+          *must(make_cpu_backend({.threads = 2, .may_spin = false, .instruction_set = name, .quantizes = true})), true);
+      CHECK(largest_error(actual, expected) < 0.04F);
+      CHECK((actual ==
+             run(*must(make_cpu_backend({.instruction_set = name, .quantizes = true, .uses_dot_products = false})),
+                 false)));
+    }
+  }
+}
+
 TEST_CASE("the gate is right far from zero") {
   check_against_reference(1, 1e-6F, [](backend& device, dice&) {
     const floats gates{-1e30F, -200, -88, -20, -1e-20F, 0, 20, 70, 200, 1e15F};
@@ -253,19 +301,23 @@ TEST_CASE("rotation and paged attention match their twins") {
   // Now and then the twins round a key or a value to neighbouring f16 numbers.
   check_against_reference(5, 2e-3F,
                           [](backend& device, dice& random) { return attention_scenario(device, random, dtype::f16); });
+  check_against_reference(5, 0.06F, [](backend& device, dice& random) {
+    return attention_scenario(device, random, device.description().starts_with("cpu") ? dtype::int8 : dtype::f32);
+  });
 }
 
 TEST_CASE("attention has the same bits whatever the steps, threads, block size and placement") {
   for (const auto& instruction_set : cpu_instruction_sets()) {
-    for (int seed = 0; seed < 4; ++seed) {
+    for (int seed = 0; seed < 6; ++seed) {
       const auto run = [&](int threads, int block_size) {
         const auto device = must(make_cpu_backend({.threads = threads, .instruction_set = instruction_set}));
         dice random{seed};
         dice schedule{seed + block_size};
         const auto shape = random_shape(random);
         const int window = random_window(random);
-        return attention_rig{*device, random, shape, seed % 2 ? dtype::f16 : dtype::f32, block_size}.run(schedule,
-                                                                                                         window);
+        return attention_rig{*device, random, shape, std::array{dtype::f32, dtype::f16, dtype::int8}[seed % 3],
+                             block_size}
+            .run(schedule, window);
       };
       INFO("seed " << seed << " on " << instruction_set);
       const auto expected = run(1, 16);

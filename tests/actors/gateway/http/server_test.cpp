@@ -9,6 +9,7 @@
 #include <future>
 #include <latch>
 #include <random>
+#include <set>
 
 #include "actors/gateway/http/listener.hpp"
 #include "actors/gateway/socket_client.hpp"
