@@ -44,12 +44,12 @@ def compare(work: Work, llama: LlamaCpp, threads: int, rounds: int) -> Compariso
     settings = llama.best_settings(work)
     say(f"Taking turns with llama.cpp at {' '.join(settings)}")
     with SingleWorker(threads, f"decode.quantize={'int8' if work.is_int8 else 'none'}") as server:
-        server.rate(work)
-        turns = [(server.rate(work), llama.rate(work, settings)) for _ in range(rounds)]
-    ours, theirs = map(list, zip(*turns, strict=True))
+        server.fill_kv_pool()  # The first touch of each page is slow, and a server that has been running is past that.
+        turns = [(server.rate(work), llama.rate(work, settings), highest_rate(work, threads)) for _ in range(rounds)]
+    ours, theirs, limits = map(list, zip(*turns, strict=True))
     title = f"{work.streams} x {work.tokens} tokens"
     peers = {f"llama.cpp {' '.join(settings)}": theirs}
-    return Comparison(work.name, title, "tokens/s", ours, peers, highest_rate(work, threads))
+    return Comparison(work.name, title, "tokens/s", ours, peers, summary(limits)["median"])
 
 
 def footprint(threads: int) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from pydoc_data.topics import topics
 from common import BenchmarkError, Comparison, bench_program, environment, output_of, say
 from server import model_folder
 
-PACKAGES = ("tokenizers==1.0.1", "fastokens==0.3.5")
+PACKAGES = ("tokenizers==1.0.1", "tokenizers==0.22.2", "fastokens==0.3.5")
 TEXT_CHARACTERS = 4000
 BYTES_OF_EACH_KIND = 700_000
 
@@ -49,9 +49,9 @@ def varied_texts() -> bytes:
 
 
 def compare(rounds: int) -> Comparison:
-    python = environment("tokenizers", *PACKAGES) / "python"
     sides: dict[str, list[str | Path]] = {"": [bench_program("text_bench"), "encode"]}
-    sides |= {package: [python, "-c", PEER, package.partition("=")[0]] for package in PACKAGES}
+    for package in PACKAGES:
+        sides[package] = [environment(package.replace("==", "-"), package) / "python", "-c", PEER, package.split("=")[0]]
     rates: dict[str, list[float]] = {name: [] for name in sides}
     results = set()
     say("Taking turns with the tokenizers")

@@ -72,7 +72,7 @@ constexpr int chains = 14;
 /// The highest of several tries, of the amounts that `work(thread)` returns.
 double best_rate(int threads, const std::function<double(int)>& work) {
   double best = 0;
-  for (int attempt = 0; attempt < 15; ++attempt) {
+  for (int attempt = 0; attempt < 5; ++attempt) {
     std::vector<double> amounts(threads);
     const auto start = std::chrono::steady_clock::now();
     {

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from common import ROOT, BenchmarkError, Work
 from server import MODEL, PROMPT_TOKENS, Server
 
-KV_CACHE_MIB = 512
+KV_CACHE_MIB = 128
 
 
 class SingleWorker(Server):

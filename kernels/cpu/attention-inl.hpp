@@ -235,7 +235,7 @@ private:
   static HWY_INLINE float weigh_scores(float* scores, position_range scored, float highest) {
     vec total = hn::Zero(floats);
     for (int i = scored.first; i < scored.end; i += lanes) {
-      const vec weight = exp_or_zero(hn::Sub(hn::LoadU(floats, scores + i), hn::Set(floats, highest)));
+      const vec weight = quick_exp(hn::Sub(hn::LoadU(floats, scores + i), hn::Set(floats, highest)));
       hn::StoreU(weight, floats, scores + i);
       total = hn::Add(total, weight);
     }
@@ -253,7 +253,7 @@ private:
     const bool part_leads = highest_score(part) > highest_score(merged);
     float* const leading = part_leads ? part : merged;
     float* const trailing = part_leads ? merged : part;
-    const vec scale = exp_or_zero(hn::Set(floats, highest_score(trailing) - highest_score(leading)));
+    const vec scale = quick_exp(hn::Set(floats, highest_score(trailing) - highest_score(leading)));
     for (int i = 0; i < value_size_; i += lanes)
       hn::StoreU(hn::MulAdd(hn::LoadU(floats, trailing + i), scale, hn::LoadU(floats, leading + i)), floats,
                  merged + i);

@@ -132,6 +132,7 @@ HWY_NOINLINE void multiply_int8_tile(const float_rows& rounded, const panels<std
   float_rows left = rounded;
   const auto bits_of = [](float word) HWY_ATTR { return hn::BitCast(integers, hn::Set(floats, word)); };
   const std::int32_t* next = right.data;
+  const std::byte* later = right.later;
   for (int first = 0; first < quads; first += int8_group::quads, left.data += int8_group::floats) {
     int_vec sums[Rows][vectors];
     HWY_UNROLL(24)
@@ -140,6 +141,8 @@ HWY_NOINLINE void multiply_int8_tile(const float_rows& rounded, const panels<std
     const int count = std::min(int8_group::quads, quads - first);
     int quad = 0;
     do {
+      if constexpr (Rows > 1)
+        fetch_for_later(later, right.later_step);
       HWY_UNROLL(2)
       for (int part = 0; part < Unit::parts; ++part) {
         int_vec weights[vectors];
@@ -185,7 +188,7 @@ HWY_INLINE void multiply_int8(int rows, const float_rows& left, panels<std::int3
     if (rows < Rows)
       return multiply_int8<Unit, Rows - 1>(rows, left, right, panel_count, quads, out);
   }
-  if constexpr (4 * Rows + 6 <= vector_registers && Unit::parts == 1) {
+  if constexpr (panels_in_tile(Rows) == 2 && Unit::parts == 1) {
     if (panel_count == 2)
       return multiply_int8_tile<Unit, Rows, 2>(left, right, quads, out);
   }
@@ -206,12 +209,14 @@ void linear_in_int8(thread_pool& pool, int rows, float_rows in, const packed_mat
                           rounded[row] + group * int8_group::floats);
   });
   for_each_strip(pool, rows, weights, [&](index_range block, index_range strip) HWY_ATTR {
-    const panels<std::int32_t> right{
+    panels<std::int32_t> right{
         reinterpret_cast<const std::int32_t*>(weights.data) + strip.first * weights.panel_elements(), panel_width,
         weights.panel_elements()};
     HWY_ALIGN std::array<float, register_rows * most_strip_panels * panel_width> storage;
     const float_rows sums{storage.data(), most_strip_panels * panel_width};
-    for (int row = block.first; row < block.end(); row += register_rows) {
+    right.spread_fetching(strip.count, divide_up(block.count, register_rows));
+    for (int row = block.first; row < block.end();
+         row += register_rows, right.later += weights.quads() * right.later_step) {
       const int count = std::min(register_rows, block.end() - row);
       for (float* zero = sums[0]; zero < sums[count]; zero += lanes)
         hn::Store(hn::Zero(floats), floats, zero);

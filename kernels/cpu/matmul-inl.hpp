@@ -23,7 +23,23 @@ struct panels {
   const T* data;
   std::ptrdiff_t step;          ///< From one input to the next.
   std::ptrdiff_t panel_stride;  ///< From one panel to the next.
+
+  /// What a product fetches for a later one meanwhile, and by how many bytes it goes on with each input.
+  const std::byte* later = nullptr;
+  std::ptrdiff_t later_step = 0;
+
+  /// Has each of `tiles` products with these `count` panels fetch its part of as many that follow them. Otherwise the
+  /// first would wait for memory, and the rest leave it idle.
+  void spread_fetching(int count, int tiles) {
+    later = reinterpret_cast<const std::byte*>(data + count * panel_stride);
+    later_step = tiles > 1 ? divide_up(static_cast<int>(count * step * sizeof(T)), tiles) : 0;
+  }
 };
+
+HWY_INLINE void fetch_for_later(const std::byte*& line, std::ptrdiff_t step) {
+  __builtin_prefetch(line, /*for writing:*/ 0, /*into the second-level cache:*/ 2);
+  line += step;
+}
 
 /// Two consecutive inputs in the room of one float. The left-hand side of a product with these holds such pairs too.
 struct bf16_pair {
@@ -69,7 +85,10 @@ HWY_NOINLINE void multiply_tile(const float_rows& left, const panels<T>& right, 
     sums[i / vectors][i % vectors] = hn::Zero(floats);
 
   const T* next = right.data;
+  const std::byte* later = right.later;
   for (std::ptrdiff_t input = 0; input < inputs; ++input, next += right.step) {
+    if constexpr (Rows > 1 && !std::is_same_v<T, float>)
+      fetch_for_later(later, right.later_step);
     vec weights[vectors];
     HWY_UNROLL(2)
     for (int v = 0; v < vectors; v += 2) {
@@ -92,6 +111,10 @@ HWY_NOINLINE void multiply_tile(const float_rows& left, const panels<T>& right, 
     hn::StoreU(sums[i / vectors][i % vectors], floats, target[i / vectors] + i % vectors * lanes);
 }
 
+constexpr int panels_in_tile(int rows) {
+  return 4 * rows + 6 <= vector_registers ? 2 : 1;
+}
+
 /// out = left · right, for up to `register_rows` rows.
 template <class T, int Rows = register_rows>
 HWY_INLINE void multiply(int rows, const float_rows& left, panels<T> right, int panel_count, int inputs,
@@ -100,10 +123,11 @@ HWY_INLINE void multiply(int rows, const float_rows& left, panels<T> right, int 
     if (rows < Rows)
       return multiply<T, Rows - 1>(rows, left, right, panel_count, inputs, out);
   }
-  constexpr int most_panels = 4 * Rows + 6 <= vector_registers ? 2 : 1;
+  constexpr int most_panels = panels_in_tile(Rows);
   for (; panel_count >= most_panels; panel_count -= most_panels) {
     multiply_tile<T, Rows, most_panels>(left, right, inputs, out);
     right.data += most_panels * right.panel_stride;
+    right.later += inputs * right.later_step;
     out.data += most_panels * panel_width;
   }
   if (panel_count > 0)
@@ -112,7 +136,7 @@ HWY_INLINE void multiply(int rows, const float_rows& left, panels<T> right, int 
 
 /// x * sigmoid(gate).
 HWY_INLINE vec gate_by(vec x, vec gate) {
-  const vec small = exp_or_zero(hn::Neg(hn::Abs(gate)));
+  const vec small = quick_exp(hn::Neg(hn::Abs(gate)));
   const vec numerator = hn::IfThenElse(hn::Lt(gate, hn::Zero(floats)), hn::Mul(x, small), x);
   return hn::Div(numerator, hn::Add(hn::Set(floats, 1), small));
 }
@@ -181,13 +205,16 @@ inline constexpr int most_strip_panels = 2;
 
 /// Computes `rows` of the outputs of the panels from `first_panel` on, whose weights are `strip`.
 template <class T>
-HWY_INLINE void compute_strip(int rows, float_rows in, const panels<T>& strip, int first_panel, int panel_count,
+HWY_INLINE void compute_strip(int rows, float_rows in, panels<T> strip, int first_panel, int panel_count,
                               const packed_matrix& weights, const float* bias, float_rows out) {
   HWY_ALIGN std::array<float, register_rows * most_strip_panels * panel_width> storage;
   const float_rows sums{storage.data(), most_strip_panels * panel_width};
+  const int calls = divide_up(panel_count, panels_in_tile(register_rows));
+  strip.spread_fetching(panel_count, rows > register_rows ? calls * divide_up(rows, register_rows) : 1);
   for (int row = 0; row < rows; row += register_rows) {
     const int count = std::min(register_rows, rows - row);
     multiply(count, {in[row], in.stride}, strip, panel_count, in.columns, sums);
+    strip.later += calls * in.columns * strip.later_step;
     finish_tile(count, sums, weights, first_panel, panel_count, bias, {out[row], out.stride});
   }
 }

@@ -93,6 +93,12 @@ HWY_INLINE vec power_of_two(vec x) {
   return hn::BitCast(floats, hn::Add(hn::BitCast(words, power), hn::ShiftLeft<23>(hn::BitCast(words, whole))));
 }
 
+/// Like `exp_or_zero` at half the cost. It is 0 below -44, and its relative error grows to 3e-6 there.
+HWY_INLINE vec quick_exp(vec x) {
+  const vec exponent = hn::Mul(x, hn::Set(floats, std::numbers::log2e_v<float>));
+  return hn::IfThenElseZero(hn::Gt(exponent, hn::Set(floats, -64)), power_of_two<6>(exponent));
+}
+
 }  // namespace dynamo::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 

@@ -198,7 +198,7 @@ def test_openapi_describes_the_routes_and_their_replies(parrot):
     answered = set()
     for path, methods in api["paths"].items():
         for method, operation in methods.items():
-            sent = body if "requestBody" in operation else None
+            sent = {"input": FULL} if path == "/v1/responses" else body if "requestBody" in operation else None
             status, headers, text = parrot.exchange(path.replace("{", "").replace("}", ""), sent, method=method.upper())
             assert status in {200, 400, 404}
             assert "unknown_url" not in text

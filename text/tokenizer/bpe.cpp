@@ -1,17 +1,22 @@
 #include "text/tokenizer/bpe.hpp"
 
 #include <algorithm>
+#include <atomic>
 #include <functional>
 
 #include "base/scramble.hpp"
 #include "text/tokenizer/byte_spelling.hpp"
 #include "text/tokenizer/fragment.hpp"
+#include "text/tokenizer/word_cache.hpp"
 #include "text/utf8.hpp"
 
 namespace dynamo::tokenizing {
 namespace {
 
 constexpr unsigned seam_bits = 19;
+
+/// Up to here, looking through all pairs for each merge is faster than keeping a heap.
+constexpr std::size_t short_run = 24;
 
 template <class T>
 std::uint64_t pack(T high, T low) {
@@ -23,7 +28,18 @@ std::size_t seam_index(char32_t left, char32_t right) {
   return (((std::uint64_t{left} << 21U) | right) * 0x9E3779B97F4A7C15U) >> (64 - seam_bits);
 }
 
+/// The word of a filter that holds a pair's bits, and those.
+std::pair<std::size_t, std::uint32_t> filter_bits(std::uint64_t pair, std::size_t words) {
+  const auto hash = pair * 0x9E3779B97F4A7C15U;
+  return {((hash >> 32U) * words) >> 32U, (1U << (hash >> 27U & 31U)) | (1U << (hash >> 22U & 31U))};
+}
+
 }  // namespace
+
+std::uint32_t bpe_model::next_serial() {
+  static std::atomic<std::uint32_t> last;
+  return ++last & 0xFFFFFFU;
+}
 
 bpe_model::bpe_model(vocabulary tokens)
     : tokens_{std::move(tokens)}, seams_((std::size_t{1} << seam_bits) / 8, 0), short_characters_(0x800, no_token) {
@@ -76,6 +92,7 @@ absl::Status bpe_model::read_options(const section& settings) {
 
 absl::Status bpe_model::read_merges(const string_table& halves) {
   merges_ = {(3 * (halves.size() / 2)) + 1, merge_slot{}};
+  pair_filter_ = {(halves.size() / 6) + 1, 0};
   std::string joined;
   for (std::size_t rank = 0; rank < halves.size() / 2; ++rank) {
     const auto left = symbol_of(halves[2 * rank]);
@@ -85,6 +102,8 @@ absl::Status bpe_model::read_merges(const string_table& halves) {
       return invalid("model.merges[{}] needs a token that model.vocab lacks", rank);
     const auto pair = pack(left.id, right.id);
     merges_.set(slot_of(pair), {pair, {static_cast<std::uint32_t>(rank), *result}});
+    const auto [word, bits] = filter_bits(pair, pair_filter_.size());
+    pair_filter_.set(word, pair_filter_[word] | bits);
     const auto seam = seam_index(left.last, right.first);
     seams_.set(seam / 8, seams_[seam / 8] | (1U << (seam % 8)));
   }
@@ -92,11 +111,17 @@ absl::Status bpe_model::read_merges(const string_table& halves) {
 }
 
 /// The pair's slot, or the vacant one where it belongs.
-std::size_t bpe_model::slot_of(std::uint64_t pair) const {
+inline std::size_t bpe_model::slot_of(std::uint64_t pair) const {
   auto slot = ((scramble(pair) >> 32U) * merges_.size()) >> 32U;
   while (merges_[slot].pair != pair && merges_[slot].pair != no_pair)
     slot = slot + 1 == merges_.size() ? 0 : slot + 1;
   return slot;
+}
+
+inline bpe_model::merge bpe_model::merge_of(token_id left, token_id right) const {
+  const auto pair = pack(left, right);
+  const auto [word, bits] = filter_bits(pair, pair_filter_.size());
+  return (pair_filter_[word] & bits) == bits ? merges_[slot_of(pair)].outcome : merge_slot{}.outcome;
 }
 
 bool bpe_model::may_join(char32_t left, char32_t right) const {
@@ -133,6 +158,62 @@ absl::Status bpe_encoder::add_word(std::string_view word) {
     if (const auto id = model_.tokens_.find(word))
       return add_token(*id);
   return add_characters(word) && finish_run() ? absl::OkStatus() : too_many_tokens();
+}
+
+absl::Status bpe_encoder::add_raw_word(std::string_view bytes) {
+  const auto id_of = [&](char byte) {
+    return model_.short_characters_[byte_level_characters[static_cast<unsigned char>(byte)]];
+  };
+  if (model_.ignore_merges_ ||
+      std::ranges::any_of(bytes, [&](char byte) { return id_of(byte) == bpe_model::no_token; })) {
+    spelling_.clear();
+    for (const char byte : bytes)
+      append_utf8(byte_level_characters[static_cast<unsigned char>(byte)], spelling_);
+    return add_word(spelling_);
+  }
+  for (const char byte : bytes)
+    if (const auto code = byte_level_characters[static_cast<unsigned char>(byte)];
+        !add_symbol({id_of(byte), code, code}))
+      return too_many_tokens();
+  return finish_run() ? absl::OkStatus() : too_many_tokens();
+}
+
+// A batch of words is looked up at once, so that their misses in the CPU's caches overlap.
+absl::Status bpe_encoder::add_bytes(std::string_view text, word_scanner scanner) {
+  constexpr std::size_t batch = 64;
+  thread_local word_cache own_cache;
+  auto& cache = own_cache;
+  std::array<std::uint32_t, batch + 1> bounds{};
+  std::array<word_cache::key, batch> keys;
+  std::array<token_id, batch * word_cache::most_tokens> found;
+  while (const auto words = scanner(text, bounds[0], std::span{bounds}.subspan(1))) {
+    for (std::size_t i = 0; i < words; ++i) {
+      keys[i] = word_cache::key_of(text.substr(bounds[i]),
+                                   std::min<std::size_t>(bounds[i + 1] - bounds[i], word_cache::most_bytes));
+      __builtin_prefetch(&cache.place_of(keys[i]));
+    }
+    auto* next = found.data();
+    for (std::size_t i = 0; i < words; ++i) {
+      const std::size_t length = bounds[i + 1] - bounds[i];
+      auto& entry = cache.place_of(keys[i]);
+      if (entry.word[0] == keys[i][0] && entry.word[1] == keys[i][1] && entry.model == model_.serial_ &&
+          length <= word_cache::most_bytes) {
+        entry.copy_tokens(next);
+        next += entry.count();
+        continue;
+      }
+      ids_.insert(ids_.end(), found.data(), std::exchange(next, found.data()));
+      const auto first = ids_.size();
+      DYNAMO_RETURN_IF_ERROR(add_raw_word(text.substr(bounds[i], length)));
+      if (length <= word_cache::most_bytes && ids_.size() - first <= word_cache::most_tokens)
+        entry.assign(keys[i], model_.serial_, std::span{ids_}.subspan(first));
+    }
+    ids_.insert(ids_.end(), found.data(), next);
+    if (ids_.size() > max_tokens_)
+      return too_many_tokens();
+    bounds[0] = bounds[words];
+  }
+  return absl::OkStatus();
 }
 
 // This and the next two return false once the limit is passed.
@@ -175,8 +256,50 @@ bool bpe_encoder::add_symbol(const bpe_model::symbol& symbol) {
 }
 
 bool bpe_encoder::finish_run() {
-  if (run_.empty())
-    return true;
+  if (run_.size() == 1)
+    ids_.push_back(run_.front().id);
+  else if (run_.size() > short_run)
+    merge_long_run();
+  else if (!run_.empty())
+    merge_short_run();
+  run_.clear();
+  return ids_.size() <= max_tokens_;
+}
+
+void bpe_encoder::merge_short_run() {
+  constexpr std::uint64_t no_merge = UINT64_MAX;
+  std::array<std::uint64_t, short_run> merges;  // With the next symbol: the rank, and the position to break ties.
+  const auto count = static_cast<std::uint32_t>(run_.size());
+  const auto look_up = [&](std::uint32_t position) {
+    auto& left = run_[position];
+    left.with_next =
+        left.next == count ? bpe_model::merge_slot{}.outcome : model_.merge_of(left.id, run_[left.next].id);
+    merges[position] = pack(left.with_next.rank, position);
+  };
+  for (std::uint32_t position = 0; position < count; ++position)
+    look_up(position);
+  while (true) {
+    auto best = no_merge;
+    for (std::uint32_t position = 0; position < count; ++position)
+      best = std::min(best, merges[position]);
+    if (best >> 32U == none)
+      break;
+    const auto position = static_cast<std::uint32_t>(best);
+    auto& left = run_[position];
+    merges[left.next] = no_merge;
+    left.id = left.with_next.result;
+    left.next = run_[left.next].next;
+    if (left.next != count)
+      run_[left.next].previous = position;
+    look_up(position);
+    if (left.previous != none)
+      look_up(left.previous);
+  }
+  for (std::uint32_t position = 0; position != count; position = run_[position].next)
+    ids_.push_back(run_[position].id);
+}
+
+void bpe_encoder::merge_long_run() {
   run_.back().next = none;
   for (std::uint32_t position = 0; position + 1 < run_.size(); ++position)
     consider_merge(position);
@@ -202,13 +325,11 @@ bool bpe_encoder::finish_run() {
   }
   for (std::uint32_t position = 0; position != none; position = run_[position].next)
     ids_.push_back(run_[position].id);
-  run_.clear();
-  return ids_.size() <= max_tokens_;
 }
 
 void bpe_encoder::consider_merge(std::uint32_t position) {
   auto& left = run_[position];
-  left.with_next = model_.merges_[model_.slot_of(pack(left.id, run_[left.next].id))].outcome;
+  left.with_next = model_.merge_of(left.id, run_[left.next].id);
   if (left.with_next.rank == none)
     return;
   candidates_.push_back(pack(left.with_next.rank, position));

@@ -3,6 +3,7 @@
 #include <array>
 #include <cstdint>
 #include <optional>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -10,6 +11,7 @@
 #include "base/types.hpp"
 #include "text/tokenizer/tokenizer_file.hpp"
 #include "text/tokenizer/vocabulary.hpp"
+#include "text/tokenizer/word_scanner.hpp"
 
 namespace dynamo::tokenizing {
 
@@ -28,8 +30,8 @@ public:
   bool keeps_characters(bool spelled_as_bytes) const;
 
   void each_member(auto& visit) {
-    visit(tokens_, merges_, seams_, short_characters_, fallback_bytes_, unknown_, longest_token_characters_,
-          fuse_unknown_, ignore_merges_);
+    visit(tokens_, merges_, pair_filter_, seams_, short_characters_, fallback_bytes_, unknown_,
+          longest_token_characters_, fuse_unknown_, ignore_merges_);
   }
 
 private:
@@ -63,10 +65,15 @@ private:
   absl::Status read_merges(const string_table& halves);
   symbol symbol_of(std::string_view spelling) const;
   std::size_t slot_of(std::uint64_t pair) const;
+  merge merge_of(token_id left, token_id right) const;
   bool may_join(char32_t left, char32_t right) const;
 
+  static std::uint32_t next_serial();
+
+  std::uint32_t serial_ = next_serial();  // Tells the models apart in a `word_cache`.
   vocabulary tokens_;
   table<merge_slot> merges_;          // A hash table with linear probing, a third full.
+  table<std::uint32_t> pair_filter_;  // Two bits for each merge's pair, which spare most misses that large table.
   table<std::uint8_t> seams_;         // Bits: a hash set of the pairs of characters that some merge joins.
   table<token_id> short_characters_;  // By code point, for those of one or two bytes.
   std::array<symbol, 256> fallback_bytes_;
@@ -86,6 +93,9 @@ public:
   /// Takes O(n log n) time for n characters.
   absl::Status add_word(std::string_view word);
 
+  /// Adds the words that `scanner` finds, each spelled for byte-level BPE.
+  absl::Status add_bytes(std::string_view text, word_scanner scanner);
+
   std::vector<token_id> take() { return std::move(ids_); }
   absl::Status too_many_tokens() const;
 
@@ -103,6 +113,9 @@ private:
   bool add_characters(std::string_view word);
   bool add_symbol(const bpe_model::symbol& symbol);
   bool finish_run();
+  void merge_short_run();
+  void merge_long_run();
+  absl::Status add_raw_word(std::string_view bytes);
   void consider_merge(std::uint32_t position);
 
   const bpe_model& model_;
@@ -110,6 +123,7 @@ private:
   std::vector<token_id> ids_;
   std::vector<node> run_;  // The symbols since the last place that no merge can cross.
   char32_t run_last_ = 0;
+  std::string spelling_;
   std::vector<std::uint64_t> candidates_;  // A min-heap of rank and position.
 };
 

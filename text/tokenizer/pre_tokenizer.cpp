@@ -96,8 +96,6 @@ absl::Status spell_bytes(fragment input, fragment_sink sink) {
 }
 
 absl::Status add_byte_level(const section& settings, step_list& steps) {
-  constexpr std::string_view gpt2_words =
-      R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
   DYNAMO_ASSIGN_OR_RETURN(const bool add_prefix_space, settings["add_prefix_space"].flag(true));
   DYNAMO_ASSIGN_OR_RETURN(const bool use_regex, settings["use_regex"].flag(true));
   if (add_prefix_space)
@@ -166,6 +164,23 @@ bool may_remove(const section& settings) {
   return type != "ByteLevel" && type != "Digits";
 }
 
+/// For steps that have been read without an error.
+word_scanner scanner_for(std::span<const section> steps) {
+  const auto is_set = [](const section& setting, bool usual) { return setting.flag(usual).value_or(usual); };
+  if (steps.empty() || steps.size() > 2 || steps.back().type() != "ByteLevel" ||
+      is_set(steps.back()["add_prefix_space"], true))
+    return nullptr;
+  const auto& first = steps.front();
+  if (is_set(steps.back()["use_regex"], true)) {
+    const bool digits_apart = first.type() == "Digits" && is_set(first["individual_digits"], false);
+    return steps.size() == 1 || digits_apart ? find_word_scanner(gpt2_words, digits_apart) : nullptr;
+  }
+  if (first.type() != "Split" || is_set(first["invert"], false) ||
+      read_behavior(first["behavior"]).value_or(behavior::removed) != behavior::isolated)
+    return nullptr;
+  return find_word_scanner(first["pattern"]["Regex"].text().value_or(""), false);
+}
+
 }  // namespace
 
 absl::StatusOr<metaspace> metaspace::read(const section& settings) {
@@ -188,6 +203,7 @@ absl::StatusOr<pre_tokenizer> pre_tokenizer::read(const section& settings) {
     result.keeps_characters_ = result.keeps_characters_ && !may_remove(step_settings);
     result.spells_bytes_ = step_settings.type() == "ByteLevel";
   }
+  result.scanner_ = scanner_for(steps);
   return result;
 }
 

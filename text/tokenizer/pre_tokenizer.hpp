@@ -7,6 +7,7 @@
 #include "base/status.hpp"
 #include "text/tokenizer/fragment.hpp"
 #include "text/tokenizer/tokenizer_file.hpp"
+#include "text/tokenizer/word_scanner.hpp"
 
 namespace dynamo::tokenizing {
 
@@ -27,10 +28,14 @@ public:
   /// Whether words come out in the alphabet of byte-level BPE.
   bool spells_bytes() const { return spells_bytes_; }
 
+  /// Finds the same words, but leaves them as bytes. Null if there is none for these steps.
+  word_scanner scanner() const { return scanner_; }
+
 private:
   absl::Status run_from(std::size_t index, fragment input, fragment_sink words) const;
 
   std::vector<step> steps_;
+  word_scanner scanner_ = nullptr;
   bool keeps_characters_ = true;
   bool spells_bytes_ = false;
 };

@@ -24,7 +24,7 @@ constexpr std::size_t max_file_bytes = std::size_t{256} << 20;
 constexpr std::size_t max_template_tokens = 1024;
 
 /// Goes up with any change to what the tables hold, or to how they are laid out or hashed.
-constexpr std::uint32_t snapshot_version = 1;
+constexpr std::uint32_t snapshot_version = 2;
 
 /// Compiling takes well under this, so whoever takes longer is stuck.
 constexpr std::chrono::seconds patience_with_other_compilers{3};
@@ -231,7 +231,11 @@ absl::Status tokenizer::pipeline::encode(std::string_view text, tokenizing::bpe_
   const auto add_word = [&](fragment word) {
     return word_pieces ? word_pieces->split(word.text, add_token) : encoder.add_word(word.text);
   };
-  const auto add_normalized = [&](fragment part) { return pre_tokenizer.split(part, add_word); };
+  const auto add_normalized = [&](fragment part) {
+    const auto scanner = word_pieces ? nullptr : pre_tokenizer.scanner();
+    return scanner != nullptr && part.text.size() <= tokenizing::max_text_bytes ? encoder.add_bytes(part.text, scanner)
+                                                                                : pre_tokenizer.split(part, add_word);
+  };
   return raw_tokens.split({text, true}, add_token, [&](fragment part) -> absl::Status {
     std::string storage;
     DYNAMO_ASSIGN_OR_RETURN(const auto normal, normalizer.apply(part, storage));

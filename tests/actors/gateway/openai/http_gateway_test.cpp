@@ -237,7 +237,7 @@ TEST_CASE("every error has OpenAI's shape") {
 
 TEST_CASE("a body with too many values is refused before it is parsed, and text is not mistaken for values") {
   const auto parse = [](const std::string& body) {
-    return openai::parse_call(endpoint::completions, {.body = body}, 64).status();
+    return openai::parse_call(endpoint::completions, &openai::read_completion, {.body = body}, 64).status();
   };
   const std::string commas(3 << 20, ',');
   CHECK(fails_with(parse("[" + commas), "limit of 2097152 JSON values"));
