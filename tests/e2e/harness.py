@@ -76,6 +76,9 @@ def user(content):
 class Server:
     """`dynamo-run ARGUMENTS` on a free port, ready to serve inside a `with` block."""
 
+    key = "unused"
+    tls = None
+
     def __init__(self, *arguments, env=None, program=DYNAMO_RUN, deaths_expected=False, key="unused", authority=None):
         self.key = key
         self.tls = authority and ssl.create_default_context(cafile=authority)

@@ -140,7 +140,7 @@ TEST_CASE("a tokenizer's tables change only with the version of their snapshot")
     must(tokenizer::load(tokenizer_data(family), store));
     const auto file = tokenizer_data(family) / "tokenizer.json";
     const snapshot_id id{
-        .kind = "tokenizer", .version = 1, .name = file.lexically_normal(), .key = must(file_identity(file))};
+        .kind = "tokenizer", .version = 2, .name = file.lexically_normal(), .key = must(file_identity(file))};
     sum += must(store.open(id)).payload_checksum;
   }
   CHECK(sum == 6860639727614619542U);

@@ -101,7 +101,7 @@ TEST_CASE("nvext explains the first attempt's routing, and names the last attemp
   const auto* all = R"("nvext":{"extra_fields":["routing","timing","worker_id"]})";
   for (const auto& nvext : {api.stream(all).back().at("nvext"), api.reply(all).at("nvext")}) {
     CHECK(nvext.at("routing") == json::parse(R"({"policy": "cost", "router_id": 3, "prompt_blocks": 5,
-      "queue_time_ms": 0, "aggregated_seconds": 0.25, "candidates": [
+      "overlap_blocks": 0, "queue_time_ms": 0, "aggregated_seconds": 0.25, "candidates": [
       {"worker_id": 7, "task": "aggregated", "overlap_blocks": 2, "host_blocks": 3, "disk_blocks": 4, "peer_blocks": 5,
        "cost": 0.25, "full": false, "chosen": true},
       {"worker_id": 8, "task": "prefill", "overlap_blocks": 0, "host_blocks": 0, "disk_blocks": 0, "peer_blocks": 0,
