@@ -51,7 +51,12 @@ def varied_texts() -> bytes:
 def compare(rounds: int) -> Comparison:
     sides: dict[str, list[str | Path]] = {"": [bench_program("text_bench"), "encode"]}
     for package in PACKAGES:
-        sides[package] = [environment(package.replace("==", "-"), package) / "python", "-c", PEER, package.split("=")[0]]
+        sides[package] = [
+            environment(package.replace("==", "-"), package) / "python",
+            "-c",
+            PEER,
+            package.split("=")[0],
+        ]
     rates: dict[str, list[float]] = {name: [] for name in sides}
     results = set()
     say("Taking turns with the tokenizers")

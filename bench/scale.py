@@ -63,7 +63,7 @@ def soak(options: argparse.Namespace) -> Figures:
 
         bodies = itertools.takewhile(lambda _: len(samples) < 10, chats(120, 20))
         stream_all(server.port, "/v1/chat/completions", bodies, 128, note)
-        return {"requests": next(ended), "mib": samples}
+        return {"seconds": options.soak_seconds, "requests": next(ended), "mib": samples}
 
 
 def overhead(_: argparse.Namespace) -> Figures:

@@ -48,7 +48,10 @@ def grove(kube_server):
 @pytest.mark.parametrize("target", ["kubernetes", "grove"])
 def test_every_shipped_graph_passes_strict_validation(grove, target):
     for graph in GRAPHS:
-        text = render(ROOT / "configs" / graph, "--target", target, "--compute-domain", "--volume", "models:/models")
+        flags = ["--compute-domain", "--volume", "models:/models"]
+        if graph == "tiered.yaml":
+            flags += ["--set", "decode.disk_cache_dir=/kv"]
+        text = render(ROOT / "configs" / graph, "--target", target, *flags)
         objects = grove.apply(text, dry_run=True)
         assert of_kind(objects, "PodCliqueSet" if target == "grove" else "Deployment"), graph
     with pytest.raises(Refused, match="terminationGrace"):
