@@ -140,7 +140,7 @@ private:
   void on_video(job& about, web::reply& reply) {
     const auto video = diffusion_server::read_video(reply.body);
     // vLLM-Omni shows a job that has failed with an HTTP error.
-    if (!reply.is_good() && !(video.ok() && video->status == pb::Video::FAILED))
+    if (!reply.is_good() && (!video.ok() || video->status != pb::Video::FAILED))
       return on_failure(about, reply);
     if (!video.ok())
       return link_.lose(video.status());

@@ -48,7 +48,8 @@ std::span<const token_id> prompt_lookup::guess(std::span<const token_id> tokens,
   int count = 0;
   for (double chance = 1; count < std::min(most, most_guesses); ++count) {
     const auto& past = record_for(matched_ + count);
-    if ((chance *= past.hits / past.tries) < least_chance)
+    chance *= past.hits / past.tries;
+    if (chance < least_chance)
       break;
   }
   return std::span{guesses_}.first(count);

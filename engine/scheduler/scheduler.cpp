@@ -233,8 +233,9 @@ void scheduler::plan_streams(time_point now) {
   steps_sat_out_ = yields ? steps_sat_out_ + 1 : 0;
   auto budget = budget_for_guesses();
   for (auto* who : admitted_) {
+    const bool sits_out = yields && !who->rank.is_light && who->rank < (*first)->rank;
     if (who->pending_tokens() == 1 && who->rank.awaited && who->kv.missing_blocks() == 0 && who->ready_tokens() == 1 &&
-        std::ssize(in_flight_) < limits_.max_batch && !(yields && !who->rank.is_light && who->rank < (*first)->rank)) {
+        std::ssize(in_flight_) < limits_.max_batch && !sits_out) {
       plan_tokens(*who, 1, now);
       plan_guesses(*who, budget);
     }

@@ -29,8 +29,8 @@ constexpr auto render_examples = R"(Examples:
   dynamo-run render configs/disaggregated.yaml --target kubernetes --certs certs | kubectl apply -f -
   dynamo-run render configs/nvl72.yaml --target grove --compute-domain --certs certs > r1.yaml)";
 
-std::string value_or(const arguments& given, const std::string& flag, std::string fallback) {
-  return given.find(flag) != nullptr ? *given.find(flag) : std::move(fallback);
+std::string value_or(const arguments& given, const std::string& flag, const std::string& fallback) {
+  return given.find(flag) != nullptr ? *given.find(flag) : fallback;
 }
 
 bool has_only(std::string_view text, std::string_view punctuation) {

@@ -112,6 +112,10 @@ absl::Status etcd_discovery::begin(etcd_client& etcd) {
   written_at_ = awaited_ = 0;
   DYNAMO_RETURN_IF_ERROR(write_record(etcd));
   DYNAMO_ASSIGN_OR_RETURN(const auto listing, etcd.list(prefix_));
+  // The watch will not tell what happened to the record between the write and the listing.
+  is_record_stale_ = written_at_ != 0 && std::ranges::none_of(listing.entries, [&](const stored_record& each) {
+                       return each.key == key_ && each.changed_at == written_at_;
+                     });
   const bool has_lost = std::exchange(may_have_lost_records_, false);
   table_.replace(listing, has_lost ? std::optional{steady_clock::now() + timing_.grace} : std::nullopt);
   etcd.watch(prefix_, listing.revision + 1);

@@ -151,8 +151,11 @@ void description::set_model(std::string name, std::string named_at) {
       return absl::StrContains(absl::StrReplaceAll("->" + chain.text, {{" ", ""}}), "->" + node.name + "->");
     });
   };
+  const auto serves_no_text = [&](const node_description& node) {
+    return has_kind(node, "diffusion") || (has_kind(node, "encode") && !chains.empty() && !leads_on(node));
+  };
   for (auto& node : nodes)
-    if (!has_text || !(has_kind(node, "diffusion") || (has_kind(node, "encode") && !chains.empty() && !leads_on(node))))
+    if (!has_text || !serves_no_text(node))
       std::erase_if(node.settings, [](const setting& old) { return old.key == "model"; });
 }
 

@@ -215,11 +215,22 @@ TEST_CASE("a record that is deleted or revoked behind its host's back is written
   if (!has_etcd())
     return;
   const local_etcd etcd;
-  const test_host a{"a", url_of(etcd.port())};
+  tcp_proxy proxy{etcd.port()};
+  const test_host a{"a", url_of(proxy.port())};
   const auto stored = [&] { return etcd.call("kv/range", all_records()).value("kvs", json::array()); };
   REQUIRE(eventually([&] { return stored().size() == 1; }));
   etcd.call("kv/deleterange", all_records());
   REQUIRE(eventually([&] { return stored().size() == 1; }));
+
+  // Between a new session's write and its listing.
+  proxy.set(mode::cut);
+  etcd.call("kv/deleterange", all_records());
+  proxy.set(mode::hold_listings);
+  REQUIRE(eventually([&] { return stored().size() == 1; }));
+  etcd.call("kv/deleterange", all_records());
+  proxy.set(mode::open);
+  REQUIRE(eventually([&] { return stored().size() == 1; }));
+
   etcd.call("lease/revoke", {{"ID", stored()[0]["lease"]}});
   REQUIRE(eventually([&] { return stored().size() == 1; }));
   CHECK(stored()[0]["value"] == absl::Base64Escape(record_of("a").SerializeAsString()));

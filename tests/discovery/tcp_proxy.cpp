@@ -69,7 +69,8 @@ bool tcp_proxy::relay(link& pair, mode now) {
   if (request->starts_with("POST /v3/watch"))
     pair.watch = ++watches_;
   pair.held += *request;
-  if (pair.watch != 0 && now == mode::hold_watches)
+  if ((pair.watch != 0 && now == mode::hold_watches) ||
+      (pair.held.starts_with("POST /v3/kv/range") && now == mode::hold_listings))
     return send_all(pair.client, *answer);
   const bool is_muted = pair.watch != 0 && pair.watch <= muted_;
   return send_all(pair.server, std::exchange(pair.held, {})) && (is_muted || send_all(pair.client, *answer));

@@ -15,9 +15,10 @@ class tcp_proxy {
 public:
   enum class mode : std::uint8_t {
     open,
-    cut,           ///< Closes every connection, old or new.
-    silent,        ///< Swallows every byte.
-    hold_watches,  ///< Keeps back requests for a watch until the mode changes.
+    cut,            ///< Closes every connection, old or new.
+    silent,         ///< Swallows every byte.
+    hold_watches,   ///< Keeps back requests for a watch until the mode changes.
+    hold_listings,  ///< Likewise.
   };
 
   explicit tcp_proxy(std::uint16_t target);

@@ -27,7 +27,7 @@ inline std::optional<std::filesystem::path> real_embedding_model() {
   const auto repository = hub / "models--sentence-transformers--all-MiniLM-L6-v2";
   std::string commit;
   std::ifstream{repository / "refs/main"} >> commit;
-  const auto folder = repository / "snapshots" / commit;
+  auto folder = repository / "snapshots" / commit;
   if (std::filesystem::exists(folder / "model.safetensors"))
     return folder;
   skip("all-MiniLM-L6-v2 is not in " + hub.string());

@@ -1,6 +1,7 @@
 #include "text/grammar/grammar.hpp"
 
 #include <algorithm>
+#include <array>
 #include <random>
 
 #include "reply_cases.hpp"
@@ -45,7 +46,7 @@ std::string random_walk_through(const std::string& grammar, std::mt19937& random
     const auto allowed = tokens_allowed_by(*matcher, 260);
     REQUIRE_MESSAGE((!allowed.empty() && text.size() < 20'000), text);
     auto token = allowed[random() % allowed.size()];
-    if (const std::string_view endings = "\"]}@\\"; random() % 2 == 0)
+    if (const std::array<token_id, 5> endings{'"', ']', '}', '@', '\\'}; random() % 2 == 0)
       if (const token_id ending = endings[random() % endings.size()]; std::ranges::binary_search(allowed, ending))
         token = ending;
     REQUIRE(matcher->accept(token));

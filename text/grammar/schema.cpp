@@ -526,9 +526,10 @@ absl::StatusOr<json> enforceable_schema(const json& schema, const std::string& p
 }
 
 const json& without_references(const json& schema, const json& root) {
-  if (!schema.contains("$ref"))
-    return schema;
-  return without_references(root["$defs"][text_or_empty(schema["$ref"]).substr(definitions_prefix.size())], root);
+  const auto* target = &schema;
+  while (target->contains("$ref"))
+    target = &root["$defs"][text_or_empty((*target)["$ref"]).substr(definitions_prefix.size())];
+  return *target;
 }
 
 }  // namespace dynamo

@@ -67,15 +67,16 @@ maybe_call read_call_object(const json& call, const json& tools) {
   return checked_call(name, arguments, tools);
 }
 
-const json& referred_schema(const json& schema, const json& root) {
+/// Null without a reference that can be followed.
+const json* referred_schema(const json& schema, const json& root) {
   const auto target = text_or_empty(member_of(schema, "$ref"));
   if (target == "#")
-    return root;
+    return &root;
   std::string_view name = target;
   for (const std::string group : {"$defs", "definitions"})
     if (skip_prefix(name, "#/" + group + "/"))
-      return member_of(member_of(root, group.c_str()), std::string{name}.c_str());
-  return schema;
+      return &member_of(member_of(root, group.c_str()), std::string{name}.c_str());
+  return nullptr;
 }
 
 /// The JSON types that a parameter may have, with "number" for integers too.
@@ -99,8 +100,8 @@ private:
   void add(const json& schema, const json& root) {
     if (++visits_ > max_visits)
       return;
-    if (const auto& target = referred_schema(schema, root); &target != &schema)
-      add(target, root);
+    if (const auto* target = referred_schema(schema, root))
+      add(*target, root);
     for (const auto& type : member_of(schema, "type"))
       names_.insert(type == "integer" ? "number" : text_or_empty(type));
     for (const auto& value : member_of(schema, "enum"))
@@ -131,7 +132,8 @@ maybe_call read_qwen_call(std::string_view text, const json& tools) {
   if (!function)
     return std::nullopt;
   const auto& root = member_of(*function, "parameters");
-  const auto& properties = member_of(referred_schema(root, root), "properties");
+  const auto* referred = referred_schema(root, root);
+  const auto& properties = member_of(referred != nullptr ? *referred : root, "properties");
   std::string members;
   while (skip_prefix(text, markers::parameter)) {
     const std::string key{take_before(text, ">").value_or("")};

@@ -92,7 +92,9 @@ const added_token* added_token_finder::longest_at_start(std::string_view text) c
 
 const added_token* added_token_finder::find_next(std::string_view text, std::size_t& search) const {
   for (; search < text.size() && !tokens_.empty(); ++search) {
-    if (only_first_byte_ && (search = text.find(*only_first_byte_, search)) == std::string_view::npos)
+    if (only_first_byte_)
+      search = text.find(*only_first_byte_, search);
+    if (search == std::string_view::npos)
       break;
     if (first_bytes_[static_cast<unsigned char>(text[search])])
       if (const auto* token = longest_at_start(text.substr(search)))

@@ -45,8 +45,8 @@ absl::StatusOr<pb::Video> video_shelf::create(media_model model, pb::MediaOrder 
     same.set_status(percent ? pb::Video::IN_PROGRESS : pb::Video::QUEUED);
     same.set_percent(percent.value_or(0));
   };
-  const auto status = queue_.submit(serial, std::move(model), std::move(order),
-                                    {on_progress, std::bind_front(&video_shelf::on_end, this, serial)});
+  auto status = queue_.submit(serial, std::move(model), std::move(order),
+                              {on_progress, std::bind_front(&video_shelf::on_end, this, serial)});
   if (status.ok())
     return fresh;
   forget(serial);
