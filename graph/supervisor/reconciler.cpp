@@ -124,11 +124,15 @@ void reconciler::on_failed(replica_id id, const absl::Status& cause, time_point 
   if (spot == nullptr)
     return;
   const auto& spec = spot->recipe->node();
-  if (in_open_trial(*spot)) {
-    fail_trial(make_error(cause.code(), "{} cannot start: {}", spec.name(), message_of(cause)));
-    return;
-  }
   const auto why = message_of(cause);
+  // Its partners may have served with it already, and then died or drained. That is no fault of a host that is
+  // starting.
+  if (in_open_trial(*spot) && !owner->recipe && spot->partnership != 0 && absl::IsCancelled(cause)) {
+    log_life(spdlog::level::warn, spot->record, fmt::format("is given up: {}", why));
+    return retire(*spot, now);
+  }
+  if (in_open_trial(*spot))
+    return fail_trial(make_error(cause.code(), "{} cannot start: {}", spec.name(), why));
   const std::initializer_list<log_field> fields{{"node", spec.name()}, {"replica_id", id}, {"cause", why}};
   log_event(spdlog::level::err, fmt::format("{} {} is lost", spec.name(), id), fields);
   // The gateway's actor fails only through a bug, and without it requests would hang rather than fail.

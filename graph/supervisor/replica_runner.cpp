@@ -145,7 +145,7 @@ std::optional<replica_event> replica_runner::act_on(const rank_meeting::news& ne
     case kind::broken:
       break;
   }
-  return failure(news.share, absl::UnavailableError("its ranks on another host have ended"), false);
+  return failure(news.share, absl::CancelledError("its ranks on another host have ended"), false);
 }
 
 void replica_runner::start_loader(pb::Launch order) {

@@ -49,6 +49,28 @@ TEST_CASE("a failure fails the first start") {
   CHECK(rig.live.empty());
 }
 
+TEST_CASE("a host's first start outlives the partners of its ranks") {
+  reconciler_rig rig;
+  rig.try_graph(paired_graph());
+  const auto first = rig.of("decode");
+  for (const auto id : first)
+    rig.subject.on_partnered(id, 100 + id);
+  rig.make_ready(first[0]);
+  rig.subject.on_terminated(first[0], rig.now);
+  rig.subject.on_failed(first[1], absl::CancelledError("its partners have ended"), rig.now);
+  rig.step();
+  CHECK(rig.of("decode").empty());
+  rig.pass_trial();
+  rig.cooperate();
+  CHECK(rig.ready("decode").size() == 2);
+
+  rig.try_graph(with_block_size(paired_graph(), "32"));
+  const auto tried = rig.of("decode").back();
+  rig.subject.on_partnered(tried, 200);
+  rig.subject.on_failed(tried, absl::CancelledError("its partners have ended"), rig.now);
+  CHECK(fails_with(rig.subject.trial_outcome().value(), "decode cannot start: its partners have ended"));
+}
+
 TEST_CASE("a host that leaves between a trial and its commit has nothing to drain") {
   reconciler_rig rig;
   rig.try_graph(paired_graph());
