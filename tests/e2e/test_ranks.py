@@ -192,11 +192,14 @@ def test_hosts_agree_on_the_replica_to_give_up(moe, tmp_path):
     with Cluster(tmp_path, spanning_graph(moe, tensor_parallel=2, replicas=2)) as cluster:
         cluster.etcd.start()
         front = cluster.start("gateway,router")
-        cluster.start("decode")
-        cluster.start("decode")
+        workers = [cluster.start("decode") for _ in range(2)]
         front.await_ready(decode=2)
-        for _ in range(5):
+        for turn in range(5):
             before = {replica["id"] for replica in settled(front, "decode", 2)}
+            # A host gives up first what it has not yet heard to be ready.
+            for host in workers:
+                host.wait()
+                eventually(lambda host=host, turn=turn: host.log().count(" is ready ") == turn, "both have heard")
             assert scale(front, "decode", 1) < 300
             assert settled(front, "decode", 1)[0]["id"] in before
             assert scale(front, "decode", 2) < 300
