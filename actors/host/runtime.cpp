@@ -15,6 +15,7 @@
 #include <utility>
 
 #include "actors/host/caf_wire.hpp"
+#include "actors/host/scheduling.hpp"
 
 namespace dynamo::host {
 
@@ -79,8 +80,9 @@ private:
 
 struct system_config : caf::actor_system_config {
   system_config(std::chrono::milliseconds link_timeout, const std::optional<credentials>& tls) {
-    // The default policy polls for work, which takes a quarter of a core from the forward pass.
-    set("scheduler.policy", caf::atom("sharing"));
+    module_factories.emplace_back(
+        [](caf::actor_system& system) { return new caf::scheduler::coordinator<relay_policy>{system}; });
+    set("scheduler.max-throughput", relay_policy::most_messages);
     set("scheduler.max-threads", scheduler_threads);
     load<caf::io::middleman>();
     module_factories.emplace_back([](caf::actor_system& system) { return new random_name{system}; });

@@ -92,7 +92,7 @@ absl::Status frontend::begin(const text_request& what, const std::shared_ptr<run
   if (chat == nullptr) {
     DYNAMO_RETURN_IF_ERROR(constrain(what.rules, nullptr, {}, "", common.pattern));
     for (const auto& raw : std::get<std::vector<raw_prompt>>(what.input)) {
-      DYNAMO_ASSIGN_OR_RETURN(const auto prompt, encode_raw(raw));
+      DYNAMO_ASSIGN_OR_RETURN(const auto prompt, encode_raw(raw, what.echo));
       DYNAMO_RETURN_IF_ERROR(add_choices(what, common, prompt, *running));
     }
     return start(*running);
@@ -173,7 +173,7 @@ absl::StatusOr<std::vector<token_id>> frontend::encode_chat(const rendered_chat&
   return check_encoded(*model_, std::move(found->tokens), /*is_chat=*/true);
 }
 
-absl::StatusOr<frontend::encoded_prompt> frontend::encode_raw(const raw_prompt& raw) const {
+absl::StatusOr<frontend::encoded_prompt> frontend::encode_raw(const raw_prompt& raw, bool echoes) const {
   if (const auto* text = std::get_if<std::string>(&raw)) {
     if (text->empty())
       return bad_field("prompt", "must not be empty");
@@ -183,7 +183,7 @@ absl::StatusOr<frontend::encoded_prompt> frontend::encode_raw(const raw_prompt& 
   if (model_->is_external && !model_->has_files)
     return bad_field("prompt", "must be text, since the graph names no model whose tokenizer could read ids");
   DYNAMO_ASSIGN_OR_RETURN(auto tokens, check_prompt_ids(*model_, std::get<std::vector<std::int64_t>>(raw)));
-  auto text = model_->vocabulary->decode(tokens, false);
+  auto text = echoes || has_stages_ ? model_->vocabulary->decode(tokens, false) : "";
   return encoded_prompt{std::move(tokens), std::move(text), false};
 }
 

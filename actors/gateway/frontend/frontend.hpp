@@ -90,7 +90,7 @@ private:
   absl::StatusOr<draft> draft_of(const text_request& what, const std::string& id) const;
   /// Leaves the hashes that it knows in `pattern`.
   absl::StatusOr<std::vector<token_id>> encode_chat(const rendered_chat& chat, pb::Sequence& pattern) const;
-  absl::StatusOr<encoded_prompt> encode_raw(const raw_prompt& raw) const;
+  absl::StatusOr<encoded_prompt> encode_raw(const raw_prompt& raw, bool echoes) const;
   absl::Status load_images(text_request what, draft common, rendered_chat chat,
                            const std::shared_ptr<running_request>& running) const;
   absl::Status start_with_images(const text_request& what, draft& common, image_prompt chat,

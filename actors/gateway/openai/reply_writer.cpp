@@ -199,6 +199,7 @@ private:
 
   void stream(const text_event& event) {
     std::string frames;
+    frames.reserve(2 * opening_.size());  // Enough for a token.
     auto& choice = choices_[event.choice];
     if (options_.route == endpoint::chat)
       announce_through(frames, event.choice);
@@ -260,7 +261,7 @@ private:
 
   void append_choice(std::string& out, std::uint32_t index) const {
     const auto& choice = choices_[index];
-    append(out, R"({{"index":{},)", index);
+    ((out += R"({"index":)") += std::to_string(index)) += ',';
     if (options_.route == endpoint::completions) {
       out += R"("text":)";
       append_quoted(out, choice.text);
