@@ -65,6 +65,9 @@ description graph_around(graph_file::node_description worker, const pb::Model& m
   });
   worker.name = worker_name;
   worker.set({"kind", "decode", place});
+  // The stopwatch takes each token for a step.
+  if (const auto* engine = worker.find("engine"); engine == nullptr || engine->text == "native")
+    worker.set({"speculate", "false", place});
   if (threads > 0)
     worker.set({"threads", std::to_string(threads), place});
   graph_file::node_description gateway{"gateway", place, {{"kind", "gateway", place}, {"http", "false", place}}};

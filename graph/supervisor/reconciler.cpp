@@ -127,7 +127,7 @@ void reconciler::on_failed(replica_id id, const absl::Status& cause, time_point 
   const auto why = message_of(cause);
   // Its partners may have served with it already, and then died or drained. That is no fault of a host that is
   // starting.
-  if (in_open_trial(*spot) && !owner->recipe && spot->partnership != 0 && absl::IsCancelled(cause)) {
+  if (in_open_trial(*spot) && edges_.empty() && spot->partnership != 0 && absl::IsCancelled(cause)) {
     log_life(spdlog::level::warn, spot->record, fmt::format("is given up: {}", why));
     return retire(*spot, now);
   }

@@ -64,11 +64,16 @@ TEST_CASE("a host's first start outlives the partners of its ranks") {
   rig.cooperate();
   CHECK(rig.ready("decode").size() == 2);
 
-  rig.try_graph(with_block_size(paired_graph(), "32"));
-  const auto tried = rig.of("decode").back();
-  rig.subject.on_partnered(tried, 200);
-  rig.subject.on_failed(tried, absl::CancelledError("its partners have ended"), rig.now);
-  CHECK(fails_with(rig.subject.trial_outcome().value(), "decode cannot start: its partners have ended"));
+  // A reload fails on all hosts, whether it changes the node or adds it.
+  for (const auto& [next, name] :
+       {std::pair{with_block_size(paired_graph(), "32"), "decode"}, {with_second_model(paired_graph()), "other"}}) {
+    reconciler_rig running{paired_graph()};
+    running.try_graph(next);
+    const auto tried = running.of(name).back();
+    running.subject.on_partnered(tried, 200);
+    running.subject.on_failed(tried, absl::CancelledError("its partners have ended"), running.now);
+    CHECK(fails_with(running.subject.trial_outcome().value(), "cannot start: its partners have ended"));
+  }
 }
 
 TEST_CASE("a host that leaves between a trial and its commit has nothing to drain") {
