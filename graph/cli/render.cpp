@@ -108,6 +108,11 @@ void add_notes(const arguments& given, const render::deployment& plan) {
   for (const auto& node : plan.graph.nodes) {
     if (launches_engine(node.spec) && !node.is_set("image"))
       tell(fmt::format("{} has no image, so --image must hold its engine too", node.spec.name()));
+    if (node.runs_model() && node.spec.worker().engine() == pb::NATIVE &&
+        node.spec.worker().device().kind() == pb::Device::AUTO && given.find("--gpu-image") == nullptr &&
+        given.find("--image") != nullptr)
+      tell(fmt::format("{0} asks for a GPU and runs --image; give --gpu-image, or --set {0}.device=cpu",
+                       node.spec.name()));
     if (plan.where.uses_grove && node.spec.replicas() == 0 && kube::workload_of(plan.where, node.spec))
       tell(fmt::format("Grove cannot start {} with no replica, so it starts with one", node.spec.name()));
   }

@@ -44,9 +44,12 @@ std::string with_article(std::string_view kind) {
 
 absl::Status unknown_key(std::string_view key, std::string_view kind, const names& known) {
   DYNAMO_RETURN_IF_ERROR(refuse_reserved_key(key));
-  for (const auto& [brief, full] :
-       {std::pair{"tp", "tensor_parallel"}, {"ep", "expert_parallel"}, {"dp", "data_parallel"}})
-    if ((key == brief || (key != full && key.starts_with(full))) && is_among(full, known))
+  for (const auto& [elsewhere, full] : {std::pair{"tp", "tensor_parallel"},
+                                        {"ep", "expert_parallel"},
+                                        {"dp", "data_parallel"},
+                                        {"kv_cache_dtype", "kv_dtype"},
+                                        {"quantization", "quantize"}})
+    if ((key == elsewhere || (key != full && key.starts_with(full))) && is_among(full, known))
       return invalid("unknown key {} for {} node; did you mean '{}'?", quote(key), with_article(kind), full);
   if (const auto colon = key.find(':'); colon != std::string_view::npos && is_among(key.substr(0, colon), known))
     return invalid("{} needs a space after its colon", quote(key));
@@ -127,6 +130,19 @@ absl::Status check_tier(const resolved_node& worker, std::string_view size, std:
   return invalid("{}: {} needs {}, {}", worker.place_of(size), size, location, meaning);
 }
 
+/// Only the CPU has kernels for int8, so it is what `device: auto` then means.
+absl::Status settle_int8(resolved_node& node) {
+  const auto& worker = node.spec.worker();
+  if (worker.engine() != pb::NATIVE || (!worker.quantizes() && worker.kv_dtype() != "int8"))
+    return absl::OkStatus();
+  if (worker.device().kind() == pb::Device::CUDA)
+    return invalid("{}: '{}: int8' works only on the CPU", node.place_of("device"),
+                   worker.quantizes() ? "quantize" : "kv_dtype");
+  node.spec.mutable_worker()->mutable_device()->set_kind(pb::Device::CPU);
+  node.overrule_default("device", {.text = "cpu"});
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 const resolved_key* resolved_node::find(std::string_view name) const {
@@ -164,6 +180,7 @@ absl::StatusOr<resolved_node> resolve_node(const node_description& node) {
     return invalid("{}: the echo engine has no vision tower, so an encode node cannot run it; use native or sim",
                    result.place_of("engine"));
   DYNAMO_RETURN_IF_ERROR(settle_external(result));
+  DYNAMO_RETURN_IF_ERROR(settle_int8(result));
   DYNAMO_RETURN_IF_ERROR(settle_ranks(result));
   if (result.is_worker() && !is_external(result.spec.worker().engine())) {
     DYNAMO_RETURN_IF_ERROR(settle_timing_keys(result));

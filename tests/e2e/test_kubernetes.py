@@ -58,6 +58,13 @@ def test_every_shipped_graph_passes_strict_validation(grove, target):
         grove.apply(text.replace("terminationGracePeriodSeconds", "terminationGrace"), dry_run=True)
 
 
+@pytest.mark.parametrize("key", ["device=cpu", "quantize=int8", "kv_dtype=int8"])
+def test_a_worker_on_the_cpu_asks_for_no_gpu(key):
+    words = ROOT / "configs/aggregated.yaml", "--target", "kubernetes"
+    assert "nvidia.com/gpu" in render(*words)
+    assert "nvidia.com/gpu" not in render(*words, "--set", f"decode.{key}")
+
+
 def test_a_replica_that_spans_hosts_is_a_gang_in_one_nvlink_domain(tmp_path):
     decode = {"kind": "decode", "model": "a/b", "tensor_parallel": 8, "hosts": 2, "replicas": 3, "topology": "rack"}
     graph = write_graph(tmp_path / "big.yaml", decode={**decode, "drain_timeout": "100s"})

@@ -63,7 +63,7 @@ function requestRow(request, longest, tabStop) {
       html("time", { class: "time" }, clock(request.time_ms)),
       html("span", { class: "model" },
         request.status === "error" && html("span", { class: "pill bad" }, request.error_type || "error"),
-        request.model, request.tenant ? html("span", { class: "muted" }, ` · ${request.tenant}`) : null),
+        request.tenant ? html("span", { class: "muted" }, `${request.tenant} · `) : null, request.model?.split("/").at(-1)),
       html("span", { class: "tokens" }, `${whole(request.prompt_tokens)} → ${whole(request.completion_tokens)}`),
       html("span", { class: "ttft" }, duration(request.ttft_ms)),
       html("span", { class: "total" }, duration(request.total_ms)),

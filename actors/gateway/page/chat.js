@@ -142,7 +142,9 @@ byId("clear").addEventListener("click", () => {
 export function showModels(ids, reason) {
   available = ids.length > 0;
   const chosen = model.value;
-  patch(model, available ? ids.map((id) => html("option", { value: id, "data-key": id }, id)) : html("option", { value: "" }, reason));
+  const lastPart = (id) => id.split("/").at(-1);
+  const shortName = (id) => (ids.filter((other) => lastPart(other) === lastPart(id)).length > 1 ? id : lastPart(id));
+  patch(model, available ? ids.map((id) => html("option", { value: id, "data-key": id, title: id }, shortName(id))) : html("option", { value: "" }, reason));
   if (ids.includes(chosen) && model.value !== chosen) model.value = chosen;
   model.disabled = !available;
   updateButtons();

@@ -152,6 +152,9 @@ TEST_CASE("a tier with a size needs a place, unless it is simulated") {
   check_errors({
       {with_keys("decode", "host_cache: 1GiB, pin_quota: 2GiB"),
        "g:7: a pin_quota of 2GiB is more than the host_cache"},
+      {with_keys("decode", "quantize: int8, device: cuda"), "g:7: 'quantize: int8' works only on the CPU"},
+      {with_keys("decode", "kv_dtype: int8, device: 'cuda:1'"), "g:7: 'kv_dtype: int8' works only on the CPU"},
+      {with_keys("decode", "kv_cache_dtype: int8"), "did you mean 'kv_dtype'?"},
       {with_keys("decode", "disk_cache: 1GiB"), "g:7: disk_cache needs disk_cache_dir"},
       {with_keys("prefill", "object_cache: 1GiB"), "g:6: object_cache needs object_cache_url"},
       {with_keys("decode", "host_cache: 1"), "g:7: host_cache needs a unit after '1'"},
