@@ -1,7 +1,7 @@
 // Lists the recent requests and the planner's decisions.
 
 import { byId, empty, html, patch, svg } from "./dom.js";
-import { clock, duration, shortId, sum, whole } from "./format.js";
+import { clock, duration, shortId, shortModel, sum, whole } from "./format.js";
 import { explainRouting } from "./routing.js";
 
 const PHASES = [["queue", "amber"], ["encode", "violet"], ["prefill", "blue"], ["transfer", "pink"], ["decode", "green"]];
@@ -63,7 +63,7 @@ function requestRow(request, longest, tabStop) {
       html("time", { class: "time" }, clock(request.time_ms)),
       html("span", { class: "model" },
         request.status === "error" && html("span", { class: "pill bad" }, request.error_type || "error"),
-        request.tenant ? html("span", { class: "muted" }, `${request.tenant} · `) : null, request.model?.split("/").at(-1)),
+        request.tenant ? html("span", { class: "muted" }, `${request.tenant} · `) : null, shortModel(request.model)),
       html("span", { class: "tokens" }, `${whole(request.prompt_tokens)} → ${whole(request.completion_tokens)}`),
       html("span", { class: "ttft" }, duration(request.ttft_ms)),
       html("span", { class: "total" }, duration(request.total_ms)),

@@ -2,7 +2,7 @@
 
 import { authorization, events } from "./api.js";
 import { byId, html, patch } from "./dom.js";
-import { count, duration, whole } from "./format.js";
+import { count, duration, shortModel, whole } from "./format.js";
 
 const [turns, form, prompt, model, send, stop] = ["turns", "composer", "prompt", "model", "send", "stop"].map(byId);
 let messages = [];
@@ -142,8 +142,7 @@ byId("clear").addEventListener("click", () => {
 export function showModels(ids, reason) {
   available = ids.length > 0;
   const chosen = model.value;
-  const lastPart = (id) => id.split("/").at(-1);
-  const shortName = (id) => (ids.filter((other) => lastPart(other) === lastPart(id)).length > 1 ? id : lastPart(id));
+  const shortName = (id) => (ids.filter((other) => shortModel(other) === shortModel(id)).length > 1 ? id : shortModel(id));
   patch(model, available ? ids.map((id) => html("option", { value: id, "data-key": id, title: id }, shortName(id))) : html("option", { value: "" }, reason));
   if (ids.includes(chosen) && model.value !== chosen) model.value = chosen;
   model.disabled = !available;

@@ -18,6 +18,8 @@ export const duration = known((ms) => {
 
 export const count = (amount, noun) => `${whole(amount)} ${noun}${amount === 1 ? "" : "s"}`;
 export const shortId = (id) => `#${String(id).slice(-5)}`;
+// A hub's name without its owner.
+export const shortModel = (name) => name?.replace(/^[\w.-]+\/(?=[\w.-]+$)/, "");
 export const sum = (items, of = (item) => item) => items.reduce((total, item) => total + (of(item) ?? 0), 0);
 export const ratio = (part, total) => (total > 0 ? part / total : null);
 

@@ -1,7 +1,7 @@
 // Draws the graph with its replicas and traffic, and lists the replicas of the node that is selected.
 
 import { byId, empty, html, patch, row, svg, table } from "./dom.js";
-import { clip, count, number, percent, ratio, shortId, sum, whole } from "./format.js";
+import { clip, count, number, percent, ratio, shortId, shortModel, sum, whole } from "./format.js";
 import { layOut, withTraffic } from "./layout.js";
 
 const [WIDE, NARROW, PADDING, HEAD, LINE, TILE] = [224, 144, 12, 48, 20, 25];
@@ -67,7 +67,7 @@ function footer(node) {
 
 function drawNode(box) {
   const { node, width, height } = box;
-  const subtitle = [node.kind, node.model?.split("/").at(-1)].filter(Boolean).join(" · ");
+  const subtitle = [node.kind, shortModel(node.model)].filter(Boolean).join(" · ");
   const attributes = {
     class: node.crash_loop ? "node failing" : "node",
     "data-key": node.name,
