@@ -38,7 +38,7 @@ def draw_soak(soak: dict[str, Any]) -> None:
     _, axes = pyplot.subplots(figsize=(6.5, 2))
     samples = soak["mib"]
     axes.plot([soak["seconds"] / 60 * (i + 1) / len(samples) for i in range(len(samples))], samples, "o-", color=MET)
-    axes.set(xlabel="Minutes", ylabel="Resident MiB", ylim=(0, 1.3 * max(samples)))
+    axes.set(xlabel="Minutes", ylabel="Anonymous MiB", ylim=(0, 1.3 * max(samples)))
     save("soak")
 
 

@@ -59,7 +59,7 @@ def soak(options: argparse.Namespace) -> Figures:
         def note(_: Stream) -> None:
             next(ended)
             if time.monotonic() - began > (len(samples) + 1) * options.soak_seconds / 10:
-                samples.append(round(server.memory_mib("VmRSS"), 1))
+                samples.append(round(server.memory_mib("RssAnon"), 1))  # The kernel may drop the rest at any time.
 
         bodies = itertools.takewhile(lambda _: len(samples) < 10, chats(120, 20))
         stream_all(server.port, "/v1/chat/completions", bodies, 128, note)

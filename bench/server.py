@@ -119,7 +119,7 @@ class Server:
         return Path(self._log.name).read_text(errors="replace")
 
     def memory_mib(self, figure: str) -> float:
-        """`figure` is VmRSS, or VmHWM for its peak. Of the main process."""
+        """`figure` is a line of the main process's status, such as VmRSS, or VmHWM for its peak."""
         (kib,) = re.findall(rf"{figure}:\s*(\d+) kB", Path(f"/proc/{self._process.pid}/status").read_text())
         return int(kib) / 1024
 
