@@ -11,14 +11,13 @@ from contextlib import ExitStack
 
 from common import ROOT, BenchmarkError, Comparison, cpu_seconds, environment, output_of, say
 from server import MODEL, Server, free_port, model_folder, other_server, page_of
-from streams import Stream, stream_all
+from streams import WORDS, Stream, stream_all
 
 DYNAMO_PACKAGE = "ai-dynamo==1.6.1"
 # All that it asks for but aisimulate, which is only on NVIDIA's own index and serves no part that runs here.
 DYNAMO_NEEDS = """ai-dynamo-runtime==1.6.1 aiohttp certifi kubernetes msgspec prometheus-client pyzmq redis tqdm
     transformers zstandard"""
 STREAMS, REQUESTS, REPLY_TOKENS, WORKERS = 256, 512, 256, 2
-WORDS = ["river", "stone", "light", "paper", "green", "house", "cloud", "music"]
 
 
 def tokens_per_cpu_second(port: int, pid: int) -> float:

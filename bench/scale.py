@@ -12,9 +12,8 @@ from typing import Any
 
 from common import ROOT, BenchmarkError, cpu_seconds, run
 from server import Server
-from streams import Stream, stream_all
+from streams import WORDS, Stream, stream_all
 
-WORDS = ["river", "stone", "light", "paper", "green", "house", "cloud", "music"]
 Figures = dict[str, Any]
 
 

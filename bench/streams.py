@@ -12,6 +12,8 @@ from typing import Any
 from common import BenchmarkError
 from server import SILENCE_LIMIT_SECONDS
 
+WORDS = ["river", "stone", "light", "paper", "green", "house", "cloud", "music"]
+
 
 @dataclass
 class Stream:

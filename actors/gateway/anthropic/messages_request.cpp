@@ -113,11 +113,7 @@ void read_request(const field_reader& body, const std::shared_ptr<const json>& d
   auto& request = parsed.request;
   request.max_tokens = body.require<std::int64_t>("max_tokens");
   request.max_tokens_is_ceiling = true;
-  body.read("temperature", request.temperature);
-  body.read("top_p", request.top_p);
-  body.read("top_k", request.top_k);
-  body.read("seed", request.seed);
-  body.read("cache_salt", request.cache_salt);
+  openai::read_basic_sampling(body, request);
   body.read("stop_sequences", request.stop);
   const bool is_beta = body.in_use("output_format");
   const auto format = is_beta ? body.nested("output_format") : body.nested("output_config").nested("format");

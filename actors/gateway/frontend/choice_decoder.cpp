@@ -3,12 +3,13 @@
 #include <algorithm>
 #include <utility>
 
+#include "text/utf8.hpp"
+
 namespace dynamo {
 namespace {
 
 std::size_t count_characters(std::string_view text) {
-  const auto starts_character = [](unsigned char byte) { return (byte & 0xC0U) != 0x80U; };
-  return static_cast<std::size_t>(std::ranges::count_if(text, starts_character));
+  return text.size() - static_cast<std::size_t>(std::ranges::count_if(text, is_utf8_continuation));
 }
 
 /// A call comes whole, with its arguments.

@@ -45,14 +45,7 @@ void read_stopping(const field_reader& body, call& parsed) {
 void read_tools(const field_reader& body, call& parsed) {
   if (body.in_use("functions") && body.get<std::string>("function_call") != "none")
     body.fail("functions", "is not supported; send `tools`");
-  auto& rules = parsed.request.rules;
-  std::string choice = "required";
-  if (body.find("tool_choice") == nullptr || body.is_text("tool_choice"))
-    choice = body.get<std::string>("tool_choice", "auto");
-  else if (rules.only_tool = body.nested("tool_choice").nested("function").get<std::string>("name");
-           rules.only_tool.empty())
-    choice.clear();
-  body.read("parallel_tool_calls", rules.allows_parallel);
+  const auto choice = read_tool_choice(body, "function", parsed.request.rules);
   auto tools = json::array();
   if (choice != "none" && body.in_use("tools"))
     body.for_each("tools", [&](const field_reader& tool) {

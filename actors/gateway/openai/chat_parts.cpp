@@ -13,12 +13,33 @@ json tool_from(const field_reader& function, const char* schema_key) {
   return {{"type", "function"}, {"function", std::move(tool)}};
 }
 
+std::string read_tool_choice(const field_reader& body, const char* name_holder, reply_rules& rules) {
+  std::string choice;
+  if (body.find("tool_choice") == nullptr || body.is_text("tool_choice")) {
+    choice = body.get<std::string>("tool_choice", "auto");
+  } else {
+    const auto named = body.nested("tool_choice");
+    rules.only_tool = (name_holder != nullptr ? named.nested(name_holder) : named).get<std::string>("name");
+    choice = rules.only_tool.empty() ? "" : "required";
+  }
+  body.read("parallel_tool_calls", rules.allows_parallel);
+  return choice;
+}
+
 void offer_tools(json tools, std::string_view choice, call& parsed) {
   if (choice != "none" && choice != "auto" && choice != "required")
     parsed.complaint.Update(bad_field("tool_choice", "must be none, auto or required, or name a function"));
   parsed.request.rules.needs_call = choice == "required";
   if (choice != "none" && !tools.empty())
     std::get<chat_prompt>(parsed.request.input).tools = std::make_shared<const json>(std::move(tools));
+}
+
+void read_basic_sampling(const field_reader& body, text_request& request) {
+  body.read("temperature", request.temperature);
+  body.read("top_p", request.top_p);
+  body.read("top_k", request.top_k);
+  body.read("seed", request.seed);
+  body.read("cache_salt", request.cache_salt);
 }
 
 void read_format(const field_reader& format, const field_reader& details, reply_rules& rules) {

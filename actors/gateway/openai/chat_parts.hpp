@@ -9,9 +9,16 @@ namespace dynamo::openai {
 /// A tool from `function`, which has its name, description and strictness, and its schema under `schema_key`.
 json tool_from(const field_reader& function, const char* schema_key);
 
+/// Reads `tool_choice` and `parallel_tool_calls`, and gives the choice for `offer_tools`. A tool's name is in the
+/// member `name_holder` of the former, or if that is null in the former itself.
+std::string read_tool_choice(const field_reader& body, const char* name_holder, reply_rules& rules);
+
 /// Gives `parsed` its chat's tools, unless there are none or `choice` is "none". Otherwise that is "auto" or
 /// "required".
 void offer_tools(json tools, std::string_view choice, call& parsed);
+
+/// What Responses and Messages take of a chat's sampling fields, and the cache salt.
+void read_basic_sampling(const field_reader& body, text_request& request);
 
 /// From the `type` of `format`, and for a json_schema the members of `details`.
 void read_format(const field_reader& format, const field_reader& details, reply_rules& rules);

@@ -59,12 +59,7 @@ void read_response_tools(const field_reader& body, call& parsed, json& echo) {
     listed.back().update(tools.back()["function"]);
   });
   auto& rules = parsed.request.rules;
-  std::string choice = "required";
-  if (body.find("tool_choice") == nullptr || body.is_text("tool_choice"))
-    choice = body.get<std::string>("tool_choice", "auto");
-  else if (rules.only_tool = body.nested("tool_choice").get<std::string>("name"); rules.only_tool.empty())
-    choice.clear();
-  body.read("parallel_tool_calls", rules.allows_parallel);
+  const auto choice = read_tool_choice(body, /*name_holder=*/nullptr, rules);
   if (dump_json(tools).size() > max_tools_bytes)  // They are repeated in the reply even if they are not offered.
     body.fail("tools", "is larger than the limit of " + format_bytes(max_tools_bytes));
   offer_tools(std::move(tools), choice, parsed);
@@ -74,11 +69,7 @@ void read_response_tools(const field_reader& body, call& parsed, json& echo) {
 }
 
 void read_response_settings(const field_reader& body, text_request& request, json& echo) {
-  body.read("temperature", request.temperature);
-  body.read("top_p", request.top_p);
-  body.read("top_k", request.top_k);
-  body.read("seed", request.seed);
-  body.read("cache_salt", request.cache_salt);
+  read_basic_sampling(body, request);
   body.read("max_output_tokens", request.max_tokens);
   const auto format = body.nested("text").nested("format");
   read_format(format, format, request.rules);
